@@ -1,0 +1,1 @@
+"""Callbacks that record a framework's training, a module a framework."""

@@ -1,0 +1,1 @@
+"""Reads a run directory and works out what happened. Private."""

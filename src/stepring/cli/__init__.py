@@ -1,0 +1,1 @@
+"""The stepring command. Private."""

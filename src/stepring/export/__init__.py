@@ -1,0 +1,1 @@
+"""Sends a journal elsewhere. Private."""

@@ -1,0 +1,1 @@
+"""Shows a report to a person. Private."""
