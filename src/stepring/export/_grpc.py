@@ -30,9 +30,9 @@ _VERDICTS = {
 }
 
 # Servers use these codes for other things too, so only the wording marks a size limit. grpcio
-# starts with "CLIENT" when it is the response that was too large.
+# says "CLIENT:" when it is the response that was too large.
 _SIZE_CODES = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.OUT_OF_RANGE)
-_SIZE_WORDING = re.compile(r"(?!CLIENT).*(larger than|too (large|big)|max.* size)", re.I | re.S)
+_SIZE_WORDING = re.compile(r"(?!.*CLIENT:).*(larger than|too (large|big)|max.* size)", re.I | re.S)
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES),
