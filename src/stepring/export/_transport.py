@@ -3,9 +3,9 @@
 import enum
 import ipaddress
 import sys
-from importlib import metadata
 from typing import NamedTuple, Protocol
 
+from stepring._version import VERSION
 from stepring.recording._destinations import Destination
 
 MAX_RESPONSE_BYTES = 4 << 20
@@ -38,11 +38,7 @@ class Transport(Protocol):
 
 def user_agent(destination: Destination) -> str:
     """Ours, after the user's own if they set that header."""
-    try:
-        version = metadata.version("stepring")
-    except metadata.PackageNotFoundError:
-        version = "unknown"
-    ours = f"stepring/{version} Python/{sys.version_info.major}.{sys.version_info.minor}"
+    ours = f"stepring/{VERSION} Python/{sys.version_info.major}.{sys.version_info.minor}"
     return f"{destination['headers'].get('user-agent', '')} {ours}".lstrip()
 
 
