@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.20)
+project(stepring LANGUAGES CXX)
+
+option(STEPRING_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+set(STEPRING_WARNINGS -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${STEPRING_WERROR}>:-Werror>)
+
+add_subdirectory(csrc)
+if(SKBUILD)
+  add_subdirectory(bindings)
+else()
+  enable_testing()
+  add_subdirectory(csrc/tests)
+endif()

@@ -1,0 +1,15 @@
+find_package(Threads REQUIRED)
+
+add_library(stepring STATIC
+  base/crc32c.cpp base/posix.cpp
+  ring/clock.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp ring/session.cpp
+  ring/writer.cpp
+  journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
+  flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
+  spans/summary.cpp
+  lines/feed.cpp
+  otlp/feed.cpp otlp/items.cpp
+)
+target_include_directories(stepring PUBLIC .)
+target_compile_options(stepring PRIVATE ${STEPRING_WARNINGS})
+target_link_libraries(stepring PUBLIC Threads::Threads)

@@ -1,0 +1,189 @@
+#include "flusher/drain.h"
+
+#include <linux/futex.h>
+#include <unistd.h>
+
+#include <system_error>
+
+namespace stepring::flusher {
+namespace {
+
+constexpr int kChunksInPass = 32;  // then the other rings get their turn
+constexpr int64_t kHeartbeatNs = 5 * kSecond;
+// A killed process's threads stop within moments of each other, but its locks last until all its
+// memory has been freed, which can take seconds.
+constexpr int64_t kLastBreathNs = 500 * kMillisecond;
+
+}  // namespace
+
+std::unique_ptr<Drain> Drain::attach(const std::string& path, const std::string& stream,
+                                     bool shares_clock) {
+  File file = File::open_private(path);
+  const uint64_t size = file ? file.size() : 0;
+  if (size < ring::kMinRingBytes || size > ring::kMaxRingBytes) return nullptr;
+  uint64_t magic = 0;
+  if (pread(file.descriptor(), &magic, sizeof magic, 0) < 0 || magic != ring::kMagic)
+    return nullptr;
+  Mapping mapping(path, size);
+  if (!ring::Reader::holds_ring(mapping.bytes())) return nullptr;
+  if (!file.try_lock(ring::kDrainLock) || file.deleted()) return nullptr;
+  return std::unique_ptr<Drain>(
+      new Drain(path, stream, shares_clock, std::move(file), std::move(mapping)));
+}
+
+Drain::Drain(std::string path, const std::string& stream, bool shares_clock, File file,
+             Mapping mapping)
+    : path_(std::move(path)),
+      shares_clock_(shares_clock),
+      file_(std::move(file)),
+      mapping_(std::move(mapping)),
+      reader_(mapping_.bytes()),
+      run_path_(reader_.run_path()),
+      wall_offset_(header().wall_offset_ns),
+      journal_(journal::stream_path(run_path_, stream), reader_.about(),
+               header().max_journal_bytes) {}
+
+Drain::~Drain() {
+  if (!watcher_.joinable()) return;
+  detaching_ = true;
+  futex_wake(header().life);
+  watcher_.join();
+}
+
+void Drain::watch_for_death(std::function<void()> wake) {
+  watcher_ = start_thread("stepring-watch", [this, wake = std::move(wake)] {
+    // A death from before this look has no known moment.
+    if ((header().life & FUTEX_OWNER_DIED) != 0) return;
+    while (!detaching_) {
+      const uint32_t life = header().life;
+      if ((life & FUTEX_OWNER_DIED) != 0) {
+        header().died_at = monotonic_ns();
+        return wake();
+      }
+      futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : 500 * kMillisecond);
+    }
+  });
+}
+
+Drain::Outcome Drain::pass(journal::ChunkEncoder& encoder) {
+  try {
+    const Outcome outcome = drain(encoder);
+    header().journal_error = 0;
+    if (journal_.was_deleted()) note_error(EIDRM);
+    return outcome;
+  } catch (const std::system_error& error) {
+    if (settled_) reader_.roll_back();
+    note_error(error.code().value());
+    header().journal_error = error.code().value();
+    return Outcome::kBlocked;
+  }
+}
+
+Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder) {
+  if (!settled_) settle();
+  // Both before reading, so that they speak of events that the reading will find.
+  const bool stopped = writer_stopped();
+  const uint32_t flush_requests = header().flush_requests;
+
+  ring::Progress& progress = reader_.progress();
+  bool more = true;
+  for (int chunks = 0; more && chunks < kChunksInPass; ++chunks) {
+    const int64_t now = monotonic_ns();
+    const int64_t alive_at =
+        stopped ? std::max<int64_t>(header().alive_at, progress.last_time) : now;
+    encoder.begin(wrapping_add(alive_at, wall_offset_));
+    int64_t last_time = progress.last_time;
+    more = reader_.read([&](Event& event) {
+      last_time = event.time_ns;
+      if (event.name == name::kProcessEnd) progress.ended = true;
+      event.time_ns = wrapping_add(event.time_ns, wall_offset_);
+      encoder.add(event, reader_.names());
+      return !encoder.full();
+    });
+    progress.last_time = last_time;
+    const bool begun = progress.events + encoder.count() > 0;
+    if (stopped && !more && begun && !progress.ended) add_loss_of_process(encoder);
+
+    const journal::State now_state = state();
+    const bool quiet = now - written_at_ > kHeartbeatNs && !progress.ended;
+    if (encoder.count() > 0 || (begun && (quiet || !now_state.same_facts(written_)))) {
+      write(encoder, now_state);
+      written_at_ = now;
+    }
+  }
+  if (std::exchange(flush_requests_, flush_requests) != flush_requests) flushed_ = true;
+  if (more) return Outcome::kBehind;
+  if (!stopped) return Outcome::kCaughtUp;
+  if (!file_.deleted()) unlink(path_.c_str());
+  return Outcome::kFinished;
+}
+
+bool Drain::writer_stopped() const {
+  const int64_t died_at = header().died_at;
+  if (died_at != 0 && shares_clock_ && wrapping_sub(monotonic_ns(), died_at) > kLastBreathNs) {
+    return true;
+  }
+  return writer_gone();
+}
+
+void Drain::settle() {
+  const journal::Position before{reader_.progress().segment, reader_.progress().segment_bytes};
+  if (reader_.resume_staged()) {
+    const journal::Position after{reader_.progress().segment, reader_.progress().segment_bytes};
+    bool written;
+    try {
+      written = journal_.settle(before, after);
+    } catch (const std::system_error&) {
+      reader_ = ring::Reader(mapping_.bytes());  // undecided: leave it staged
+      throw;
+    }
+    written ? reader_.commit() : reader_.roll_back();
+  }
+  settled_ = true;
+}
+
+void Drain::add_loss_of_process(journal::ChunkEncoder& encoder) {
+  // The watcher may be a moment behind the lock.
+  if (watcher_.joinable() && (header().life & FUTEX_OWNER_DIED) != 0) watcher_.join();
+  const int64_t died_at = header().died_at;
+  AttributeBuilder attributes;
+  attributes.add_bool(name::kSeen, died_at != 0);
+  const int64_t time = std::max({died_at, header().alive_at.load(), reader_.progress().last_time});
+  Event event;
+  event.time_ns = wrapping_add(time, wall_offset_);
+  event.name = name::kProcessLost;
+  event.attributes = attributes.bytes();
+  encoder.add(event, reader_.names());
+  reader_.progress().ended = true;
+}
+
+journal::State Drain::state() const {
+  journal::State state;
+  if (shares_clock_) state.skew_ms = wrapping_sub(wall_offset_ns(), wall_offset_) / kMillisecond;
+  state.rank = header().rank;
+  state.flags = header().flags;
+  for (size_t i = 0; i < kLossCount; ++i) state.losses[i] = header().losses[i];
+  state.losses[kDamaged] = reader_.progress().damaged;
+  return state;
+}
+
+void Drain::write(journal::ChunkEncoder& encoder, const journal::State& state) {
+  ring::Progress& progress = reader_.progress();
+  const std::string_view chunk = encoder.finish(progress.events, state);
+  const journal::Position end =
+      journal_.prepare({progress.segment, progress.segment_bytes}, chunk.size());
+  progress.events += encoder.count();
+  progress.segment = end.segment;
+  progress.segment_bytes = end.bytes;
+  reader_.stage();
+  journal_.append(chunk);
+  reader_.commit();
+  written_ = state;
+}
+
+void Drain::note_error(int error) const {
+  int32_t none = 0;
+  header().first_journal_error.compare_exchange_strong(none, error);
+}
+
+}  // namespace stepring::flusher

@@ -1,0 +1,68 @@
+#include "journal/reader.h"
+
+#include <fcntl.h>
+
+#include "journal/writer.h"
+
+namespace stepring::journal {
+
+std::vector<std::string> list_streams(const std::string& run_path) {
+  std::vector<std::string> streams = list_directory(run_path + "/journal");
+  std::erase_if(streams, [](const std::string& name) {
+    return name.find_first_not_of("0123456789abcdef") != name.npos;
+  });
+  return streams;
+}
+
+uint64_t Reader::trimmed_events() const {
+  // Trimming leaves one gap, which ends where the oldest segment left begins.
+  for (auto gap = gaps_.rbegin(); gap != gaps_.rend(); ++gap) {
+    if (gap->second == trimmed_before_) return gap->second - gap->first;
+  }
+  return 0;
+}
+
+std::optional<ChunkDecoder> Reader::next_events() {
+  while (const std::optional<Chunk> chunk = next_chunk()) {
+    if (chunk->version > kVersion) {
+      throw NewerFormat(path_ + " has journal format " + std::to_string(chunk->version) +
+                        ", and this release reads up to " + std::to_string(kVersion) +
+                        ": upgrade stepring");
+    }
+    bool usable = true;
+    if (chunk->type == ChunkType::kAbout) {
+      ByteReader in(chunk->payload);
+      trimmed_before_ = std::max(trimmed_before_, in.varint());
+      std::optional<About> about = decode_about(in.rest());
+      usable = about.has_value();
+      if (about) about_ = std::move(*about);
+    } else if (chunk->type == ChunkType::kEvents) {
+      const ChunkDecoder decoder(chunk->payload);
+      usable = decoder.ok() && decoder.first() >= next_;
+      if (usable) return decoder;
+    }
+    if (!usable) skipped_ += sizeof(ChunkHeader) + chunk->payload.size();
+  }
+  return std::nullopt;
+}
+
+std::optional<Chunk> Reader::next_chunk() {
+  for (;;) {
+    if (const auto chunk = segment_.next()) return chunk;
+    const std::vector<uint64_t> numbers = list_segments(path_);
+    const auto later =
+        number_ ? std::upper_bound(numbers.begin(), numbers.end(), *number_) : numbers.begin();
+    if (later == numbers.end()) return std::nullopt;
+    // This segment is final now, but may have grown since the look above.
+    if (const auto chunk = segment_.next()) return chunk;
+
+    const std::string path = segment_path(path_, *later);
+    File file = File::open(path, O_RDONLY);
+    if (!file && errno != ENOENT) throw_errno(path);
+    skipped_ += segment_.skipped_bytes() + segment_.trailing_bytes();
+    segment_ = Segment(std::move(file));
+    number_ = *later;
+  }
+}
+
+}  // namespace stepring::journal

@@ -1,0 +1,80 @@
+// Reads one stream in order, a chunk at a time, and can go on as the stream grows.
+#pragma once
+
+#include <stdexcept>
+
+#include "base/about.h"
+#include "journal/chunk.h"
+#include "journal/segment.h"
+
+namespace stepring::journal {
+
+struct NewerFormat : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+std::vector<std::string> list_streams(const std::string& run_path);
+
+class Reader {
+ public:
+  Reader(const std::string& run_path, const std::string& stream)
+      : stream_(stream), path_(stream_path(run_path, stream)) {}
+
+  // Reads one more chunk of events; false if there is none for now. The visitor has:
+  //   on_chunk()        state() is now that of the events that follow
+  //   on_gap()          events are missing here
+  //   on_event(event)
+  // Throws std::system_error and NewerFormat.
+  template <typename Visitor>
+  bool read(Visitor& visitor) {
+    std::optional<ChunkDecoder> chunk = next_events();
+    if (!chunk) return false;
+    if (chunk->first() > next_) {
+      gaps_.push_back({next_, chunk->first()});
+      visitor.on_gap();
+    }
+    state_ = chunk->state();
+    visitor.on_chunk();
+    const uint64_t decoded = chunk->decode(names_, [&](const Event& e) { visitor.on_event(e); });
+    events_ += decoded;
+    next_ = chunk->first() + chunk->count();
+    if (decoded < chunk->count()) {
+      gaps_.push_back({chunk->first() + decoded, next_});
+      visitor.on_gap();
+    }
+    return true;
+  }
+
+  // The process's own name, and its run's.
+  std::string_view process() const { return lookup(about_, "service.instance.id", stream_); }
+  std::string_view run() const { return lookup(about_, "stepring.run"); }
+  const About& about() const { return about_; }
+  const State& state() const { return state_; }
+  const Names& names() const { return names_; }
+
+  uint64_t cursor() const { return next_; }  // the number of the next event
+  uint64_t events() const { return events_; }
+  uint64_t trimmed_events() const;  // removed to bound the size
+  uint64_t missing_events() const { return next_ - events_ - trimmed_events(); }
+  uint64_t skipped_bytes() const { return skipped_ + segment_.skipped_bytes(); }
+  uint64_t trailing_bytes() const { return segment_.trailing_bytes(); }
+
+ private:
+  std::optional<ChunkDecoder> next_events();
+  std::optional<Chunk> next_chunk();
+
+  std::string stream_;
+  std::string path_;
+  std::optional<uint64_t> number_;
+  Segment segment_;
+  About about_;
+  State state_;
+  Names names_;
+  uint64_t next_ = 0;
+  uint64_t events_ = 0;
+  uint64_t skipped_ = 0;
+  uint64_t trimmed_before_ = 0;
+  std::vector<std::pair<uint64_t, uint64_t>> gaps_;
+};
+
+}  // namespace stepring::journal

@@ -1,0 +1,126 @@
+#include "lines/feed.h"
+
+#include <charconv>
+#include <cmath>
+
+namespace stepring::lines {
+namespace {
+
+constexpr char kHex[] = "0123456789abcdef";
+
+template <typename Number>
+void add_number(std::string& out, Number value) {
+  char text[32];
+  out.append(text, std::to_chars(text, text + sizeof text, value).ptr);
+}
+
+void add_float(std::string& out, double value) {
+  if (!std::isfinite(value)) {  // JSON has no such numbers
+    out += std::isnan(value) ? "\"NaN\"" : value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
+    return;
+  }
+  const size_t start = out.size();
+  add_number(out, value);
+  if (out.find_first_of(".e", start) == out.npos) out += ".0";
+}
+
+void add_escape(std::string& out, int32_t unit) {
+  out += "\\u";
+  for (int shift = 12; shift >= 0; shift -= 4) out += kHex[unit >> shift & 15];
+}
+
+// All but printable ASCII is escaped, so that no name can drive a terminal.
+void add_text(std::string& out, std::string_view text, std::string_view suffix = {}) {
+  out += '"';
+  while (!text.empty()) {
+    const int32_t point = take_code_point(text);
+    if (point < 0) break;
+    if (point == '"' || point == '\\' || point == '\n') {
+      out += '\\';
+      out += point == '\n' ? 'n' : static_cast<char>(point);
+    } else if (point >= ' ' && point < 0x7f) {
+      out += static_cast<char>(point);
+    } else if (point < 0x10000) {
+      add_escape(out, point);
+    } else {
+      add_escape(out, 0xd800 | (point - 0x10000) >> 10);
+      add_escape(out, 0xdc00 | (point & 0x3ff));
+    }
+  }
+  out += suffix;
+  out += '"';
+}
+
+}  // namespace
+
+std::string_view Feed::next() {
+  out_.clear();
+  while (out_.empty() && pass_.advance()) {
+  }
+  return out_;
+}
+
+void Feed::on_chunk() {
+  identity_ = ", \"rank\": ";
+  add_number(identity_, pass_.reader().state().rank);
+  identity_ += ", \"process\": ";
+  add_text(identity_, pass_.reader().process());
+  identity_ += ", \"event\": ";
+}
+
+void Feed::on_event(const Event& event, const spans::Span* span) {
+  out_ += "{\"time_ns\": ";
+  add_number(out_, event.time_ns);
+  out_ += identity_;
+  add_text(out_, pass_.names()[event.name], kKindSuffixes[static_cast<size_t>(event.kind)]);
+
+  out_ += ", \"step\": ";
+  const int64_t step = spans::step_of(event, span);
+  step == kNoStep ? void(out_ += "null") : add_number(out_, step);
+
+  out_ += ", \"span_id\": ";
+  if (span != nullptr && event.kind != Kind::kInstant) {
+    out_ += '"';
+    for (int shift = 60; shift >= 0; shift -= 4) out_ += kHex[span->id >> shift & 15];
+    out_ += '"';
+  } else {
+    out_ += "null";
+  }
+  add_attributes(event.attributes);
+
+  if (const auto thread = static_cast<uint32_t>(event.track)) {
+    add_number(out_ += ", \"thread\": ", thread);
+  }
+  if (const uint64_t task = event.track >> 32) add_number(out_ += ", \"task\": ", task);
+  if (event.status != Status::kOk) {
+    add_text(out_ += ", \"status\": ", kStatusNames[static_cast<size_t>(event.status)]);
+  }
+  if (event.name == name::kProcessStart) {
+    add_text(out_ += ", \"host\": ", lookup(pass_.reader().about(), "host.name"));
+  }
+  out_ += "}\n";
+}
+
+void Feed::add_attributes(std::string_view attributes) {
+  out_ += ", \"attributes\": {";
+  const char* separator = "";
+  for_each_attribute(attributes, [&](const Attribute& attribute) {
+    add_text(out_ += std::exchange(separator, ", "), pass_.names()[attribute.key]);
+    out_ += ": ";
+    switch (attribute.type) {
+      case Type::kFalse:
+        return void(out_ += "false");
+      case Type::kTrue:
+        return void(out_ += "true");
+      case Type::kInteger:
+        return add_number(out_, attribute.integer);
+      case Type::kFloat:
+        return add_float(out_, attribute.real);
+      case Type::kText:
+        return add_text(out_, attribute.text);
+    }
+  });
+  out_ += '}';
+}
+
+}  // namespace stepring::lines

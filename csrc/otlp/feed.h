@@ -1,0 +1,58 @@
+// Follows a stream and encodes it as the export requests of one signal.
+#pragma once
+
+#include <memory>
+
+#include "otlp/items.h"
+
+namespace stepring::otlp {
+
+enum class Signal { kLogs, kTraces };
+
+struct Request {
+  std::string bytes;  // empty if the events up to the cursor gave no item
+  uint64_t items = 0;
+  uint64_t cursor =
+      0;  // the events before this one are covered, with this request and those before
+};
+
+class Feed {
+ public:
+  static constexpr size_t kMaxRequestBytes = 1 << 20;
+
+  // The events before `cursor` are read for their open spans, but not sent again.
+  Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor)
+      : pass_(run_path, stream, *this),
+        source_{pass_.names()},
+        signal_(signal),
+        first_(cursor),
+        covered_(cursor) {}
+
+  // Nothing if there is nothing new.
+  std::optional<Request> next();
+  bool ended() const { return pass_.ended() && ready_.empty() && items_ == 0; }
+
+  void on_chunk();
+  void on_event(const Event& event, const spans::Span* span);
+  void on_span(const spans::Span& span, const spans::Ending& ending);
+
+ private:
+  char* room();
+  void seal(uint64_t cursor);
+
+  spans::Pass<Feed> pass_;
+  Source source_;
+  const Signal signal_;
+  const uint64_t first_;
+  uint64_t covered_;
+  uint64_t sequence_ = 0;  // no item from now on comes of an earlier event
+  std::optional<journal::State> state_;
+  std::string resource_;
+  char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()
+  char* out_ = nullptr;
+  char* limit_ = nullptr;
+  uint64_t items_ = 0;
+  std::deque<Request> ready_;
+};
+
+}  // namespace stepring::otlp

@@ -1,0 +1,169 @@
+#include "ring/keeper.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <system_error>
+
+namespace stepring::ring {
+namespace {
+
+constexpr int64_t kPeriodNs = 250 * kMillisecond;
+constexpr int64_t kStartingPeriodNs = 5 * kMillisecond;
+constexpr int64_t kPatienceNs = 10 * kSecond;
+constexpr int kFailuresBeforeWarning = 4;
+
+// While it exists, the kernel sets FUTEX_OWNER_DIED in `word` and wakes a waiter if this thread
+// ends. A robust pthread mutex would do the same, but would have the flusher follow pointers that
+// the writer can overwrite, and would tie the ring's format to one C library.
+class DeathMark {
+ public:
+  explicit DeathMark(std::atomic<uint32_t>& word) : word_(word) {
+    syscall(SYS_get_robust_list, 0, &before_, &before_size_);
+    head_.list.next = &entry_;
+    entry_.next = &head_.list;
+    head_.futex_offset = static_cast<long>(reinterpret_cast<uintptr_t>(&word) -
+                                           reinterpret_cast<uintptr_t>(&entry_));
+    word_ = static_cast<uint32_t>(syscall(SYS_gettid)) | FUTEX_WAITERS;
+    syscall(SYS_set_robust_list, &head_, sizeof head_);
+  }
+
+  ~DeathMark() {
+    word_ = 0;
+    futex_wake(word_);
+    syscall(SYS_set_robust_list, before_, sizeof head_);
+  }
+
+ private:
+  std::atomic<uint32_t>& word_;
+  robust_list_head head_{};
+  robust_list entry_{};
+  robust_list_head* before_ = nullptr;
+  size_t before_size_ = 0;
+};
+
+void warn(const std::string& message) {
+  std::string line = "stepring: " + message;
+  std::replace_if(line.begin(), line.end(), [](unsigned char c) { return c < ' '; }, '?');
+  line += '\n';
+  pollfd error_stream{STDERR_FILENO, POLLOUT, 0};
+  if (poll(&error_stream, 1, 100) == 1 && error_stream.revents == POLLOUT) {
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+  }
+}
+
+std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
+  std::vector<char*> pointers;
+  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
+
+Keeper::Keeper(Place place, Header& header, const File& ring, HelperCommand helper)
+    : place_(std::move(place)),
+      header_(header),
+      ring_(ring),
+      helper_(std::move(helper)),
+      attended_at_(monotonic_ns()),
+      thread_(start_thread("stepring-keeper", [this] { run(); })) {
+  started_.wait(kPatienceNs);
+}
+
+Keeper::~Keeper() {
+  stopping_.open();
+  thread_.join();
+}
+
+bool Keeper::expects_flusher() const { return monotonic_ns() - attended_at_ < kPatienceNs; }
+
+void Keeper::run() {
+  const DeathMark mark(header_.life);
+  started_.open();
+  while (!stopping_.is_open()) {
+    header_.alive_at = monotonic_ns();
+    try {
+      supervise();
+      report_journal_error();
+    } catch (const std::exception&) {  // out of descriptors or memory, for now
+      ++failures_;
+    }
+    stopping_.wait(ever_attended_ || failures_ > 0 ? kPeriodNs : kStartingPeriodNs);
+  }
+  for (int tries = 0; launcher_ != 0 && tries < 200; ++tries) {
+    reap();
+    if (launcher_ != 0) sleep_ns(kMillisecond);
+  }
+}
+
+void Keeper::supervise() {
+  reap();
+  const int64_t now = monotonic_ns();
+  if (ring_.locked_by_another(kDrainLock)) {
+    attended_at_ = now;
+    ever_attended_ = true;
+    awaiting_helper_ = false;
+    failures_ = 0;
+    return;
+  }
+  if (helper_.arguments.empty() || launcher_ != 0 || now < next_spawn_at_) return;
+  const File claim = Hub::claim(place_);
+  if (!claim) return;  // another process is the flusher, or is starting one
+
+  if (awaiting_helper_ && ++failures_ == kFailuresBeforeWarning && ever_attended_) {
+    warn(
+        "the flusher died and will not start again; once the ring is full, events are dropped "
+        "and counted. Try flusher=\"inline\".");
+  }
+  awaiting_helper_ = true;
+  next_spawn_at_ = now + std::min(failures_.load(), 30) * kSecond;
+  if (!spawn(claim)) launcher_ = 0;
+}
+
+bool Keeper::spawn(const File& claim) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, claim.descriptor(), kClaimDescriptor);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
+  }
+  // The helper inherits this thread's mask, so no signal meant for the job can end it.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+  const std::vector<char*> arguments = pointers_to(helper_.arguments);
+  const std::vector<char*> environment = pointers_to(helper_.environment);
+  const int error = posix_spawn(&launcher_, arguments[0], &actions, &attributes, arguments.data(),
+                                environment.data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  return error == 0;
+}
+
+void Keeper::reap() {
+  if (launcher_ != 0 && waitpid(launcher_, nullptr, WNOHANG) != 0) launcher_ = 0;
+}
+
+bool Keeper::report_journal_error() {
+  const int error = header_.first_journal_error;
+  if (error == 0) return false;
+  if ((header_.flags & kChild) != 0 || reported_.exchange(true)) return true;
+  const std::string path(header_.run_path, strnlen(header_.run_path, sizeof header_.run_path));
+  if (error == EIDRM) {
+    warn(path + " was deleted. Recording carries on there, and the report counts what is missing.");
+  } else {
+    warn("cannot write to " + path + ": " + std::generic_category().message(error) +
+         ". Training carries on. Events wait in shared memory, and are dropped and counted once "
+         "that is full; `stepring report` on this node saves them when the directory works again.");
+  }
+  return true;
+}
+
+}  // namespace stepring::ring

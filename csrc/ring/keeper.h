@@ -1,0 +1,57 @@
+// The one thread that a writing process gains. It sleeps nearly always and never needs the GIL.
+//
+// It holds the ring's robust futex, so that the kernel marks the very moment the process dies;
+// starts a helper whenever the place has no flusher; and reports the flusher's troubles, since a
+// helper has no standard error of its own.
+#pragma once
+
+#include <sys/types.h>
+
+#include "ring/hub.h"
+
+namespace stepring::ring {
+
+// How to start a helper, which finds the claim (see Hub::claim) at kClaimDescriptor. It must
+// fork and let the process that was started exit, so that it is nobody's child.
+struct HelperCommand {
+  std::vector<std::string> arguments;  // none if no helper is wanted
+  std::vector<std::string> environment;
+};
+
+inline constexpr int kClaimDescriptor = 3;
+
+class Keeper {
+ public:
+  Keeper(Place place, Header& header, const File& ring, HelperCommand helper);
+  ~Keeper();
+
+  // How many helpers in a row failed to take the ring on.
+  int failures() const { return failures_; }
+  // Whether a flusher is at work, or was so lately that its replacement can be expected.
+  bool expects_flusher() const;
+  // Prints the journal's first error, if there has been one, once. True if there has.
+  bool report_journal_error();
+
+ private:
+  void run();
+  void supervise();
+  bool spawn(const File& claim);
+  void reap();
+
+  const Place place_;
+  Header& header_;
+  const File& ring_;
+  const HelperCommand helper_;
+  Latch started_;
+  Latch stopping_;
+  std::atomic<int> failures_{0};
+  std::atomic<int64_t> attended_at_;
+  std::atomic<bool> reported_{false};
+  bool ever_attended_ = false;
+  bool awaiting_helper_ = false;
+  int64_t next_spawn_at_ = 0;
+  pid_t launcher_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace stepring::ring

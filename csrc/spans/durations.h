@@ -1,0 +1,68 @@
+// The distribution of one name's durations, in bounded memory.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace stepring::spans {
+
+// Quantiles are exact up to kExact values, and within 0.8% beyond.
+class Durations {
+ public:
+  static constexpr size_t kExact = 2048;
+
+  void add(uint64_t ns) {
+    ++count_;
+    total_ += ns;
+    least_ = std::min(least_, ns);
+    most_ = std::max(most_, ns);
+    if (count_ <= kExact) return values_.push_back(ns);
+    if (count_ == kExact + 1) {
+      for (const uint64_t value : std::exchange(values_, {})) tally(value);
+    }
+    tally(ns);
+  }
+
+  uint64_t count() const { return count_; }
+  uint64_t total() const { return total_; }
+  uint64_t most() const { return most_; }
+
+  // By nearest rank. There is at least one value.
+  uint64_t quantile(double q) const {
+    const auto rank = std::clamp<uint64_t>(
+        static_cast<uint64_t>(std::ceil(q * static_cast<double>(count_))), 1, count_);
+    if (count_ <= kExact) {
+      std::vector<uint64_t> sorted = values_;
+      const auto nth = sorted.begin() + static_cast<ptrdiff_t>(rank - 1);
+      std::nth_element(sorted.begin(), nth, sorted.end());
+      return *nth;
+    }
+    size_t bucket = 0;
+    for (uint64_t seen = values_[0]; seen < rank; seen += values_[bucket]) ++bucket;
+    const size_t shift = std::max<size_t>(bucket / 64, 1) - 1;
+    const uint64_t middle = ((bucket - shift * 64) << shift) + (uint64_t{1} << shift) / 2;
+    return std::clamp(middle, least_, most_);
+  }
+
+ private:
+  // 64 buckets to each doubling.
+  void tally(uint64_t ns) {
+    const size_t shift = static_cast<size_t>(std::bit_width(ns | 64)) - 7;
+    const size_t bucket = shift * 64 + (ns >> shift);
+    if (bucket >= values_.size()) values_.resize(bucket + 1);
+    ++values_[bucket];
+  }
+
+  uint64_t count_ = 0;
+  uint64_t total_ = 0;
+  uint64_t least_ = UINT64_MAX;
+  uint64_t most_ = 0;
+  std::vector<uint64_t> values_;  // the durations, and past kExact the counts of the buckets
+};
+
+}  // namespace stepring::spans

@@ -1,0 +1,53 @@
+// One streaming pass over a stream: the journal's reader joined to the pairer.
+#pragma once
+
+#include "journal/reader.h"
+#include "spans/pairer.h"
+
+namespace stepring::spans {
+
+// The sink has what Pairer needs, and on_chunk(), before the events of each chunk.
+template <typename Sink>
+class Pass {
+ public:
+  Pass(const std::string& run_path, const std::string& stream, Sink& sink)
+      : sink_(sink), reader_(run_path, stream), pairer_(sink) {}
+
+  // Reads one more chunk; false if there is none for now.
+  bool advance() { return reader_.read(*this); }
+
+  const journal::Reader& reader() const { return reader_; }
+  const Names& names() const { return reader_.names(); }
+  Pairer<Sink>& pairer() { return pairer_; }
+  const Pairer<Sink>& pairer() const { return pairer_; }
+  // Whether the end of the process has been read.
+  bool ended() const { return ended_; }
+
+ private:
+  friend class journal::Reader;
+
+  void on_chunk() {
+    if (!std::exchange(begun_, true)) pairer_.set_process(reader_.process());
+    sink_.on_chunk();
+  }
+
+  void on_gap() { pairer_.abort_all(); }
+
+  [[gnu::always_inline]] void on_event(const Event& event) {
+    ended_ |= ends_process(event);
+    pairer_.add(event);
+  }
+
+  Sink& sink_;
+  journal::Reader reader_;
+  Pairer<Sink> pairer_;
+  bool begun_ = false;
+  bool ended_ = false;
+};
+
+// The step that an event shows: an END has its START's.
+inline int64_t step_of(const Event& event, const Span* span) {
+  return event.kind == Kind::kEnd && span != nullptr ? span->step : event.step;
+}
+
+}  // namespace stepring::spans

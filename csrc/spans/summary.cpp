@@ -1,0 +1,72 @@
+#include "spans/summary.h"
+
+namespace stepring::spans {
+namespace {
+
+constexpr size_t kMaxOpenSpans = 64;
+
+}  // namespace
+
+void Summary::update() {
+  while (pass_.advance()) {
+  }
+}
+
+inline NameTotals& Summary::totals_of(NameId name) {
+  if (name >= totals_.size()) totals_.resize(name + 1);
+  return totals_[name];
+}
+
+inline void Summary::on_event(const Event& event, const Span*) {
+  if (!first_ns_) first_ns_ = event.time_ns;
+  last_ns_ = std::max(last_ns_, event.time_ns);
+  if (event.kind != Kind::kInstant) {
+    if (event.name == name::kBatch && event.step != kNoStep) latest_step_ = event.step;
+    return;
+  }
+  ++totals_of(event.name).single_events;
+  if (ends_process(event)) end_ = moment(event, std::nullopt);
+  if (event.name == name::kExceptionDetected) {
+    if (exceptions_.size() == kMaxExceptions) exceptions_.pop_front();
+    exceptions_.push_back(moment(event, event.track));
+  }
+}
+
+inline void Summary::on_span(const Span& span, const Ending& ending) {
+  NameTotals& totals = totals_of(span.name);
+  ++totals.by_status[static_cast<size_t>(ending.status)];
+  if (ending.status == Status::kOk) {
+    totals.ok.add(static_cast<uint64_t>(wrapping_sub(ending.time_ns, span.start_ns)));
+  }
+}
+
+Moment Summary::last() const {
+  if (end_) return *end_;
+  Event event;
+  event.time_ns = last_ns_;
+  return moment(event, std::nullopt);
+}
+
+Moment Summary::moment(const Event& event, std::optional<Track> track) const {
+  std::vector<const Span*> open;
+  pass_.pairer().for_each_open([&](const Span& span) {
+    if (!track || (span.track == *track && span.name != name::kCheckpointAsync)) {
+      open.push_back(&span);
+    }
+  });
+  std::stable_sort(open.begin(), open.end(),
+                   [](const Span* a, const Span* b) { return a->start_ns < b->start_ns; });
+  open.resize(std::min(open.size(), kMaxOpenSpans));
+
+  Moment moment{event.time_ns, latest_step_, event.name, std::string(event.attributes), {}};
+  bool in_batch = false;
+  for (const Span* span : open) {
+    moment.open_spans.push_back(span->name);
+    if (span->step == kNoStep || span->name == name::kCheckpointAsync || in_batch) continue;
+    moment.step = span->step;
+    in_batch = span->name == name::kBatch;
+  }
+  return moment;
+}
+
+}  // namespace stepring::spans

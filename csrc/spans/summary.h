@@ -1,0 +1,59 @@
+// Folds a stream into what a report needs of it.
+#pragma once
+
+#include "spans/durations.h"
+#include "spans/pass.h"
+
+namespace stepring::spans {
+
+// An event, and what the process was in the middle of.
+struct Moment {
+  int64_t time_ns = 0;
+  int64_t step =
+      kNoStep;  // of the open batch, else of the newest open span, else of the last batch
+  NameId name = 0;
+  std::string attributes;
+  std::vector<NameId> open_spans;  // oldest first
+};
+
+struct NameTotals {
+  Durations ok;
+  std::array<uint64_t, 4> by_status{};
+  uint64_t single_events = 0;
+};
+
+class Summary {
+ public:
+  static constexpr size_t kMaxExceptions = 16;  // the latest are kept
+
+  Summary(const std::string& run_path, const std::string& stream)
+      : pass_(run_path, stream, *this) {}
+
+  // Takes in what has been written since the last call.
+  void update();
+
+  const Pass<Summary>& pass() const { return pass_; }
+  std::optional<int64_t> first_ns() const { return first_ns_; }
+  const std::vector<NameTotals>& totals() const { return totals_; }  // by NameId
+  const std::deque<Moment>& exceptions() const { return exceptions_; }
+  // The end of the process or, until there is one, the latest event's time.
+  Moment last() const;
+
+  void on_chunk() {}
+  void on_event(const Event& event, const Span* span);
+  void on_span(const Span& span, const Ending& ending);
+
+ private:
+  Moment moment(const Event& event, std::optional<Track> track) const;
+  NameTotals& totals_of(NameId name);
+
+  Pass<Summary> pass_;
+  std::optional<int64_t> first_ns_;
+  int64_t last_ns_ = INT64_MIN;
+  int64_t latest_step_ = kNoStep;
+  std::vector<NameTotals> totals_;
+  std::deque<Moment> exceptions_;
+  std::optional<Moment> end_;
+};
+
+}  // namespace stepring::spans
