@@ -5,7 +5,10 @@ from 0; a *cursor* is the number of the first event not yet dealt with. Calls th
 release the GIL. One object is for one thread at a time, except `Flusher`.
 """
 
-from typing import Literal, final
+from typing import Literal, TypedDict, final, type_check_only
+
+class NewerFormatError(ValueError):
+    """The journal was written by a later release."""
 
 def list_streams(run_path: str) -> list[str]:
     """The streams of a run directory, sorted."""
@@ -39,3 +42,63 @@ class LineFeed:
     def cursor(self) -> int: ...
     @property
     def ended(self) -> bool: ...
+
+@final
+class Flusher:
+    """The thread that drains the rings of one directory and key. See csrc/flusher/flusher.h."""
+
+    @staticmethod
+    def serve(directory: str, key: str, claim: int | None) -> Flusher | None:
+        """Start it with an inherited claim, or make one. None if there is a flusher already."""
+    def wait(self, timeout: float) -> tuple[list[str], bool]:
+        """The streams taken on since the last call, and whether to export at once."""
+    def report_export(self, stream: str, cursor: int, rejected: int, error: str) -> None: ...
+    def idle(self) -> bool: ...
+    def retire(self) -> bool: ...
+    def stop(self, timeout: float) -> bool: ...
+
+@type_check_only
+class Moment(TypedDict):
+    time_ns: int
+    step: int | None
+    name: str
+    attributes: dict[str, bool | int | float | str]
+    open_spans: list[str]
+
+@type_check_only
+class SpanTotals(TypedDict):
+    by_status: list[int]
+    total_ns: int  # this and the rest are of those that ended ok
+    p50_ns: int
+    p99_ns: int
+    max_ns: int
+
+@type_check_only
+class Snapshot(TypedDict):
+    process: str
+    about: dict[str, str]
+    rank: int
+    child: bool
+    steps_given: bool
+    first_ns: int | None
+    alive_ns: int
+    skew_ms: int
+    events: int
+    trailing_bytes: int
+    losses: dict[str, int]
+    spans: dict[str, SpanTotals]
+    single_events: dict[str, int]
+    exceptions: list[Moment]
+    ended: bool
+    last: Moment
+
+@final
+class Summary:
+    """Folds one stream into what a report needs. See csrc/spans/summary.h."""
+
+    def __init__(self, run_path: str, stream: str) -> None: ...
+    def update(self) -> None: ...
+    def snapshot(self) -> Snapshot: ...
+
+def read_table(run_path: str, stream: str) -> tuple[bytes, list[str]]:
+    """The rows of csrc/spans/table.h, and the names that they number."""

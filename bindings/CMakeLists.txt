@@ -1,0 +1,19 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB cython_parts CONFIGURE_DEPENDS *.pxd *.pxi)
+add_custom_command(
+  OUTPUT writer.cpp
+  COMMAND Python::Interpreter -m cython --cplus --module-name stepring.recording._writer
+          ${CMAKE_CURRENT_SOURCE_DIR}/writer.pyx -o writer.cpp
+  DEPENDS writer.pyx ${cython_parts}
+  VERBATIM)
+Python_add_library(_writer MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/writer.cpp)
+target_include_directories(_writer PRIVATE .)
+target_link_libraries(_writer PRIVATE stepring)
+install(TARGETS _writer DESTINATION stepring/recording)
+
+pybind11_add_module(_core NO_EXTRAS core.cpp flusher.cpp readers.cpp)
+target_compile_options(_core PRIVATE ${STEPRING_WARNINGS})
+target_link_libraries(_core PRIVATE stepring)
+install(TARGETS _core DESTINATION stepring)

@@ -1,0 +1,19 @@
+// The per-batch calls. src/stepring/_core.pyi documents them.
+#include "core.h"
+
+#include "journal/reader.h"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace stepring::bindings;
+  py::register_local_exception<stepring::journal::NewerFormat>(module, "NewerFormatError",
+                                                               PyExc_ValueError);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      set_os_error(error);
+    }
+  });
+  bind_flusher(module);
+  bind_readers(module);
+}

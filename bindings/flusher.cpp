@@ -1,0 +1,37 @@
+#include "flusher/flusher.h"
+
+#include "core.h"
+
+namespace stepring::bindings {
+namespace {
+
+using flusher::Flusher;
+
+int64_t to_ns(double seconds) { return static_cast<int64_t>(std::clamp(seconds, 0.0, 1e9) * 1e9); }
+
+std::unique_ptr<Flusher> serve(const py::str& directory, const std::string& key,
+                               std::optional<int> claim) {
+  const ring::Place place{path_of(directory), key};
+  File file = claim ? File::adopt(*claim) : ring::Hub::claim(place);
+  return file ? std::make_unique<Flusher>(place, std::move(file)) : nullptr;
+}
+
+}  // namespace
+
+void bind_flusher(py::module_& module) {
+  py::class_<Flusher>(module, "Flusher", py::module_local(), py::is_final())
+      .def_static("serve", serve, py::arg("directory"), py::arg("key"), py::arg("claim"))
+      .def("wait",
+           [](Flusher& self, double timeout) {
+             Flusher::News news = without_gil([&] { return self.wait(to_ns(timeout)); });
+             return std::pair(std::move(news.streams), news.urgent);
+           })
+      .def("report_export", &Flusher::report_export)
+      .def("idle", &Flusher::idle)
+      .def("retire", [](Flusher& self) { return without_gil([&] { return self.retire(); }); })
+      .def("stop", [](Flusher& self, double timeout) {
+        return without_gil([&] { return self.stop(to_ns(timeout)); });
+      });
+}
+
+}  // namespace stepring::bindings

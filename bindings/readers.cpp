@@ -1,0 +1,128 @@
+#include "core.h"
+#include "lines/feed.h"
+#include "otlp/feed.h"
+#include "spans/summary.h"
+#include "spans/table.h"
+
+namespace stepring::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::object step_or_none(int64_t step) { return step == kNoStep ? py::none() : py::cast(step); }
+
+py::dict to_dict(std::string_view attributes, const Names& names) {
+  py::dict result;
+  for_each_attribute(attributes, [&](const Attribute& attribute) {
+    result[py::str(names[attribute.key])] =
+        attribute.type == Type::kText      ? py::cast(attribute.text)
+        : attribute.type == Type::kInteger ? py::cast(attribute.integer)
+        : attribute.type == Type::kFloat   ? py::cast(attribute.real)
+                                           : py::cast(attribute.type == Type::kTrue);
+  });
+  return result;
+}
+
+py::dict to_dict(const spans::Moment& moment, const Names& names) {
+  py::list open_spans;
+  for (const NameId name : moment.open_spans) open_spans.append(names[name]);
+  return py::dict("time_ns"_a = moment.time_ns, "step"_a = step_or_none(moment.step),
+                  "name"_a = names[moment.name], "attributes"_a = to_dict(moment.attributes, names),
+                  "open_spans"_a = open_spans);
+}
+
+py::dict losses_of(const spans::Pass<spans::Summary>& pass) {
+  const journal::Reader& reader = pass.reader();
+  py::dict losses("missing"_a = reader.missing_events(), "trimmed"_a = reader.trimmed_events(),
+                  "skipped_bytes"_a = reader.skipped_bytes(),
+                  "unpaired"_a = pass.pairer().unpaired_ends(),
+                  "out_of_order"_a = pass.pairer().backward_spans());
+  for (size_t i = 0; i < kLossCount; ++i) losses[py::str(kLossNames[i])] = reader.state().losses[i];
+  return losses;
+}
+
+py::dict snapshot(const spans::Summary& summary) {
+  const journal::Reader& reader = summary.pass().reader();
+  const Names& names = reader.names();
+  py::dict totals;
+  py::dict single_events;
+  for (NameId name = 0; name < summary.totals().size(); ++name) {
+    const auto& [ok, by_status, singles] = summary.totals()[name];
+    if (singles > 0) single_events[py::str(names[name])] = singles;
+    if (by_status == decltype(by_status){}) continue;
+    const auto quantile = [&ok = ok](double q) { return ok.count() ? ok.quantile(q) : 0; };
+    totals[py::str(names[name])] =
+        py::dict("by_status"_a = by_status, "total_ns"_a = ok.total(), "p50_ns"_a = quantile(0.5),
+                 "p99_ns"_a = quantile(0.99), "max_ns"_a = ok.most());
+  }
+  py::list exceptions;
+  for (const spans::Moment& moment : summary.exceptions())
+    exceptions.append(to_dict(moment, names));
+  const journal::State& state = reader.state();
+  return py::dict(
+      "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
+      "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
+      "first_ns"_a = summary.first_ns(), "alive_ns"_a = state.written_ns,
+      "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
+      "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary.pass()),
+      "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
+      "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
+}
+
+py::tuple read_table(const py::str& run_path, const std::string& stream) {
+  const std::string path = path_of(run_path);
+  const auto table = without_gil([&] { return std::make_unique<spans::Table>(path, stream); });
+  py::list names;
+  for (NameId id = 0; id < table->pass().names().end(); ++id)
+    names.append(table->pass().names()[id]);
+  const auto& rows = table->rows();
+  return py::make_tuple(
+      py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(rows[0])), names);
+}
+
+}  // namespace
+
+void bind_readers(py::module_& module) {
+  module.def("list_streams", [](const py::str& run_path) {
+    return without_gil([path = path_of(run_path)] { return journal::list_streams(path); });
+  });
+  module.def("read_table", read_table);
+
+  py::class_<spans::Summary>(module, "Summary", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& run_path, const std::string& stream) {
+        return std::make_unique<spans::Summary>(path_of(run_path), stream);
+      }))
+      .def("update", [](spans::Summary& self) { without_gil([&] { self.update(); }); })
+      .def("snapshot", snapshot);
+
+  py::class_<otlp::Feed>(module, "OtlpFeed", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& run_path, const std::string& stream,
+                       const std::string& signal, uint64_t cursor) {
+        if (signal != "logs" && signal != "traces") throw py::value_error("no such signal");
+        return std::make_unique<otlp::Feed>(
+            path_of(run_path), stream,
+            signal == "logs" ? otlp::Signal::kLogs : otlp::Signal::kTraces, cursor);
+      }))
+      .def("next",
+           [](otlp::Feed& self) -> py::object {
+             const auto request = without_gil([&] { return self.next(); });
+             if (!request) return py::none();
+             return py::make_tuple(py::bytes(request->bytes), request->items, request->cursor);
+           })
+      .def_property_readonly("ended", &otlp::Feed::ended);
+
+  py::class_<lines::Feed>(module, "LineFeed", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& run_path, const std::string& stream) {
+        return std::make_unique<lines::Feed>(path_of(run_path), stream);
+      }))
+      .def("next",
+           [](lines::Feed& self) -> py::object {
+             const std::string_view lines = without_gil([&] { return self.next(); });
+             if (lines.empty()) return py::none();
+             return py::bytes(lines.data(), lines.size());
+           })
+      .def_property_readonly("cursor", &lines::Feed::cursor)
+      .def_property_readonly("ended", &lines::Feed::ended);
+}
+
+}  // namespace stepring::bindings

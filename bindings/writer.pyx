@@ -1,0 +1,49 @@
+# cython: language_level=3, binding=False, auto_pickle=False, boundscheck=False, wraparound=False
+# cython: cdivision=True, optimize.unpack_method_calls=False
+"""The per-event calls."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.float cimport PyFloat_AS_DOUBLE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyCFunction, PyObject, PyTypeObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from cpython.unicode cimport PyUnicode_GET_LENGTH, PyUnicode_Substring
+from cython.operator cimport dereference
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libcpp.optional cimport optional
+from libcpp.string cimport string
+from libcpp.string_view cimport string_view
+
+cimport native
+from native cimport AttributeBuilder, Kind, Loss, NameId, Result, Status, kNoStep
+
+cdef extern from "Python.h":
+    ctypedef struct PyMethodDef:
+        const char* ml_name
+        PyCFunction ml_meth
+        int ml_flags
+        const char* ml_doc
+
+    enum:
+        METH_FASTCALL
+        METH_KEYWORDS
+
+    object PyDescr_NewMethod(PyTypeObject* type, PyMethodDef* method)
+    object PyCFunction_NewEx(PyMethodDef* method, object self, PyObject* module)
+    const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
+    Py_ssize_t Py_REFCNT(PyObject* object)
+    bint PyUnicode_CheckExact(PyObject* object)
+
+include "tracer.pxi"
+include "convert.pxi"
+include "calls.pxi"
+include "iterate.pxi"
+
+
+def sweep(bytes directory, str keep, double timeout):
+    native.sweep_without_gil(directory, keep.encode(), <int64_t>(timeout * 1e9))
+
+
+def uses_cycle_counter():
+    return native.cycle_counter_is_trusted()

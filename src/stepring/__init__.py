@@ -1,0 +1,29 @@
+"""A flight recorder for machine-learning training.
+
+The public interface is what this module exports, `stepring.adapters.<framework>`, and the command
+line. Importing it loads only the standard library.
+"""
+
+from typing import TYPE_CHECKING
+
+from stepring._version import VERSION as __version__
+from stepring.recording._checkpoint import Checkpoint
+from stepring.recording._recorder import Recorder, start
+from stepring.recording._writer import Span
+
+if TYPE_CHECKING:
+    from stepring.analysis._run import Run, RunError, open_run
+
+__all__ = ["Checkpoint", "Recorder", "Run", "RunError", "Span", "__version__", "open_run", "start"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("Run", "RunError", "open_run"):
+            raise AttributeError(f"module 'stepring' has no attribute {name!r}")
+        from stepring.analysis import _run
+
+        return getattr(_run, name)
+
+    def __dir__() -> list[str]:
+        return __all__

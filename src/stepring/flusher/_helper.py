@@ -1,0 +1,18 @@
+"""The helper process: one for all the ranks of a run on a node."""
+
+import json
+import os
+
+from stepring import _core
+from stepring.flusher._host import serve_until_unneeded
+from stepring.recording._helper_command import ASSIGNMENT_VARIABLE, CLAIM_DESCRIPTOR, Assignment
+
+
+def main() -> None:
+    """Signals stay blocked, as the keeper left them: the job's end is what a helper is for."""
+    assignment: Assignment = json.loads(os.environ.pop(ASSIGNMENT_VARIABLE))
+    os.chdir("/")
+    flusher = _core.Flusher.serve(assignment["directory"], assignment["key"], CLAIM_DESCRIPTOR)
+    if flusher is not None:
+        serve_until_unneeded(flusher, assignment)
+    os._exit(0)  # a request may still be hanging in some thread

@@ -1,0 +1,96 @@
+"""A checkpoint: the time that training is blocked, and the part that runs in the background."""
+
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from stepring.recording._exceptions import describe_exception
+from stepring.recording._status import FAILED, OK
+from stepring.recording._warn import warn_once
+
+if TYPE_CHECKING:
+    from stepring.recording._recorder import Recorder
+
+
+class Checkpoint:
+    """The context manager that `Recorder.checkpoint()` returns."""
+
+    def __init__(self, recorder: "Recorder", step: int | None) -> None:
+        self._recorder = recorder
+        self._given_step = step
+        self._step: int | None = None
+        self._futures: list[Any] = []
+        self._open = False
+
+    def __enter__(self) -> Self:
+        self._step = self._recorder._step_or_latest(self._given_step)
+        self._recorder._record("CHECKPOINT_START", self._step)
+        self._open = True
+        return self
+
+    def until(self, future: Any) -> None:
+        """Record the time until `future` is done, and its outcome, as `CHECKPOINT_ASYNC`.
+
+        It takes anything with `add_done_callback`: the futures of `concurrent.futures`, `asyncio`
+        and PyTorch. Given several, the background part ends with the last.
+        """
+        if not hasattr(future, "add_done_callback"):
+            warn_once(
+                "until",
+                f"until() takes a future, not {type(future).__name__}, so the background part of"
+                " this checkpoint is not recorded",
+            )
+        elif self._open:
+            self._futures.append(future)
+        else:
+            self._await([future])
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open = False
+        futures, self._futures = self._futures, []
+        if self._recorder._status_after(error) == FAILED:
+            self._recorder._record("CHECKPOINT_SYNC_END", status=FAILED)
+            return
+        self._recorder._record(
+            "CHECKPOINT_SYNC_END", None, {"stepring.background": True} if futures else None
+        )
+        # Only now, or a future that is already done would end the background part before it began.
+        self._await(futures)
+
+    def _await(self, futures: list[Any]) -> None:
+        step, recorder = self._step, self._recorder
+        failures: list[dict[str, object]] = []
+        countdown = list(range(len(futures)))  # pop() is atomic, and callbacks come on any thread
+
+        def done(future: Any) -> None:
+            if (failure := _failure_of(future)) is not None:
+                failures.append(failure)
+            if countdown.pop() == 0:
+                attributes, status = (failures[0], FAILED) if failures else (None, OK)
+                recorder._record("CHECKPOINT_ASYNC_END", step, attributes, status)
+
+        for future in futures:
+            try:
+                future.add_done_callback(done)
+            except Exception as error:
+                warn_once("until", f"cannot follow a checkpoint's future: {error!r}")
+
+
+def _failure_of(future: Any) -> dict[str, object] | None:
+    try:
+        if getattr(future, "_log_traceback", False):
+            error = future._exception  # asyncio's exception() would silence its "never retrieved"
+        elif hasattr(future, "exception"):
+            error = future.exception()
+        else:
+            future.wait()  # PyTorch's: it is done, so this only raises what it holds
+            error = None
+        if not isinstance(error, BaseException):
+            return None
+    except BaseException as raised:  # cancelled, too
+        error = raised
+    return describe_exception(error)

@@ -1,0 +1,50 @@
+"""Calls back when the process ends, with the exception that ends it, if there is one."""
+
+import atexit
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from stepring.recording._identity import multiprocessing_parent
+
+
+class ExitWatch:
+    def __init__(
+        self,
+        on_uncaught: Callable[[BaseException], None],
+        on_exit: Callable[[BaseException | None], None],
+    ) -> None:
+        self._on_uncaught = on_uncaught
+        self._on_exit = on_exit
+        self._hooked = False
+        self._earlier: BaseException | None = None
+        # Now, so that it runs after the handlers that the program goes on to register.
+        atexit.register(self._exit)
+
+    def arm(self) -> None:
+        """Call this whenever a recorder opens."""
+        self._earlier = getattr(sys, "last_value", None)
+        if not self._hooked:
+            self._hooked = True
+            self._previous_hook = sys.excepthook
+            sys.excepthook = self._excepthook
+        if multiprocessing_parent() is not None:
+            from multiprocessing.util import Finalize
+
+            # A forked child of multiprocessing leaves by os._exit, past the atexit handlers.
+            Finalize(None, self._exit, exitpriority=-1000)
+
+    def _excepthook(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        # Exit handlers run only once all threads have ended, which is too late to date a fault.
+        try:
+            self._on_uncaught(error)
+        finally:
+            self._previous_hook(kind, error, traceback)
+
+    def _exit(self) -> None:
+        uncaught = getattr(sys, "last_value", None)
+        if uncaught is self._earlier or hasattr(sys, "ps1"):  # at a prompt, the program went on
+            uncaught = None
+        self._on_exit(uncaught or sys.exception())

@@ -1,0 +1,207 @@
+"""Which run a process belongs to and which rank it is, found without any communication."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stepring.recording._options import CODE, Settings, parse_rank
+from stepring.recording._warn import warn_once
+
+# Set while a recorder is open, so that the processes it starts know whose they are.
+PARENT_VARIABLE = "_STEPRING_PARENT"
+
+_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Identity(NamedTuple):
+    run: str
+    path: str
+    rank: int
+    child: bool  # a loader worker or the like, and not a rank
+    parent: str | None  # the recording process that started this one
+
+
+def identify(settings: Settings, rank: int | None, token: str | None) -> Identity:
+    """`rank` and `token` are a framework's: its rank, and a run name that its ranks agree on."""
+    options, environ = settings.options, os.environ
+    parent = _parent(environ)
+    if parent is not None and (
+        options.run not in (None, parent["run"])
+        or (settings.sources["dir"] == CODE and options.dir != parent["dir"])
+    ):
+        parent = None
+
+    told = options.rank if settings.sources["rank"] == CODE else rank
+    if parent is not None and told is None and _rank_marks(environ) == parent["marks"]:
+        return Identity(parent["run"], parent["path"], parent["rank"], True, parent["process"])
+
+    known = (options.rank, rank, distributed_rank(), launcher_rank(environ), 0)
+    own_rank = next(each for each in known if each is not None)
+    if parent is not None:
+        return Identity(parent["run"], parent["path"], own_rank, False, parent["process"])
+    run = options.run or shared_run_name(environ, token) or _lone_run_name(environ)
+    return Identity(run, os.path.join(options.dir, run), own_rank, False, None)
+
+
+def announce(identity: Identity, settings: Settings, process: str) -> None:
+    """Tell the processes that this one starts which run and rank they come from."""
+    os.environ[PARENT_VARIABLE] = json.dumps(
+        {
+            "run": identity.run,
+            "dir": settings.options.dir,
+            "path": identity.path,
+            "rank": identity.rank,
+            "process": process,
+            "marks": _rank_marks(os.environ),
+        }
+    )
+
+
+def withdraw(outer_marker: str | None) -> None:
+    """Undo `announce`, back to what this process inherited."""
+    if outer_marker is None:
+        os.environ.pop(PARENT_VARIABLE, None)
+    else:
+        os.environ[PARENT_VARIABLE] = outer_marker
+
+
+def parent_path() -> str | None:
+    """The run directory of the recording process that started this one."""
+    parent = _parent(os.environ)
+    return None if parent is None else str(parent["path"])
+
+
+def _parent(environ: Mapping[str, str]) -> dict[str, Any] | None:
+    try:
+        parent = json.loads(environ.get(PARENT_VARIABLE, ""))
+        return (
+            dict(parent)
+            if {"run", "dir", "path", "rank", "process", "marks"} <= set(parent)
+            else None
+        )
+    except (ValueError, TypeError):
+        return None
+
+
+def _rank_marks(environ: Mapping[str, str]) -> list[str | None]:
+    """What a launcher sets for each rank. A process that merely inherited them is no new rank."""
+    return [environ.get(name) for name in ("STEPRING_RANK", "RANK", "LOCAL_RANK", *_RANK_VARIABLES)]
+
+
+def launcher_rank(environ: Mapping[str, str]) -> int | None:
+    # Lightning's own launcher sets only LOCAL_RANK, even inside a one-task Slurm job.
+    one_node = environ.get("NODE_RANK") == "0"
+    for name in ("RANK", *(["LOCAL_RANK"] if one_node else []), *_RANK_VARIABLES):
+        try:
+            return parse_rank(environ.get(name))
+        except ValueError:
+            continue
+    return None
+
+
+def distributed_rank() -> int | None:
+    """The rank in PyTorch's process group, if the program has set one up."""
+    try:
+        distributed = sys.modules["torch.distributed"]
+        return int(distributed.get_rank()) if distributed.is_initialized() else None
+    except Exception:  # not imported, half imported, or built without it
+        return None
+
+
+def shared_run_name(environ: Mapping[str, str], token: str | None = None) -> str | None:
+    """A name that all ranks and restarts of this job arrive at, if there is one."""
+    if job := environ.get("JOB_NAME", "").strip():
+        return safe_run_name(job)
+    if job := environ.get("SLURM_JOB_ID", "").strip():
+        return safe_run_name(f"slurm-{job}")
+    if run_id := environ.get("TORCHELASTIC_RUN_ID", "").strip():
+        if run_id != "none":
+            return safe_run_name(run_id)
+        if environ.get("WORLD_SIZE") == environ.get("LOCAL_WORLD_SIZE"):
+            return f"torchrun-{process_fingerprint(_torchrun_agent())}"
+    if token is not None:
+        return token
+    launcher = multiprocessing_parent()
+    return None if launcher is None else f"{_program()}-{process_fingerprint(launcher)}"
+
+
+def safe_run_name(text: str) -> str:
+    """`text` as a directory's name. Texts that differ give names that differ."""
+    name = re.sub(r"[^\w.@=+-]|^\.", "_", text, flags=re.ASCII)[:150]
+    return name if name == text else f"{name}-{digest(text)[:8]}"
+
+
+def new_run_name() -> str:
+    return f"{_program()}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def _lone_run_name(environ: Mapping[str, str]) -> str:
+    if any(environ.get(name, "1").strip() not in ("", "0", "1") for name in _SIZE_VARIABLES):
+        warn_once(
+            "run name",
+            "this job has several ranks but nothing that they share to name it by, so each is"
+            " recorded as a run of its own. Set STEPRING_RUN to the same name on every node.",
+        )
+    return new_run_name()
+
+
+def _program() -> str:
+    stem = os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0]
+    return stem if re.fullmatch(r"[A-Za-z0-9][\w-]{0,60}", stem, flags=re.ASCII) else "run"
+
+
+def multiprocessing_parent() -> int | None:
+    module = sys.modules.get("multiprocessing.process")
+    if module is None:
+        return None
+    if (parent := module.parent_process()) is not None:
+        return int(parent.pid)
+    # A spawned child imports the main module before it knows its parent.
+    return os.getppid() if getattr(module.current_process(), "_inheriting", False) else None
+
+
+def _torchrun_agent() -> int:
+    """The nearest ancestor that torchrun did not start: a rank may be wrapped in a shell."""
+    pid = os.getppid()
+    while pid > 1 and "TORCHELASTIC_RUN_ID=" in _read(f"/proc/{pid}/environ"):
+        pid = int(_stat_field(pid, 4) or 0)
+    return pid
+
+
+def process_fingerprint(pid: int) -> str:
+    """Tells a process from every other, though ids are reused and repeat across containers."""
+    return digest(boot_id(), namespace("pid"), pid, _stat_field(pid, 22))[:10]
+
+
+def _stat_field(pid: int, number: int) -> str:
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return fields[number - 3] if len(fields) > number - 3 else ""
+
+
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").strip()
+
+
+def namespace(kind: str) -> str:
+    try:
+        return os.readlink(f"/proc/self/ns/{kind}")
+    except OSError:
+        return ""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, encoding="latin-1") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,264 @@
+"""A process's link to its flusher, from making the ring to the last word on what was delivered."""
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+from stepring._version import VERSION
+from stepring.recording import _writer
+from stepring.recording._destinations import describe, resource_attributes
+from stepring.recording._helper_command import Assignment, helper_command
+from stepring.recording._identity import Identity, boot_id, digest, namespace
+from stepring.recording._options import Settings
+from stepring.recording._places import require_room, ring_directories
+from stepring.recording._warn import warn_once
+
+if TYPE_CHECKING:
+    from stepring.export._stdout import StdoutExporter
+    from stepring.flusher._host import InlineHost
+
+_MIB = 1 << 20
+_SWEEP_TIMEOUT_S = 3.0
+_ATTACH_TIMEOUT_S = 15.0
+_LEAST_PATIENCE_S = 5.0
+_MAX_RESOURCE_BYTES = 16 << 10
+
+
+class Link:
+    """Opens `tracer`'s ring and sees that a flusher drains it. Raises OSError if it cannot."""
+
+    def __init__(
+        self, tracer: _writer.Tracer, settings: Settings, identity: Identity, forked: "Link | None"
+    ) -> None:
+        self._tracer = tracer
+        self._settings = settings
+        self._identity = identity
+        self._inline: InlineHost | None = None
+        self._stdout: StdoutExporter | None = None
+        self._exports = bool(settings.destinations)
+        self.process = ""
+
+        opened = forked is not None and self._follow(forked)
+        if not opened and (settings.options.flusher == "inline" or not self._open_with_helper()):
+            self._open_inline()
+        tracer._begin()
+        if "stdout" in settings.options.exporters:
+            from stepring.export._stdout import StdoutExporter
+
+            self._stdout = StdoutExporter(identity.path, self.process)
+
+    def _follow(self, parent: "Link") -> bool:
+        """Join the parent's flusher without waiting: this happens inside a recording call."""
+        self._helped: bool = parent._helped
+        try:
+            self._open_at(parent._assignment)
+        except OSError:
+            return False
+        if not self._helped:
+            # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
+            self._host({**self._assignment, "destinations": {}})
+            self._exports &= self._inline is None
+        return True
+
+    def _open_with_helper(self) -> bool:
+        self._helped = True
+        status = os.stat(self._identity.path)
+        # All that must be the same for two processes to share a flusher.
+        key = digest(
+            VERSION, boot_id(), os.uname().nodename, os.geteuid(), namespace("time"),
+            self._identity.path, status.st_dev, status.st_ino, self._settings.destinations,
+        )  # fmt: skip
+        try:
+            self._open_anywhere(key[:16])
+        except OSError:
+            return False
+        if self._await_flusher():
+            return True
+        self._tracer._close()
+        warn_once(
+            "helper",
+            "no helper process could be started, so the flusher runs inside this one and cannot"
+            ' report its crash. Set flusher="inline" to choose that without a warning.',
+        )
+        return False
+
+    def _open_inline(self) -> None:
+        self._helped = False
+        self._open_anywhere(os.urandom(8).hex())
+        self._host(self._assignment)
+        self._await_flusher()
+
+    def _host(self, assignment: Assignment) -> None:
+        from stepring.flusher._host import InlineHost
+
+        self._inline = InlineHost.start(assignment)
+
+    def _open_anywhere(self, key: str) -> None:
+        options = self._settings.options
+        failure: OSError | None = None
+        for directory in ring_directories(options.shm_dir):
+            _writer.sweep(os.fsencode(directory), key, _SWEEP_TIMEOUT_S)
+            try:
+                self._open_at(
+                    Assignment(
+                        directory=directory,
+                        key=key,
+                        run_path=self._identity.path,
+                        destinations=self._settings.destinations,
+                        linger=options.shutdown_timeout,
+                    )
+                )
+            except OSError as error:
+                failure = failure or error
+                continue
+            if failure is not None:
+                warn_once(
+                    "shared memory",
+                    f"cannot put a ring of {options.ring_mb:g} MB in {options.shm_dir}"
+                    f" ({os.strerror(failure.errno or 0)}), so it is in {directory}. Enlarge"
+                    " shared memory (Docker: --shm-size), or set shm_dir or a smaller ring_mb.",
+                )
+            return
+        raise failure or OSError("no directory for a ring")
+
+    def _open_at(self, assignment: Assignment) -> None:
+        options, identity = self._settings.options, self._identity
+        # A rank may have dozens of loader workers.
+        ring_bytes = _MIB if identity.child else int(options.ring_mb * _MIB)
+        require_room(assignment["directory"], ring_bytes)
+        self._assignment: Assignment = assignment
+        # The key's prefix lets a new flusher find the streams that its predecessor was sending.
+        self.process = assignment["key"][:8] + os.urandom(6).hex()
+        self._command = helper_command(assignment) if self._helped else None
+        arguments, environment = self._command or ([], [])
+        self._tracer._open(
+            directory=os.fsencode(assignment["directory"]),
+            key=assignment["key"],
+            stream=self.process,
+            ring_bytes=ring_bytes,
+            run_path=os.fsencode(identity.path),
+            about=self._about(),
+            max_journal_bytes=int(options.max_journal_mb * _MIB),
+            rank=identity.rank,
+            child=identity.child,
+            wait=options.on_full == "wait",
+            helper_arguments=arguments,
+            helper_environment=environment,
+        )
+
+    def _about(self) -> dict[str, str]:
+        resource = resource_attributes(os.environ)
+        if len(ascii(resource)) > _MAX_RESOURCE_BYTES:
+            warn_once("resource", "ignoring OTEL_RESOURCE_ATTRIBUTES: it is over 16 KiB")
+            resource = {}
+        about = {
+            "service.name": "stepring",
+            "host.name": os.uname().nodename,
+            **{key: value for key, value in resource.items() if not key.startswith("stepring.")},
+            "service.instance.id": self.process,
+            "process.pid": str(os.getpid()),
+            "stepring.run": self._identity.run,
+            "stepring.version": VERSION,
+            # Processes with one clock can be compared even if the wall clock was stepped.
+            "stepring.clock": digest(boot_id(), namespace("time"))[:16],
+            "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
+            ".shm_dir": self._assignment["directory"],
+        }
+        if self._identity.parent is not None:
+            about["stepring.parent"] = self._identity.parent
+        return about
+
+    def _await_flusher(self) -> bool:
+        deadline = time.monotonic() + _ATTACH_TIMEOUT_S
+        while (status := self._tracer._status()) is not None and not status["attended"]:
+            hopeless = self._helped and (self._command is None or status["helper_failures"] > 0)
+            if hopeless or time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
+    def become_rank(self, rank: int) -> None:
+        self._identity = self._identity._replace(rank=rank, child=False)
+        self._tracer._set_rank(rank)
+
+    def flush(self, timeout: float | None, *, export: bool = True) -> bool:
+        """Wait for all so far to be delivered; with no timeout, for as long as that advances."""
+        status = self._tracer._status()
+        if status is None:
+            return False
+        target, export = status["recorded"], export and self._exports
+        patience = max(self._settings.options.shutdown_timeout, _LEAST_PATIENCE_S)
+        began = asked = advanced = time.monotonic()
+        reached = (0, 0)
+        self._tracer._request_flush()
+        while (status := self._tracer._status()) is not None:
+            now = time.monotonic()
+            if reached != (reached := (status["journalled"], status["exported"])):
+                advanced = now
+            journalled = reached[0] >= target
+            if journalled and self._stdout is not None:
+                self._stdout.wake()
+            if (
+                journalled
+                and (not export or reached[1] >= target)
+                and (self._stdout is None or self._stdout.has_reached(target))
+            ):
+                return status["rejected"] == 0
+            if now - advanced > patience if timeout is None else now - began >= timeout:
+                break
+            if not journalled and status["journal_error"] and now - began > 0.25:
+                break
+            if now - asked > 0.25:  # the flusher may have been replaced meanwhile
+                asked = now
+                self._tracer._request_flush()
+            time.sleep(min(0.0002 + (now - began) / 10, 0.01))
+        return False
+
+    def close(self) -> bool:
+        """Deliver what can be within `shutdown_timeout`, warn of the rest, and say if it all was."""
+        try:
+            # A parent often waits for its workers to exit, and the flusher exports without them.
+            export = not self._identity.child
+            delivered = self.flush(self._settings.options.shutdown_timeout, export=export)
+            if not self._tracer._report_journal_error() and export:
+                self._warn_of_undelivered()
+            return delivered
+        finally:
+            if self._stdout is not None:
+                self._stdout.stop()
+            if self._inline is not None:
+                self._inline.stop()
+
+    def _warn_of_undelivered(self) -> None:
+        import shlex
+
+        status = self._tracer._status()
+        if status is None:
+            return
+        path = shlex.quote(self._identity.path)
+        if (unwritten := status["recorded"] - status["journalled"]) > 0:
+            warn_once(
+                f"undelivered {path}",
+                f"{unwritten:,} events were still in shared memory at close. If no flusher gets to"
+                f" them, this saves them, on this node: stepring report {path}",
+            )
+        if not self._exports:
+            return
+        destination = next(iter(self._settings.destinations.values()))
+        endpoint = describe(destination).removesuffix("/v1/logs").removesuffix("/v1/traces")
+        command = f"stepring export {path} --otlp {shlex.quote(endpoint)}"
+        if (destination["protocol"] == "grpc") != endpoint.endswith(":4317"):
+            command += f" --protocol {destination['protocol']}"
+        why = f" ({status['export_error']})" if status["export_error"] else ""
+        if (unsent := status["recorded"] - status["exported"]) > 0:
+            warn_once(
+                f"undelivered {path}",
+                f"{unsent} events were unsent at close{why}. They are in the journal, and this"
+                f" sends them: {command}",
+            )
+        elif status["rejected"]:
+            warn_once(
+                f"undelivered {path}",
+                f"the collector rejected {status['rejected']} records{why}. They are in the"
+                f" journal, and this sends the run again: {command} --again",
+            )

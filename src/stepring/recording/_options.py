@@ -1,0 +1,271 @@
+"""The options of `start()`: their values, and where each came from."""
+
+import json
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from stepring.recording._destinations import (
+    Destination,
+    endpoint_is_set,
+    resolve_destinations,
+)
+
+_CONFIG_VARIABLE = "STEPRING_CONFIG"
+_MAX_CONFIG_BYTES = 1 << 20
+MAX_RUN_NAME_BYTES = 200
+
+CODE = "code"
+DEFAULT = "default"
+
+
+class GivenOptions(TypedDict, total=False):
+    """What `start()` takes. None is the same as leaving an option out."""
+
+    run: str | None
+    dir: str | os.PathLike[str] | None
+    rank: int | None
+    exporters: Sequence[str] | str | None
+    endpoint: str | None
+    protocol: Literal["grpc", "http/protobuf"] | None
+    flusher: Literal["process", "inline"] | None
+    on_full: Literal["drop", "wait"] | None
+    ring_mb: float | None
+    shm_dir: str | os.PathLike[str] | None
+    max_journal_mb: float | None
+    shutdown_timeout: float | None
+    auto_instrument: bool | None
+    disabled: bool | None
+
+
+class Options(NamedTuple):
+    run: str | None = None
+    dir: str = "stepring-runs"
+    rank: int | None = None
+    exporters: tuple[str, ...] = ()
+    endpoint: str | None = None
+    protocol: str | None = None
+    flusher: str = "process"
+    on_full: str = "drop"
+    ring_mb: float = 4
+    shm_dir: str = "/dev/shm"
+    max_journal_mb: float = 2048
+    shutdown_timeout: float = 5
+    auto_instrument: bool = False
+    disabled: bool = False
+
+
+class Settings(NamedTuple):
+    options: Options
+    sources: dict[str, str]  # by option: CODE, DEFAULT, a variable's name, or a file's path
+    destinations: dict[str, Destination]  # by OTLP signal; empty if nothing is to be sent
+
+
+def _choice(*valid: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if isinstance(value, str) and value.strip().lower() in valid:
+            return value.strip().lower()
+        raise ValueError("must be " + " or ".join(map(repr, valid)))
+
+    return parse
+
+
+def _number(least: float, most: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not least <= number <= most:
+            raise ValueError(f"must be a number from {least:,} to {most:,}")
+        return number
+
+    return parse
+
+
+def parse_rank(value: Any) -> int:
+    try:
+        rank = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        rank = -1
+    if isinstance(value, bool) or not 0 <= rank < 1 << 31:
+        raise ValueError("must be a whole number from 0 to 2,147,483,647")
+    return rank
+
+
+def _boolean(value: object) -> bool:
+    if isinstance(value, str | int):
+        word = str(value).strip().lower()
+        if word in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+            return word in ("true", "1", "yes", "on")
+    raise ValueError("must be true or false")
+
+
+def _path(value: object) -> str:
+    if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and "\0" not in text:
+        return os.path.abspath(os.path.expanduser(text))
+    raise ValueError("must be the path of a directory")
+
+
+def _run_name(value: object) -> str:
+    if (
+        isinstance(value, str)
+        and value.isprintable()
+        and value.strip() not in ("", ".", "..")
+        and "/" not in value
+        and len(value.encode()) <= MAX_RUN_NAME_BYTES
+    ):
+        return value
+    raise ValueError(
+        f"must be a directory's name: printable text of up to {MAX_RUN_NAME_BYTES} bytes, with no"
+        " '/' (the `dir` option says where it goes)"
+    )
+
+
+def _exporters(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [name for name in value.split(",") if name.strip().lower() not in ("", "none")]
+    if isinstance(value, list | tuple | set | frozenset):
+        names = {name.strip().lower() if isinstance(name, str) else "" for name in value}
+        if names <= {"otlp", "stdout"}:
+            return tuple(sorted(names))
+    raise ValueError("must be a list of 'otlp' and 'stdout', which may be empty")
+
+
+def _endpoint(value: Any) -> str:
+    try:
+        resolve_destinations(value, None, {})
+    except ValueError as error:
+        raise ValueError(str(error).removeprefix("endpoint ")) from None
+    return str(value).strip()
+
+
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "run": _run_name,
+    "dir": _path,
+    "rank": parse_rank,
+    "exporters": _exporters,
+    "endpoint": _endpoint,
+    "protocol": _choice("grpc", "http/protobuf"),
+    "flusher": _choice("process", "inline"),
+    "on_full": _choice("drop", "wait"),
+    "ring_mb": _number(1, 1024),
+    "shm_dir": _path,
+    "max_journal_mb": _number(1, 1 << 30),
+    "shutdown_timeout": _number(0, 86_400),
+    "auto_instrument": _boolean,
+    "disabled": _boolean,
+}
+
+
+def shown(name: str, value: object) -> str:
+    """An option's value, fit for a message."""
+    if name == "endpoint" and value is not None:
+        return "an endpoint"  # it may hold a password
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def unknown_name(name: str, valid: Iterable[str]) -> str:
+    """The second half of a message about a misspelt name."""
+    import difflib
+
+    valid = list(valid)
+    nearest = difflib.get_close_matches(name.lower(), valid, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}The valid ones are {', '.join(valid)}."
+
+
+def _parse(name: str, value: object, where: str) -> object:
+    try:
+        return _PARSERS[name](value)
+    except ValueError as error:
+        got = "" if name == "endpoint" else f", not {shown(name, value)}"
+        raise ValueError(f"{where} {error}{got}") from None
+
+
+def check_options(given: Mapping[str, object]) -> dict[str, object]:
+    """Options given in code, checked and put in their plain form."""
+    for name in given:
+        if name not in _PARSERS:
+            raise ValueError(f"stepring has no option {name!r}. {unknown_name(name, _PARSERS)}")
+    return {
+        name: _parse(name, value, f"stepring's option {name}")
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def read_json_object(path: str) -> dict[str, Any]:
+    """A settings file, as editors save it. Keys are made lower-case."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the settings file {path}: {error.strerror}") from None
+    if len(data) > _MAX_CONFIG_BYTES:
+        raise ValueError(f"{path} is over 1 MiB, which is too large for a settings file")
+    try:
+        content = json.loads(data, object_pairs_hook=_distinct_keys) if data.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f'{path} must hold one JSON object, such as {{"exporters": ["otlp"]}}')
+    return content
+
+
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if content.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f"the key {key!r} comes twice; keep one")
+    return content
+
+
+def _from_file(path: str) -> dict[str, object]:
+    content = read_json_object(path)
+    for name in content:
+        if name not in _PARSERS:
+            raise ValueError(f"{path}: unknown key {name!r}. {unknown_name(name, _PARSERS)}")
+    return {
+        name: _parse(name, value, f"{path}: {name}")
+        for name, value in content.items()
+        if value is not None
+    }
+
+
+def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """Combine checked options from code with the environment, the settings file and defaults."""
+    config_path = environ.get(_CONFIG_VARIABLE, "").strip()
+    from_file = _from_file(config_path) if config_path else {}
+    from_otel = {
+        "endpoint": "OTEL_EXPORTER_OTLP_ENDPOINT" if endpoint_is_set(environ) else None,
+        "protocol": environ.get("OTEL_EXPORTER_OTLP_PROTOCOL") and "OTEL_EXPORTER_OTLP_PROTOCOL",
+    }
+
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for name in _PARSERS:
+        variable = f"STEPRING_{name.upper()}"
+        if name in given:
+            values[name], sources[name] = given[name], CODE
+        elif environ.get(variable, "").strip():
+            values[name], sources[name] = _parse(name, environ[variable], variable), variable
+        elif otel_variable := from_otel.get(name):
+            sources[name] = otel_variable  # resolve_destinations reads it
+        elif name in from_file:
+            values[name], sources[name] = from_file[name], config_path
+        else:
+            sources[name] = DEFAULT
+
+    values.setdefault("dir", os.path.abspath(Options().dir))
+    values.setdefault("exporters", () if sources["endpoint"] == DEFAULT else ("otlp",))
+    options = Options(**values)
+    sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if "otlp" not in options.exporters or options.disabled or sdk_disabled:
+        return Settings(options, sources, {})
+    return Settings(
+        options, sources, resolve_destinations(options.endpoint, options.protocol, environ)
+    )

@@ -1,0 +1,339 @@
+"""The recorder, and `start()`, which opens or joins the one that a process has."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self, TypeVar, Unpack
+
+from stepring.recording import _identity
+from stepring.recording._checkpoint import Checkpoint
+from stepring.recording._destinations import require_transport
+from stepring.recording._exceptions import cause_of, describe_exception, is_failure, outcome_of
+from stepring.recording._exit import ExitWatch
+from stepring.recording._identity import Identity
+from stepring.recording._link import Link
+from stepring.recording._losses import warn_of_loss
+from stepring.recording._options import (
+    GivenOptions,
+    Settings,
+    check_options,
+    resolve_settings,
+    shown,
+)
+from stepring.recording._places import make_run_directory
+from stepring.recording._status import FAILED, OK
+from stepring.recording._warn import warn_once
+from stepring.recording._wrappers import TimedIterable, decorate, timed
+from stepring.recording._writer import LOSSES, Span, Tracer, with_fast_calls
+
+_T = TypeVar("_T")
+
+_SEEN = "_stepring_recorded"  # on an exception; holding it instead would keep its frames alive
+
+_lock = threading.RLock()
+_current: "Recorder | None" = None
+
+
+@with_fast_calls
+class Recorder(Tracer):
+    """Records the events of one process. Get it from `stepring.start()`.
+
+    Any thread may use it, and none of its calls raises for a failure of its own.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_exceptions",
+        "_final_stats",
+        "_flushed",
+        "_forked_from",
+        "_holders",
+        "_identity",
+        "_link",
+        "_outer_marker",
+        "_rank_settled",
+        "_settings",
+        "_stopped",
+    )
+
+    def __init__(self, settings: Settings, identity: Identity) -> None:
+        self._settings = settings
+        self._identity = identity
+        self._holders = 1
+        self._link: Link | None = None
+        self._forked_from: Link | None = None
+        self._rank_settled = settings.options.rank is not None and not identity.child
+        self._outer_marker = os.environ.get(_identity.PARENT_VARIABLE)
+        self._exceptions = 0
+        self._stopped = False
+        self._flushed = True
+        self._final_stats = dict.fromkeys(
+            ("recorded", "journalled", "exported", "rejected", *LOSSES), 0
+        )
+
+    @property
+    def path(self) -> str:
+        """The run directory."""
+        return self._identity.path
+
+    def iterate(self, iterable: Iterable[_T], /) -> TimedIterable[_T]:
+        """`iterable`, with each wait for an item recorded as a `DATA` span."""
+        return timed(self, iterable)
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """A `CHECKPOINT` span; its `until(future)` adds the part that runs in the background."""
+        return Checkpoint(self, step)
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until all so far is journalled and exported, and say whether it is.
+
+        With no timeout, it waits for as long as delivery makes progress.
+        """
+        link = self._link
+        return self._flushed if link is None else link.flush(timeout)
+
+    def stats(self) -> dict[str, int]:
+        """This process's counts of events: `recorded`, `dropped`, `exported` and more."""
+        status = self._status()
+        if status is None:
+            return dict(self._final_stats)
+        return {
+            "recorded": status["recorded"],
+            "journalled": status["journalled"],
+            "exported": status["exported"],
+            "rejected": status["rejected"],
+            **status["losses"],
+        }
+
+    def close(self) -> None:
+        """Let go. When the last holder has, wait up to `shutdown_timeout` for delivery."""
+        self._release(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._release(error)
+
+    def __repr__(self) -> str:
+        return f"<stepring.Recorder of rank {self._identity.rank} in {self.path!r}>"
+
+    # A model or data set that holds a recorder must stay copyable and picklable.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Recorder"], tuple[object, ...]]:
+        return _unpickle, (self.path,)
+
+    # Opening and closing.
+
+    def _connect(self) -> None:
+        forked, self._forked_from = self._forked_from, None
+        try:
+            if forked is None:
+                self._identity = self._identity._replace(path=make_run_directory(self.path))
+            self._link = Link(self, self._settings, self._identity, forked)
+        except Exception as error:
+            self._close()
+            self._flushed = False
+            warn_once("start", f"nothing is recorded, and training goes on: {error}")
+            return
+        except BaseException:
+            self._close()
+            raise
+        self._announce()
+        _exit_watch.arm()
+
+    def _announce(self) -> None:
+        if self._link is not None and not self._identity.child:
+            _identity.announce(self._identity, self._settings, self._link.process)
+
+    def _join(self, given: Mapping[str, object], rank: int | None) -> None:
+        in_force = {**self._settings.options._asdict(), "run": self._identity.run}
+        for name, value in given.items():
+            if name == "rank" and (not self._rank_settled or self._identity.child):
+                continue
+            current = self._identity.rank if name == "rank" else in_force[name]
+            if value != current:
+                raise ValueError(
+                    f"a recorder is already open with {name}={shown(name, current)}, so it cannot"
+                    f" be joined with {name}={shown(name, value)}. Leave the option out, give the"
+                    " same value, or close the first recorder."
+                )
+        self._holders += 1
+        if isinstance(told := given.get("rank"), int):
+            self._become_rank(told)
+        elif rank is not None and (not self._rank_settled or self._identity.child):
+            self._become_rank(rank)
+
+    def _become_rank(self, rank: int) -> None:
+        self._identity = self._identity._replace(rank=rank, child=False)
+        self._rank_settled = True
+        if self._forked_from is not None:
+            self._connect()
+        elif self._link is not None:
+            self._link.become_rank(rank)
+            self._announce()
+
+    def _release(self, error: BaseException | None, *, everyone: bool = False) -> None:
+        global _current
+        with _lock:
+            if self._holders == 0:
+                return
+            self._status_after(error)
+            self._holders = 0 if everyone else self._holders - 1
+            if self._holders > 0:
+                return
+            self._forked_from = None
+            try:
+                if self._link is not None:
+                    self._shut_down(self._link, error)
+            except Exception as failure:
+                warn_once("close", f"could not close cleanly: {failure!r}")
+            finally:
+                self._link = None
+                self._final_stats = self.stats()
+                self._close()
+                if _current is self:
+                    _current = None
+                    _identity.withdraw(self._outer_marker)
+
+    def _shut_down(self, link: Link, error: BaseException | None) -> None:
+        self._on_first_batch()
+        error = error and cause_of(error)
+        outcome = outcome_of(error)
+        attributes: dict[str, object] = {
+            "stepring.outcome": "stopped" if self._stopped and outcome != "failed" else outcome
+        }
+        if error is not None and outcome != "finished":
+            attributes |= describe_exception(error)
+            attributes["stepring.exception"] = vars(error).get(_SEEN, ("", 0))[1]
+        self._finish(FAILED if outcome == "failed" else OK, attributes)
+        self._flushed = link.close()
+
+    def _after_fork(self) -> None:
+        """The child gets a ring of its own if it ever records anything."""
+        if self._link is not None:
+            self._identity = self._identity._replace(child=True, parent=self._link.process)
+            self._forked_from, self._link = self._link, None
+        # An inherited process group says nothing about the child.
+        self._rank_settled = _identity.distributed_rank() is not None
+
+    # For adapters.
+
+    def _status_after(self, error: BaseException | None) -> int:
+        """The status of a span that `error` leaves. Records the exception, the first time."""
+        if error is None or not is_failure(error):
+            return OK
+        try:
+            error = cause_of(error)
+            if self._forked_from is not None:
+                self._on_closed()
+            if self._link is not None and vars(error).get(_SEEN, ("",))[0] != self._link.process:
+                self._exceptions += 1
+                vars(error)[_SEEN] = (self._link.process, self._exceptions)
+                attributes = describe_exception(error) | {"stepring.exception": self._exceptions}
+                self._record("EXCEPTION_DETECTED", None, attributes)
+        except Exception as failure:
+            warn_once("exception", f"could not record an exception: {type(failure).__name__}")
+        return FAILED
+
+    def _mark_stopped(self) -> None:
+        """Training was told to stop early, so the run ends `stopped` and not `finished`."""
+        self._stopped = True
+
+    # Called by the native code.
+
+    def _decorate(self, span: Span, function: Callable[..., Any]) -> Callable[..., Any]:
+        return decorate(span, function)
+
+    def _on_first_batch(self) -> None:
+        if not self._rank_settled and (rank := _identity.distributed_rank()) is not None:
+            self._become_rank(rank)
+
+    def _on_closed(self) -> None:
+        if self._forked_from is not None or (self._link is None and self._holders > 0):
+            with _lock:  # another thread may be connecting
+                if self._forked_from is not None:
+                    self._connect()
+        elif self._final_stats["recorded"] > 0:
+            warn_once("closed", "events given to a recorder after it was closed are not recorded")
+
+    def _on_loss(self, loss: str, culprit: object) -> None:
+        # A journal that cannot be written has a warning of its own, which covers the drops.
+        if loss != "dropped" or not self._report_journal_error():
+            warn_of_loss(loss, culprit)
+
+
+def start(**options: Unpack[GivenOptions]) -> Recorder:
+    """Open this process's recorder, or join the one that is open.
+
+    It returns once a flusher is attached. Close it, or use it in `with`; otherwise it is closed at
+    exit. A bad or conflicting option raises ValueError. See docs/configuration.md.
+    """
+    return start_for_framework(options)
+
+
+def start_for_framework(
+    options: Mapping[str, object], *, rank: int | None = None, token: str | None = None
+) -> Recorder:
+    """`start()`, with a framework's idea of the rank, and a run name for want of a better one."""
+    global _current
+    given = check_options(options)
+    with _lock:
+        if _current is not None and _current._holders > 0:
+            _current._join(given, rank)
+            return _current
+        settings = resolve_settings(given, os.environ)
+        require_transport(settings.destinations)
+        recorder = Recorder(settings, _identity.identify(settings, rank, token))
+        recorder._rank_settled |= rank is not None
+        if not settings.options.disabled:
+            recorder._connect()
+        _current = recorder
+        return recorder
+
+
+def current_recorder() -> Recorder | None:
+    return _current
+
+
+def _unpickle(path: str) -> Recorder:
+    """A worker of the run records on. Anyone else, say loading a saved model, starts nothing."""
+    if _current is not None:
+        return _current
+    if _identity.parent_path() == path:
+        return start()
+    settings = resolve_settings({"disabled": True}, {})
+    return Recorder(settings, Identity(os.path.basename(path), path, 0, True, None))
+
+
+def _on_uncaught(error: BaseException) -> None:
+    if _current is not None:
+        _current._status_after(error)
+
+
+def _on_exit(error: BaseException | None) -> None:
+    if _current is not None:
+        _current._release(error, everyone=True)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # another thread may have held it
+    if _current is not None:
+        _current._after_fork()
+
+
+_exit_watch = ExitWatch(_on_uncaught, _on_exit)
+os.register_at_fork(after_in_child=_after_fork)

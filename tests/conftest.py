@@ -1,0 +1,55 @@
+"""Gives each test a clean environment of its own, and fails one that leaves anything behind."""
+
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from stepring.recording import _recorder, _warn
+from support.processes import helpers
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+INHERITED = ("STEPRING_", "_STEPRING_", "OTEL_", "HYPERPOD_", "SLURM_", "TORCHELASTIC_")
+INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
+
+
+@pytest.fixture(autouse=True)
+def shm_dir(tmp_path, monkeypatch):
+    """The test's own shared-memory directory. Its working directory is `tmp_path`."""
+    environment = dict(os.environ)
+    for name in environment:
+        if name.startswith(INHERITED) or name in INHERITED_NAMES:
+            del os.environ[name]
+    directory = Path(tempfile.mkdtemp(prefix="test-stepring-", dir="/dev/shm"))
+    os.environ.update(STEPRING_SHM_DIR=str(directory), GLOO_SOCKET_IFNAME="lo")
+    monkeypatch.chdir(tmp_path)
+    _warn._given.clear()
+
+    yield directory
+
+    left_open = _recorder.current_recorder()
+    if left_open is not None:
+        left_open._release(None, everyone=True)
+    deadline = time.monotonic() + 12
+    while (running := helpers(tmp_path)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for process in running:
+        process.kill()
+    files = os.listdir(directory)
+    shutil.rmtree(directory)
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(environment)
+    assert (left_open, running, files) == (None, [], []), "the test left these behind"
