@@ -50,10 +50,7 @@ py::dict snapshot(const spans::Summary& summary) {
     const auto& [ok, by_status, singles] = summary.totals()[name];
     if (singles > 0) single_events[py::str(names[name])] = singles;
     if (by_status == decltype(by_status){}) continue;
-    const auto quantile = [&ok = ok](double q) { return ok.count() ? ok.quantile(q) : 0; };
-    totals[py::str(names[name])] =
-        py::dict("by_status"_a = by_status, "total_ns"_a = ok.total(), "p50_ns"_a = quantile(0.5),
-                 "p99_ns"_a = quantile(0.99), "max_ns"_a = ok.most());
+    totals[py::str(names[name])] = py::make_tuple(by_status, spans::Durations(ok));
   }
   py::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
@@ -62,8 +59,8 @@ py::dict snapshot(const spans::Summary& summary) {
   return py::dict(
       "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
       "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
-      "first_ns"_a = summary.first_ns(), "alive_ns"_a = state.written_ns,
-      "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
+      "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
+      "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
       "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary.pass()),
       "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
       "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
@@ -87,6 +84,17 @@ void bind_readers(py::module_& module) {
     return without_gil([path = path_of(run_path)] { return journal::list_streams(path); });
   });
   module.def("read_table", read_table);
+
+  using spans::Durations;
+  py::class_<Durations>(module, "Durations", py::module_local(), py::is_final())
+      .def(py::init())
+      .def("merge", &Durations::merge)
+      .def("quantile",
+           [](const Durations& self, double q) {
+             return self.count() == 0 ? std::nullopt : std::optional(self.quantile(q));
+           })
+      .def_property_readonly("count", &Durations::count)
+      .def_property_readonly("total", &Durations::total);
 
   py::class_<spans::Summary>(module, "Summary", py::module_local(), py::is_final())
       .def(py::init([](const py::str& run_path, const std::string& stream) {

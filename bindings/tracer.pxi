@@ -158,6 +158,7 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
         if kind != Kind.kEnd:
             tracer._on_closed()
         if not is_open(tracer):
+            tracer.producer.stamp(kind, status, name, step)  # the program may rely on `step`
             return 0
     if name == native.kBatch and tracer.before_batches:
         tracer.before_batches = False

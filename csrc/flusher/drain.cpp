@@ -26,9 +26,14 @@ std::unique_ptr<Drain> Drain::attach(const std::string& path, const std::string&
     return nullptr;
   Mapping mapping(path, size);
   if (!ring::Reader::holds_ring(mapping.bytes())) return nullptr;
+  // Before the lock, which lets the writer's start() return.
+  const bool alive =
+      (reinterpret_cast<ring::Header*>(mapping.bytes().data())->life & FUTEX_OWNER_DIED) == 0;
   if (!file.try_lock(ring::kDrainLock) || file.deleted()) return nullptr;
-  return std::unique_ptr<Drain>(
+  std::unique_ptr<Drain> drain(
       new Drain(path, stream, shares_clock, std::move(file), std::move(mapping)));
+  drain->found_alive_ = alive;
+  return drain;
 }
 
 Drain::Drain(std::string path, const std::string& stream, bool shares_clock, File file,
@@ -51,9 +56,8 @@ Drain::~Drain() {
 }
 
 void Drain::watch_for_death(std::function<void()> wake) {
+  if (!found_alive_) return;  // its death has no known moment
   watcher_ = start_thread("stepring-watch", [this, wake = std::move(wake)] {
-    // A death from before this look has no known moment.
-    if ((header().life & FUTEX_OWNER_DIED) != 0) return;
     while (!detaching_) {
       const uint32_t life = header().life;
       if ((life & FUTEX_OWNER_DIED) != 0) {

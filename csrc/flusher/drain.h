@@ -56,6 +56,7 @@ class Drain {
   const std::string run_path_;
   const int64_t wall_offset_;
   journal::Writer journal_;
+  bool found_alive_ = false;
   bool settled_ = false;
   journal::State written_;
   int64_t written_at_ = 0;

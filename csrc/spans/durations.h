@@ -28,6 +28,20 @@ class Durations {
     tally(ns);
   }
 
+  void merge(Durations other) {
+    if (other.count_ > count_) std::swap(*this, other);
+    if (other.count_ <= kExact) {
+      for (const uint64_t value : other.values_) add(value);
+      return;
+    }
+    values_.resize(std::max(values_.size(), other.values_.size()));
+    for (size_t i = 0; i < other.values_.size(); ++i) values_[i] += other.values_[i];
+    count_ += other.count_;
+    total_ += other.total_;
+    least_ = std::min(least_, other.least_);
+    most_ = std::max(most_, other.most_);
+  }
+
   uint64_t count() const { return count_; }
   uint64_t total() const { return total_; }
   uint64_t most() const { return most_; }

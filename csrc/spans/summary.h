@@ -34,6 +34,7 @@ class Summary {
 
   const Pass<Summary>& pass() const { return pass_; }
   std::optional<int64_t> first_ns() const { return first_ns_; }
+  int64_t first_step() const { return first_step_; }                 // of its first training batch
   const std::vector<NameTotals>& totals() const { return totals_; }  // by NameId
   const std::deque<Moment>& exceptions() const { return exceptions_; }
   // The end of the process or, until there is one, the latest event's time.
@@ -50,6 +51,7 @@ class Summary {
   Pass<Summary> pass_;
   std::optional<int64_t> first_ns_;
   int64_t last_ns_ = INT64_MIN;
+  int64_t first_step_ = kNoStep;
   int64_t latest_step_ = kNoStep;
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;

@@ -65,13 +65,16 @@ class Moment(TypedDict):
     attributes: dict[str, bool | int | float | str]
     open_spans: list[str]
 
-@type_check_only
-class SpanTotals(TypedDict):
-    by_status: list[int]
-    total_ns: int  # this and the rest are of those that ended ok
-    p50_ns: int
-    p99_ns: int
-    max_ns: int
+@final
+class Durations:
+    """A distribution of nanoseconds, in bounded memory."""
+
+    def merge(self, other: Durations) -> None: ...
+    def quantile(self, q: float) -> int | None: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def total(self) -> int: ...
 
 @type_check_only
 class Snapshot(TypedDict):
@@ -80,13 +83,14 @@ class Snapshot(TypedDict):
     rank: int
     child: bool
     steps_given: bool
+    first_step: int | None
     first_ns: int | None
     alive_ns: int
     skew_ms: int
     events: int
     trailing_bytes: int
     losses: dict[str, int]
-    spans: dict[str, SpanTotals]
+    spans: dict[str, tuple[list[int], Durations]]  # counts by status; those that ended ok
     single_events: dict[str, int]
     exceptions: list[Moment]
     ended: bool

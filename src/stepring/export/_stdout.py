@@ -49,14 +49,15 @@ class StdoutExporter:
 
 
 def _print(lines: bytes) -> None:
-    if sys.stdout is not sys.__stdout__:  # a notebook's, or a capture
-        sys.stdout.write(lines.decode("ascii"))
-        sys.stdout.flush()
+    stream = sys.stdout
+    if id(stream) != id(sys.__stdout__):  # a notebook's, or a capture
+        stream.write(lines.decode("ascii"))
+        stream.flush()
         return
     # Past Python's buffer: what a broken pipe left there would change the program's exit code.
     # The program's own lines go first, so that ours do not land in the middle of one.
-    sys.stdout.flush()
-    descriptor, start = sys.stdout.fileno(), 0
+    stream.flush()
+    descriptor, start = stream.fileno(), 0
     while start < len(lines):
         # A pipe keeps a write of this size whole, whatever the other ranks write.
         end = (

@@ -137,8 +137,8 @@ def safe_run_name(text: str) -> str:
     return name if name == text else f"{name}-{digest(text)[:8]}"
 
 
-def new_run_name() -> str:
-    return f"{_program()}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+def new_run_name(stem: str | None = None) -> str:
+    return f"{stem or _program()}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 def _lone_run_name(environ: Mapping[str, str]) -> str:

@@ -43,9 +43,12 @@ class Link:
             self._open_inline()
         tracer._begin()
         if "stdout" in settings.options.exporters:
-            from stepring.export._stdout import StdoutExporter
+            self._print_events()
 
-            self._stdout = StdoutExporter(identity.path, self.process)
+    def _print_events(self) -> None:
+        from stepring.export._stdout import StdoutExporter
+
+        self._stdout = StdoutExporter(self._identity.path, self.process)
 
     def _follow(self, parent: "Link") -> bool:
         """Join the parent's flusher without waiting: this happens inside a recording call."""
@@ -215,7 +218,7 @@ class Link:
         return False
 
     def close(self) -> bool:
-        """Deliver what can be within `shutdown_timeout`, warn of the rest, and say if it all was."""
+        """Deliver what can be within `shutdown_timeout`, and warn of the rest. True if none."""
         try:
             # A parent often waits for its workers to exit, and the flusher exports without them.
             export = not self._identity.child

@@ -17,7 +17,7 @@ def decorate(
     import inspect
 
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(decorate(span, function.__func__))  # type: ignore[return-value]
+        return type(function)(decorate(span, function.__func__))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with span:

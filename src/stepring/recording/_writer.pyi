@@ -89,6 +89,6 @@ class TimedIterator(Generic[_T]):
 
 def with_fast_calls(cls: _Class) -> _Class: ...
 def sweep(directory: bytes, keep: str, timeout: float) -> None:
-    """Drain and remove the rings of dead writers that have no flusher, but those with key `keep`."""
+    """Drain and remove the rings that have no writer or flusher, but those with key `keep`."""
 
 def uses_cycle_counter() -> bool: ...

@@ -1,0 +1,63 @@
+"""How and when a process came to its end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from stepring.analysis._processes import SECOND, Process
+
+if TYPE_CHECKING:
+    from stepring._core import Moment
+
+# Where a death was not seen, it came up to this long after the last sign of life.
+_UNSEEN_NS = SECOND // 4
+_SILENT_NS = SECOND
+
+
+@dataclass(frozen=True)
+class Ending:
+    process: Process
+    how: Literal["finished", "stopped", "exception", "killed", "unknown"]
+    moment: Moment  # for an exception, where it was first seen
+    order_ns: int  # for telling who went first
+    silent: bool = False
+
+    @property
+    def time_ns(self) -> int:
+        return self.process.time_of(self.moment)
+
+    @property
+    def exception(self) -> dict[str, object] | None:
+        if self.how != "exception":
+            return None
+        # By the end of the process the traceback has all its frames.
+        attributes = self.moment["attributes"] | self.process.facts["last"]["attributes"]
+        return {
+            key: attributes.get(f"exception.{key}") for key in ("type", "message", "stacktrace")
+        }
+
+
+def ending_of(process: Process) -> Ending:
+    last = process.facts["last"]
+    if not process.facts["ended"]:
+        return Ending(process, "unknown", last, process.alive_ns + _SILENT_NS, silent=True)
+    if last["name"] == "PROCESS_LOST":
+        if last["attributes"].get("stepring.seen") is False:
+            return Ending(process, "unknown", last, process.last_ns + _UNSEEN_NS)
+        return Ending(process, "killed", last, process.last_ns)
+
+    outcome = last["attributes"].get("stepring.outcome")
+    if outcome not in ("failed", "stopped"):
+        return Ending(process, "finished", last, process.last_ns)
+    number = last["attributes"].get("stepring.exception")
+    moment = next(
+        (
+            each
+            for each in reversed(process.facts["exceptions"])
+            if each["attributes"].get("stepring.exception") == number
+        ),
+        last,
+    )
+    how: Literal["exception", "stopped"] = "exception" if outcome == "failed" else "stopped"
+    return Ending(process, how, moment, process.time_of(moment))

@@ -1,0 +1,77 @@
+"""The commands. Each parses its arguments and calls one library function."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from stepring._version import VERSION
+from stepring.views._words import plain
+
+app = typer.Typer(
+    help="A flight recorder for machine-learning training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+RunArgument = Annotated[
+    Path | None,
+    typer.Argument(metavar="[RUN]", help="A run directory.", show_default="the latest"),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stepring {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def report(
+    run: RunArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    use: Annotated[
+        int | None, typer.Option(help="Which job, from 1, if the run's name was used again.")
+    ] = None,
+) -> None:
+    """Say what happened in a run."""
+    from stepring.analysis._run import open_run
+    from stepring.views._terminal import render_report
+
+    content = open_run(run, use=use).report()
+    if as_json:
+        print(json.dumps(content, indent=2))
+    else:
+        Console(highlight=False).print(render_report(content))
+
+
+@app.command()
+def demo() -> None:
+    """Record a small two-rank training job, and print its report."""
+    from stepring.cli._demo import run_demo
+
+    console = Console(highlight=False, markup=False)
+    path = run_demo(lambda line: console.print(line, style="dim"))
+    console.print()
+    report(Path(path))
+
+
+def main() -> None:
+    try:
+        app(prog_name="stepring")
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"stepring: {plain(error)}")
