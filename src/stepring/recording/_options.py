@@ -210,7 +210,7 @@ def read_json_object(path: str) -> dict[str, Any]:
     try:
         content = json.loads(data, object_pairs_hook=_distinct_keys) if data.strip() else {}
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f'{path} must hold one JSON object, such as {{"exporters": ["otlp"]}}')
     return content
@@ -219,7 +219,8 @@ def read_json_object(path: str) -> dict[str, Any]:
 def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
-        if content.setdefault(key.strip().lower(), value) != value:
+        first = content.setdefault(key.strip().lower(), value)
+        if first is not value and first != value:
             raise ValueError(f"the key {key!r} comes twice; keep one")
     return content
 
