@@ -19,6 +19,7 @@ class Loop:
         self._recorder = recorder
         self._emit = recorder.emit
         self._trainer = trainer
+        self._module = trainer.lightning_module
         self._callback = callback
         self._outer: list[str] = []  # the open spans that are not part of a batch
         self._in_batch = False
@@ -28,6 +29,7 @@ class Loop:
         self._fetching = False
         self._prefetched = False
         self._loader_start_ns = 0
+        self._global_step: int | None = None  # from a fetch to its batch: it is slow to read
         self._handling: BaseException | None = None
         self._batches: Any = SimpleNamespace(processed=None)
         try:
@@ -113,6 +115,8 @@ class Loop:
         self._fetching = True
         self._handling = sys.exception()
         step, global_step = self._batches.processed, self._trainer.global_step
+        if not self._in_batch:
+            self._global_step = global_step
         if self._loader_start_ns:
             since_ns, self._loader_start_ns = monotonic_ns() - self._loader_start_ns, 0
             self._recorder._record("DATA_START", step, {"global_step": global_step}, OK, since_ns)
@@ -139,7 +143,10 @@ class Loop:
         if self._in_batch:
             self._unwind_batch(SKIPPED)
         self._in_batch = True
-        self._emit("BATCH_START", self._batches.processed, global_step=self._trainer.global_step)
+        global_step, self._global_step = self._global_step, None
+        if global_step is None:
+            global_step = self._trainer.global_step
+        self._emit("BATCH_START", self._batches.processed, global_step=global_step)
 
     def end_batch(self) -> None:
         if self._phase is not None:
@@ -180,7 +187,7 @@ class Loop:
             return step(*args, **kwargs)
         if self._phase is not None:  # L-BFGS runs the step again from inside the optimizer
             self._leave_phase()
-        if self._trainer.lightning_module.automatic_optimization:
+        if self._module.automatic_optimization:
             self._phase = "FORWARD_END"
             self._emit("FORWARD_START")
         else:
