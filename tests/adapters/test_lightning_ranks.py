@@ -1,11 +1,7 @@
 """Real two-rank Lightning jobs, and how their ranks find one run."""
 
-import contextlib
 import os
-import socket
-import subprocess
 from collections import defaultdict
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,37 +10,10 @@ import stepring
 from stepring.recording._attachment import Attachment
 from support.collector import Collector
 from support.journal import events
-from support.processes import missing, run_script, wait_until, warnings_in
+from support.processes import run_script, warnings_in
+from support.servers import rotel
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-@contextlib.contextmanager
-def rotel(collector):
-    """The gRPC endpoint of an agent that forwards to `collector`."""
-    package = find_spec("rotel")
-    if package is None:
-        missing("rotel is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        grpc_port, http_port = a.getsockname()[1], b.getsockname()[1]
-    command = [
-        *(Path(package.origin).with_name("rotel-agent"), "start"),
-        f"--otlp-grpc-endpoint=127.0.0.1:{grpc_port}",
-        f"--otlp-http-endpoint=127.0.0.1:{http_port}",
-        *("--exporter=otlp", f"--otlp-exporter-endpoint={collector.endpoint}"),
-        *("--otlp-exporter-protocol=http", "--batch-timeout=50ms"),
-    ]
-    with subprocess.Popen(command) as agent:
-        try:
-            wait_until(lambda: listening(grpc_port))
-            yield f"http://127.0.0.1:{grpc_port}"
-        finally:
-            agent.kill()
 
 
 def runs():

@@ -1,17 +1,15 @@
 """Real training processes, through the ring, the flusher and the journal, to a collector."""
 
-import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from support.collector import PROTOCOLS, Certificates, Collector, Hang
+from support.servers import rotel
 
 STEPS = 3
 TRAINER = f"""
@@ -141,50 +139,15 @@ def test_a_hanging_collector_changes_neither_the_exit_nor_its_code(protocol):
     assert warning.startswith("stepring: ")
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_an_independent_collector_takes_and_forwards_it_all(protocol):
-    package = find_spec("rotel")
-    if package is None:
-        pytest.skip("rotel is not installed")
-    ports = dict(zip(PROTOCOLS, free_ports(2), strict=True))
-    with Collector() as collector:
-        agent = subprocess.Popen(
-            [
-                Path(package.origin).with_name("rotel-agent"),
-                "start",
-                f"--otlp-grpc-endpoint=127.0.0.1:{ports['grpc']}",
-                f"--otlp-http-endpoint=127.0.0.1:{ports['http/protobuf']}",
-                "--exporter=otlp",
-                f"--otlp-exporter-endpoint={collector.endpoint}",
-                "--otlp-exporter-protocol=http",
-                "--batch-timeout=50ms",
-            ]
-        )
-        try:
-            collector.wait_for(lambda: listening(ports[protocol]))
-            endpoint = f"http://127.0.0.1:{ports[protocol]}"
-            train({"STEPRING_ENDPOINT": endpoint, "STEPRING_PROTOCOL": protocol}, ranks=2)
+    with Collector() as collector, rotel(collector, protocol) as endpoint:
+        train({"STEPRING_ENDPOINT": endpoint, "STEPRING_PROTOCOL": protocol}, ranks=2)
 
-            def has_everything():
-                names = [log.name for log in collector.logs]
-                ends = sum(name.endswith("_END") for name in names)
-                return names.count("PROCESS_END") == 2 and len(collector.spans) == ends - 2
+        def has_everything():
+            names = [log.name for log in collector.logs]
+            ends = sum(name.endswith("_END") for name in names)
+            return names.count("PROCESS_END") == 2 and len(collector.spans) == ends - 2
 
-            collector.wait_for(has_everything)
-            check_correlation(collector, ranks=2)
-        finally:
-            agent.kill()
-            agent.wait()
+        collector.wait_for(has_everything)
+        check_correlation(collector, ranks=2)
