@@ -1,0 +1,79 @@
+# Every target sets up what it needs in .venv. The machine needs Python 3.11 or later and a C++20
+# compiler.
+
+PYTHON ?= python3
+WERROR ?= OFF
+PYTEST_ARGS ?= -n 2
+
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+PIP := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet
+
+# Folders are listed too, so that removing a file also causes a rebuild.
+NATIVE := CMakeLists.txt $(shell find csrc bindings -path csrc/tests -prune -o -print)
+CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
+
+SANITIZE_thread := -fsanitize=thread
+SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+# Older sanitizer runtimes crash at start-up under the address randomisation of newer kernels.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
+.NOTPARALLEL:  # two pips in one environment would corrupt it
+
+demo: $(VENV)/.stepring
+	"$(BIN)/stepring" demo
+
+test: lint test-native test-python
+
+lint: $(VENV)/.dev $(VENV)/.stepring
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	@"$(BIN)/clang-format" --dry-run -Werror $(CXX_SOURCES)
+
+test-native: test-thread test-address
+
+test-thread test-address: test-%: $(VENV)/.build-tools
+	"$(BIN)/cmake" -S . -B build/$* -G Ninja --log-level=WARNING -DSTEPRING_WERROR=ON \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_$*)"
+	"$(BIN)/cmake" --build build/$*
+	$(FIXED_ADDRESSES) "$(BIN)/ctest" --test-dir build/$* -j 2 --output-on-failure --no-tests=error
+
+test-python: $(VENV)/.dev $(VENV)/.stepring
+	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+# Installs a wheel, an sdist and a git URL as a user would: three builds, and the package index.
+dist-check: $(VENV)/.dev $(VENV)/.stepring
+	"$(BIN)/pytest" tests/test_packaging.py -o 'python_functions=check_*' --timeout 1200
+
+bench: $(VENV)/.dev $(VENV)/.stepring
+	"$(BIN)/pytest" benchmarks --benchmark-quiet
+
+format: $(VENV)/.dev
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+	@"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Installed here, not in an isolated environment, so that a rebuild compiles only what changed.
+$(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/pip
+	"$(BIN)/python" -c 'import sys, tomllib; \
+		print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <$< >$@.txt
+	$(PIP) -r $@.txt 'cmake>=3.20' ninja 'pip>=23.1'
+	@touch $@
+
+$(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
+	@echo "Building stepring. The first time takes a minute or so."
+	$(PIP) --no-build-isolation -Cbuild-dir=build/python \
+		-Ccmake.define.STEPRING_WERROR=$(WERROR) --editable .
+	@touch $@
+
+# PyTorch first, or Lightning would bring in the newest one, with gigabytes of CUDA.
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/bin/pip
+	$(PIP) $(shell grep '^torch==' $<)
+	$(PIP) -r $<
+	@touch $@
