@@ -55,8 +55,13 @@ Writer::Writer(std::string stream_path, const About& about, uint64_t max_bytes)
 Position Writer::prepare(Position end, size_t size) {
   // A segment that was begun, but whose first append failed, is still the one to use.
   const bool begun_since = file_ && end_.segment > end.segment;
+  bool is_final = false;
   if (!begun_since && end.bytes != 0) {
-    if (!file_) file_ = File::open(segment_path(path_, end.segment), O_WRONLY);
+    if (!file_) {
+      // The next one may have been begun just before a death or a failure. Readers have moved on.
+      is_final = std::filesystem::exists(segment_path(path_, end.segment + 1));
+      file_ = File::open(segment_path(path_, end.segment), O_WRONLY);
+    }
     if (!file_ && errno != ENOENT) throw_errno(path_);
     end_ = end;
   }
@@ -64,6 +69,7 @@ Position Writer::prepare(Position end, size_t size) {
     was_deleted_ = true;
     file_ = {};
   }
+  if (is_final) file_ = {};
   if (!file_ || end_.bytes + size > segment_limit(max_bytes_)) begin_segment();
   return {end_.segment, end_.bytes + size};
 }
@@ -98,8 +104,7 @@ void Writer::begin_segment() {
   try {
     write_at(0, chunk);
   } catch (const std::system_error&) {
-    file_ = {};
-    unlink(path.c_str());  // or readers would take the segment before it to be final
+    file_ = {};  // the file stays, since a reader may have opened it already
     throw;
   }
   end_ = {number, chunk.size()};
