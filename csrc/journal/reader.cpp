@@ -15,11 +15,12 @@ std::vector<std::string> list_streams(const std::string& run_path) {
 }
 
 uint64_t Reader::trimmed_events() const {
-  // Trimming leaves one gap, which ends where the oldest segment left begins.
-  for (auto gap = gaps_.rbegin(); gap != gaps_.rend(); ++gap) {
-    if (gap->second == trimmed_before_) return gap->second - gap->first;
+  // A follower meets a new gap each time that trimming overtakes it.
+  uint64_t total = 0;
+  for (const auto& [first, end] : removed_) {
+    if (end <= trimmed_before_) total += end - first;
   }
-  return 0;
+  return total;
 }
 
 std::optional<ChunkDecoder> Reader::next_events() {
@@ -60,6 +61,7 @@ std::optional<Chunk> Reader::next_chunk() {
     File file = File::open(path, O_RDONLY);
     if (!file && errno != ENOENT) throw_errno(path);
     skipped_ += segment_.skipped_bytes() + segment_.trailing_bytes();
+    segment_gone_ |= !file || *later != (number_ ? *number_ + 1 : 0);
     segment_ = Segment(std::move(file));
     number_ = *later;
   }

@@ -29,8 +29,9 @@ class Reader {
   bool read(Visitor& visitor) {
     std::optional<ChunkDecoder> chunk = next_events();
     if (!chunk) return false;
+    const bool segment_gone = std::exchange(segment_gone_, false);
     if (chunk->first() > next_) {
-      gaps_.push_back({next_, chunk->first()});
+      if (segment_gone) removed_.push_back({next_, chunk->first()});
       visitor.on_gap();
     }
     state_ = chunk->state();
@@ -38,10 +39,7 @@ class Reader {
     const uint64_t decoded = chunk->decode(names_, [&](const Event& e) { visitor.on_event(e); });
     events_ += decoded;
     next_ = chunk->first() + chunk->count();
-    if (decoded < chunk->count()) {
-      gaps_.push_back({chunk->first() + decoded, next_});
-      visitor.on_gap();
-    }
+    if (decoded < chunk->count()) visitor.on_gap();
     return true;
   }
 
@@ -74,7 +72,8 @@ class Reader {
   uint64_t events_ = 0;
   uint64_t skipped_ = 0;
   uint64_t trimmed_before_ = 0;
-  std::vector<std::pair<uint64_t, uint64_t>> gaps_;
+  bool segment_gone_ = false;                           // since the latest chunk of events
+  std::vector<std::pair<uint64_t, uint64_t>> removed_;  // the gaps where whole segments are gone
 };
 
 }  // namespace stepring::journal
