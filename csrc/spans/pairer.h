@@ -2,7 +2,10 @@
 #pragma once
 
 #include <deque>
+#include <span>
+#include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include "base/attributes.h"
 #include "spans/ids.h"
@@ -19,7 +22,8 @@ struct Span {
   Track track = 0;
   NameId name = 0;
   bool in_validation = false;
-  std::string attributes;  // its START's
+  bool background_over = false;  // of a CHECKPOINT that is still open
+  std::string attributes;        // its START's
 };
 
 struct Ending {
@@ -126,6 +130,7 @@ class Pairer {
     span.parent_id = parent ? parent->id : 0;
     span.parent_step = parent ? parent->step : kNoStep;
     span.in_validation = parent && (parent->in_validation || parent->name == name::kValidation);
+    span.background_over = false;
     span.start_ns = event.time_ns;
     span.step = event.step;
     span.track = event.track;
@@ -266,7 +271,7 @@ class Pairer {
   }
 
   void expect_background(const Span& checkpoint, const Event& end) {
-    if (std::exchange(finished_early_, 0) == checkpoint.id || end.status != Status::kOk) return;
+    if (checkpoint.background_over || end.status != Status::kOk) return;
     const Hope hope = find_attribute(end.attributes, name::kBackground) ? Hope::kCertain
                       : end.name == name::kCheckpointSync               ? Hope::kPossible
                                                                         : Hope::kUnlikely;
@@ -299,12 +304,15 @@ class Pairer {
     const bool none = best == background_.end();
     if (none || (!std::get<0>(fit(*best)) && !std::get<1>(fit(*best)))) {
       // A quick background part can finish before the training thread has said that it is free.
-      const Span* open = nullptr;
-      for_each_open([&](const Span& span) {
-        if (span.name == name::kCheckpoint && (none || event.step == span.step)) open = &span;
-      });
+      Span* open = nullptr;
+      for (auto& [track, stack] : stacks_) {
+        for (Span& span : std::span(stack.spans).first(stack.depth)) {
+          if (span.name != name::kCheckpoint || span.background_over) continue;
+          if (none || event.step == span.step) open = &span;
+        }
+      }
       if (open != nullptr) {
-        finished_early_ = open->id;
+        open->background_over = true;
         return finish(background_of(*open, event.time_ns), event);
       }
     }
@@ -321,7 +329,6 @@ class Pairer {
   int64_t global_step_ = kNoStep;
   uint64_t unpaired_ends_ = 0;
   uint64_t backward_spans_ = 0;
-  uint64_t finished_early_ = 0;
   std::unordered_map<Track, Stack> stacks_;
   std::deque<Background> background_;
   std::deque<std::pair<Track, NameId>> aborted_;
