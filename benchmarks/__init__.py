@@ -1,0 +1,1 @@
+"""What stepring costs, as ratios to yardsticks. Run them with `make bench`."""
