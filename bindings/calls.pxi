@@ -30,7 +30,7 @@ cdef int64_t read_arguments(Tracer tracer, PyObject** arguments, Py_ssize_t coun
             if key is STEP or (PyUnicode_GET_LENGTH(key) == 4 and key == STEP):
                 step = to_step(tracer, arguments[count + i])
             else:
-                add_attribute(tracer, builder, key, <object>arguments[count + i])
+                add_attribute(tracer, builder, key, <object>arguments[count + i], False)
     return step
 
 
@@ -84,7 +84,9 @@ cdef class Span:
 
     def __reduce__(self):
         step = None if self.opening.step == kNoStep else self.opening.step
-        return _remake_span, (self.opening.tracer, self._name, step)
+        from stepring import _pickled
+
+        return _pickled.span, (self.opening.tracer, self._name, step)
 
     def __copy__(self):
         return self
@@ -94,10 +96,6 @@ cdef class Span:
 
     def __repr__(self):
         return f"<stepring span {self._name!r}>"
-
-
-def _remake_span(tracer, name, step):
-    return tracer.span(name, step)
 
 
 cdef Span new_span(Tracer tracer, object text, NameId name):

@@ -145,10 +145,13 @@ cdef NameId resolve_key(Tracer tracer, object text) except? 0:
     return number.value()
 
 
-cdef int add_attribute(Tracer tracer, AttributeBuilder& builder, object text, object value) except -1:
+cdef int add_attribute(Tracer tracer, AttributeBuilder& builder, object text, object value,
+                       bint ours) except -1:
     cdef NameId key = (<_Name>known_name(tracer, <PyObject*>text)).key
     if key == <NameId>UNRESOLVED:
         key = resolve_key(tracer, text)
+    if not ours and native.kExceptionNumber <= key <= native.kSeen:
+        key = NO_NAME
     if key == <NameId>NO_NAME or not add_value(builder, key, value):
         lose(tracer, native.kBadAttributes, (text, value))
     return 0

@@ -23,23 +23,27 @@ cdef class TimedIterator:
 
     def __next__(self):
         cdef int64_t since_ns = 0
-        if self.made_at == 0:
-            record(self.tracer, Kind.kStart, native.kData, kNoStep)
-        else:
-            # A loader starts its workers in iter(). In a `for` loop that is part of the first wait.
-            if native.monotonic_ns() - self.made_at < AT_ONCE_NS:
-                since_ns = self.asked_at
-            self.made_at = 0
-            record_slowly(self.tracer, Kind.kStart, Status.kOk, native.kData, kNoStep,
-                          string_view(), since_ns, True)
-        try:
-            item = next(self.iterator)
-        except StopIteration:
-            record_slowly(self.tracer, Kind.kEnd, Status.kSkipped, native.kData, kNoStep,
-                          string_view(), 0, True)
-            raise
-        except BaseException as error:
-            fail(self.tracer, native.kData, error)
-            raise
-        record(self.tracer, Kind.kEnd, native.kData, kNoStep)
-        return item
+        # A loader starts its workers in iter(). In a `for` loop that is part of the first wait.
+        if self.made_at != 0 and native.monotonic_ns() - self.made_at < AT_ONCE_NS:
+            since_ns = self.asked_at
+        self.made_at = 0
+        return timed_next(self.tracer, self.iterator, since_ns)
+
+
+cdef object timed_next(Tracer tracer, object iterator, int64_t since_ns):
+    if since_ns == 0:
+        record(tracer, Kind.kStart, native.kData, kNoStep)
+    else:
+        record_slowly(tracer, Kind.kStart, Status.kOk, native.kData, kNoStep, string_view(),
+                      since_ns, True)
+    try:
+        item = next(iterator)
+    except StopIteration:
+        record_slowly(tracer, Kind.kEnd, Status.kSkipped, native.kData, kNoStep, string_view(), 0,
+                      True)
+        raise
+    except BaseException as error:
+        fail(tracer, native.kData, error)
+        raise
+    record(tracer, Kind.kEnd, native.kData, kNoStep)
+    return item

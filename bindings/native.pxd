@@ -68,7 +68,9 @@ cdef extern from "writer_glue.h" namespace "stepring::name":
         kProcessStart
         kProcessEnd
         kProcessLost
+        kExceptionNumber
         kTrueName
+        kSeen
         kBuiltInCount
 
 cdef extern from "writer_glue.h" namespace "stepring::ring":

@@ -21,6 +21,7 @@ cdef class _Name:
 
 
 cdef _Name BLANK_NAME = _Name()
+cdef int64_t LONG_WAIT_NS = 10_000_000_000
 
 LOSSES = tuple([native.kLossNames[i].data().decode() for i in range(<int>native.kLossCount)])
 
@@ -29,6 +30,7 @@ cdef class Tracer:
     cdef native.Producer producer
     cdef bint accepting
     cdef bint before_batches
+    cdef bint shut  # for good, so that _on_closed() need not be asked again
     cdef uint32_t warned  # a bit for each Loss
     cdef dict names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
@@ -78,7 +80,7 @@ cdef class Tracer:
     def _finish(self, int status, dict attributes):
         cdef AttributeBuilder builder
         for key, value in attributes.items():
-            add_attribute(self, builder, key, value)
+            add_attribute(self, builder, key, value, True)
         record_slowly(self, Kind.kInstant, <Status>status, native.kProcessEnd, kNoStep,
                       builder.bytes(), 0, False)
         self.accepting = False
@@ -95,9 +97,12 @@ cdef class Tracer:
         cdef NameId number = resolve_event(self, name, &kind, builder)
         if attributes is not None:
             for key, value in attributes.items():
-                add_attribute(self, builder, key, value)
+                add_attribute(self, builder, key, value, True)
         record_slowly(self, kind, <Status>status, number, to_step(self, <PyObject*>step),
                       builder.bytes(), since_ns, True)
+
+    def _next(self, iterator):
+        return timed_next(self, iterator, 0)
 
     def _step_or_latest(self, step):
         cdef int64_t number = to_step(self, <PyObject*>step)
@@ -155,8 +160,8 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
         return 0
     if not is_open(tracer):
         # An END has nothing to end there, so it is no reason to open a forked child's ring.
-        if kind != Kind.kEnd:
-            tracer._on_closed()
+        if kind != Kind.kEnd and not tracer.shut:
+            tracer.shut = tracer._on_closed()
         if not is_open(tracer):
             tracer.producer.stamp(kind, status, name, step)  # the program may rely on `step`
             return 0
@@ -186,7 +191,13 @@ cdef bint select(Tracer tracer) noexcept:
 cdef int write(Tracer tracer, uint64_t word, string_view attributes, int64_t since_ns,
                bint may_wait) except -1:
     cdef Result result = tracer.producer.write(word, attributes, since_ns, may_wait)
+    cdef int64_t complain_at = 0
     while result == Result.kMustWait:
+        if complain_at == 0:
+            complain_at = native.monotonic_ns() + LONG_WAIT_NS
+        elif native.monotonic_ns() > complain_at:
+            complain_at += LONG_WAIT_NS
+            tracer._on_long_wait()
         native.pause_without_gil(100_000)
         try:
             PyErr_CheckSignals()
@@ -204,8 +215,8 @@ cdef int write(Tracer tracer, uint64_t word, string_view attributes, int64_t sin
 
 cdef int lose(Tracer tracer, Loss loss, object culprit) except -1:
     """Counts something that could not be recorded as given."""
-    if not is_open(tracer):
-        tracer._on_closed()
+    if not is_open(tracer) and not tracer.shut:
+        tracer.shut = tracer._on_closed()
     if is_open(tracer):
         tracer.producer.count(loss)
         warn(tracer, loss, culprit)

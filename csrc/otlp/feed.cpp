@@ -36,6 +36,11 @@ std::optional<Request> Feed::next() {
   return request;
 }
 
+uint64_t Feed::take_skipped() {
+  const uint64_t passed = std::max(pass_.reader().cursor(), first_) - first_;
+  return passed - std::exchange(accounted_, passed);
+}
+
 void Feed::on_chunk() {
   const journal::State& state = pass_.reader().state();
   if (state_ && state_->rank == state.rank && state_->flags == state.flags) return;
@@ -47,6 +52,7 @@ void Feed::on_chunk() {
 
 inline void Feed::on_event(const Event& event, const spans::Span* span) {
   sequence_ = event.sequence;
+  accounted_ += sequence_ >= first_;
   if (signal_ != Signal::kLogs || sequence_ < first_) return;
   out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step));
 }

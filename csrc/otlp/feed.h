@@ -32,6 +32,9 @@ class Feed {
   std::optional<Request> next();
   bool ended() const { return pass_.ended() && ready_.empty() && items_ == 0; }
 
+  // How many events had left the journal before their turn, since this was last asked.
+  uint64_t take_skipped();
+
   void on_chunk();
   void on_event(const Event& event, const spans::Span* span);
   void on_span(const spans::Span& span, const spans::Ending& ending);
@@ -45,7 +48,8 @@ class Feed {
   const Signal signal_;
   const uint64_t first_;
   uint64_t covered_;
-  uint64_t sequence_ = 0;  // no item from now on comes of an earlier event
+  uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
+  uint64_t sequence_ = 0;   // no item from now on comes of an earlier event
   std::optional<journal::State> state_;
   std::string resource_;
   char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()

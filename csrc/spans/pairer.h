@@ -122,7 +122,7 @@ class Pairer {
 
   [[gnu::always_inline]] void start(const Event& event) {
     Stack& stack = *stack_;
-    if (stack.depth == kMaxDepth) abort_above(stack, kMaxDepth - 1);
+    if (stack.depth == kMaxDepth) abort_oldest(stack);
     if (stack.depth == stack.spans.size()) stack.spans.emplace_back();
     const Span* const parent = stack.top();
     Span& span = stack.spans[stack.depth];
@@ -241,6 +241,17 @@ class Pairer {
 
   void abort(const Span& span) {
     sink_.on_span(span, {std::max(last_time_, span.start_ns), Status::kAborted, {}});
+  }
+
+  // Not the newest: its END would then end an older span of that name, at the wrong time.
+  [[gnu::noinline]] void abort_oldest(Stack& stack) {
+    const auto last = stack.spans.begin() + static_cast<ptrdiff_t>(stack.depth--);
+    auto oldest = std::find_if(stack.spans.begin(), last, [](const Span& span) {
+      return span.name != name::kTraining && span.name != name::kEpoch;
+    });
+    if (oldest == last) oldest = stack.spans.begin();
+    abort(*oldest);
+    std::rotate(oldest, oldest + 1, last);
   }
 
   void abort_above(Stack& stack, size_t depth) {

@@ -27,6 +27,8 @@ class OtlpFeed:
         with no items, when the events up to the cursor gave nothing for this signal. Raises
         OSError if the journal cannot be read just now; the call may then be repeated.
         """
+    def take_skipped(self) -> int:
+        """How many events had left the journal before their turn, since this was last asked."""
     @property
     def ended(self) -> bool:
         """Whether `next` has handed out the end of the process, so that no more can come."""

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +86,10 @@ def holds(actual, expected):
         return all(holds(*pair) for pair in zip(actual, expected, strict=True))
     assert actual == expected
     return True
+
+
+def test_threads_can_share_an_open_run():
+    run = stepring.open_run(record("job", 200_000))
+    with ThreadPoolExecutor(4) as pool:
+        reports = list(pool.map(lambda _: run.report(), range(4)))
+    assert reports == [stepring.open_run().report()] * 4

@@ -394,3 +394,72 @@ def test_recording_loads_only_the_standard_library():
     ).stdout.split()
     foreign = set(loaded) - sys.stdlib_module_names
     assert {name for name in foreign if "cython" not in name} == {"stepring"}
+
+
+def test_a_close_in_a_finally_clause_ends_the_run_with_the_exception():
+    def train():
+        recorder = stepring.start()
+        try:
+            raise RuntimeError
+        finally:
+            recorder.close()
+
+    try:
+        train()
+    except RuntimeError:
+        assert stepring.open_run().report()["state"] == "failed"
+        stepring.start(run="retry").close()
+    assert stepring.open_run("stepring-runs/retry").report()["state"] == "finished"
+
+
+def test_iterate_leaves_an_iterators_own_protocol_alone():
+    class Counter:
+        at = 0
+
+        def __iter__(self):
+            self.at = 0
+            return self
+
+        def __next__(self):
+            self.at += 1
+            return self.at
+
+        def __len__(self):
+            return 9
+
+    with stepring.start() as recorder:
+        counter = recorder.iterate(Counter())
+        assert [next(counter), next(counter), len(counter)] == [1, 2, 9]
+        counter.at = 6
+        assert next(counter) == 7
+    assert spans(recorder.path) == [("DATA", 0, "ok")] * 3
+
+
+def test_a_decorated_generator_neither_aborts_nor_is_aborted():
+    with stepring.start() as recorder:
+        loader = recorder.span("LOAD")(lambda: (yield 1))()
+        with recorder.span("DATA"):
+            next(loader)
+        with recorder.span("BATCH"):
+            next(loader, None)
+    assert [status for *_, status in spans(recorder.path)] == ["ok"] * 3
+
+
+def test_nesting_past_the_limit_aborts_the_outer_spans_and_invents_none():
+    with stepring.start() as recorder, contextlib.ExitStack() as stack:
+        for step in range(300):
+            stack.enter_context(recorder.span("DEEP", step))
+    assert [status for *_, status in spans(recorder.path)] == ["aborted"] * 44 + ["ok"] * 256
+
+
+def test_the_attributes_that_give_events_their_meaning_are_not_the_programs():
+    with stepring.start() as recorder:
+        recorder.emit("E", **{"stepring.outcome": "failed", "global_step": 3})
+    assert own_events(recorder.path)[0]["attributes"] == {"global_step": 3}
+
+
+def test_a_pickle_saved_by_a_release_still_loads():
+    saved = b"cstepring._pickled\nspan\n(cstepring._pickled\nrecorder\n(V/gone\ntRVKEPT\nI3\ntR."
+    with stepring.start() as recorder, pickle.loads(saved):
+        pass
+    assert spans(recorder.path) == [("KEPT", 3, "ok")]

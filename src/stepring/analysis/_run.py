@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class Run:
     def __init__(self, path: str, use: int | None) -> None:
         self._path = path
         self._use = use
+        self._lock = threading.Lock()  # a summary is for one thread at a time
         self._summaries: dict[str, _core.Summary] = {}
 
     @property
@@ -81,6 +83,13 @@ class Run:
             "status": np.array(STATUS_NAMES, object)[table["status"][order]],
         }
 
+    def _event_counts(self) -> dict[str, int]:
+        """How many events each stream has had."""
+        return {
+            stream: facts["events"] + facts["losses"]["missing"] + facts["losses"]["trimmed"]
+            for stream, facts in self._read().items()
+        }
+
     def _number_among(self, uses: list[Use]) -> int:
         if self._use is not None and not 1 <= self._use <= len(uses):
             raise RunError(f"{self._path} has uses 1 to {len(uses)}, and no use {self._use}")
@@ -108,13 +117,14 @@ class Run:
             raise RunError(f"cannot read {error.strerror}") from error
 
     def _snapshot(self, stream: str) -> "_core.Snapshot":
-        if stream not in self._summaries:
-            self._summaries[stream] = _core.Summary(self._path, stream)
-        try:
-            self._summaries[stream].update()
-        except _core.NewerFormatError as error:
-            raise RunError(str(error)) from None
-        return self._summaries[stream].snapshot()
+        with self._lock:
+            if stream not in self._summaries:
+                self._summaries[stream] = _core.Summary(self._path, stream)
+            try:
+                self._summaries[stream].update()
+            except _core.NewerFormatError as error:
+                raise RunError(str(error)) from None
+            return self._summaries[stream].snapshot()
 
 
 def open_run(path: str | os.PathLike[str] | None = None, *, use: int | None = None) -> Run:

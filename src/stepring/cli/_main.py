@@ -60,6 +60,25 @@ def report(
 
 
 @app.command()
+def export(
+    run: RunArgument = None,
+    otlp: Annotated[
+        str | None, typer.Option(metavar="ENDPOINT", help="Send it to this collector.")
+    ] = None,
+    protocol: Annotated[str | None, typer.Option(help="grpc or http/protobuf.")] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Also send what the collector has already had.")
+    ] = False,
+) -> None:
+    """Send a stored run to a collector."""
+    from stepring.cli._send import send_with_progress
+
+    if otlp is None:
+        raise ValueError("say where to export to: --otlp ENDPOINT")
+    send_with_progress(run, otlp, protocol, again)
+
+
+@app.command()
 def demo() -> None:
     """Record a small two-rank training job, and print its report."""
     from stepring.cli._demo import run_demo

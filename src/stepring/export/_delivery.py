@@ -26,7 +26,7 @@ _STREAMS_AT_ONCE = 16
 _LONGEST_THROTTLE_S = 120.0
 
 
-class ExportError(Exception):
+class ExportError(OSError):
     """Part of a run was not sent. The cursors are stored, so a later call carries on."""
 
 
@@ -253,10 +253,13 @@ def _open_pumps(
 ) -> list[Pump]:
     signals = [signal for signal in _SIGNALS if signal in destinations]
     senders = open_senders({signal: destinations[signal] for signal in signals})
-    return [
+    pumps = [
         Pump(run_path, signal, sender, progress)
         for signal, sender in zip(signals, senders, strict=True)
     ]
+    if pumps:
+        pumps[0].counts_skipped = True
+    return pumps
 
 
 def _begin(stream: str, pumps: list[Pump], progress: Progress, *, again: bool) -> bool:

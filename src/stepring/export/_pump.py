@@ -36,6 +36,7 @@ class _Share:
     source: _Source
     cursor: int
     items: int = 0
+    skipped: int = 0
     ended: bool = False
 
 
@@ -59,6 +60,7 @@ class Pump:
     def __init__(self, run_path: str, signal: Signal, sender: Sender, progress: Progress) -> None:
         self.signal: Signal = signal
         self.sender = sender
+        self.counts_skipped = False  # one pump does, so that each event counts once
         self.cursors = CursorStore(run_path, signal, sender.destination)
         self._run_path = run_path
         self._progress = progress
@@ -111,11 +113,13 @@ class Pump:
             share.source.position = Position(
                 share.cursor,
                 before.delivered + share.items - rejected,
-                before.rejected + rejected,
+                before.rejected + rejected + share.skipped,
                 share.ended,
             )
             if rejected or not receipt.rejected:
                 remarks[share.source.stream] = receipt.message
+            if share.skipped:
+                remarks[share.source.stream] = "they had left the journal before they were sent"
         if save or time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self.save()
         for stream, source in list(self._sources.items()):
@@ -184,6 +188,7 @@ class Pump:
                 batch.chunks.append(request)
                 batch.size += len(request)
                 batch.items += items
+                share.skipped += source.feed.take_skipped() * self.counts_skipped
         except Exception as error:  # one bad stream must not hold up the rest
             if not isinstance(error, OSError):  # after which a feed is not known to be sound
                 source.feed = None

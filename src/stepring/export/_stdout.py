@@ -4,6 +4,7 @@ import os
 import select
 import sys
 import threading
+from typing import TextIO
 
 from stepring import _core
 from stepring.recording._warn import warn_once
@@ -16,6 +17,7 @@ class StdoutExporter:
 
     def __init__(self, run_path: str, stream: str) -> None:
         self._feed = _core.LineFeed(run_path, stream)
+        self._output = sys.stdout  # not wherever the program points it for a while
         self._wake = threading.Event()
         self._stopping = False
         self._printed = 0
@@ -40,7 +42,7 @@ class StdoutExporter:
                 self._wake.wait(_INTERVAL_S)
                 self._wake.clear()
                 while not self._stopping and (lines := self._feed.next()) is not None:
-                    _print(lines)
+                    _print(self._output, lines)
                     self._printed = self._feed.cursor
         except Exception as error:
             warn_once(
@@ -48,8 +50,7 @@ class StdoutExporter:
             )
 
 
-def _print(lines: bytes) -> None:
-    stream = sys.stdout
+def _print(stream: TextIO, lines: bytes) -> None:
     if id(stream) != id(sys.__stdout__):  # a notebook's, or a capture
         stream.write(lines.decode("ascii"))
         stream.flush()

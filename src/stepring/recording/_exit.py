@@ -47,4 +47,4 @@ class ExitWatch:
         uncaught = getattr(sys, "last_value", None)
         if uncaught is self._earlier or hasattr(sys, "ps1"):  # at a prompt, the program went on
             uncaught = None
-        self._on_exit(uncaught or sys.exception())
+        self._on_exit(uncaught)

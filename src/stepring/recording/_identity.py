@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stepring.recording._options import CODE, Settings, parse_rank
+from stepring.recording._options import CODE, Settings, check_options, parse_rank
 from stepring.recording._warn import warn_once
 
 # Set while a recorder is open, so that the processes it starts know whose they are.
@@ -59,6 +59,11 @@ def announce(identity: Identity, settings: Settings, process: str) -> None:
             "rank": identity.rank,
             "process": process,
             "marks": _rank_marks(os.environ),
+            "options": {
+                name: value
+                for name, value in settings.options._asdict().items()
+                if settings.sources[name] == CODE and name != "rank"
+            },
         }
     )
 
@@ -75,6 +80,11 @@ def parent_path() -> str | None:
     """The run directory of the recording process that started this one."""
     parent = _parent(os.environ)
     return None if parent is None else str(parent["path"])
+
+
+def parent_options() -> dict[str, object]:
+    """The options that were given in code to the recording process that started this one."""
+    return check_options((_parent(os.environ) or {}).get("options", {}))
 
 
 def _parent(environ: Mapping[str, str]) -> dict[str, Any] | None:

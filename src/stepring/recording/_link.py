@@ -196,7 +196,9 @@ class Link:
         self._tracer._request_flush()
         while (status := self._tracer._status()) is not None:
             now = time.monotonic()
-            if reached != (reached := (status["journalled"], status["exported"])):
+            before = reached
+            reached = (min(status["journalled"], target), min(status["exported"], target))
+            if reached != before:
                 advanced = now
             journalled = reached[0] >= target
             if journalled and self._stdout is not None:
@@ -262,6 +264,6 @@ class Link:
         elif status["rejected"]:
             warn_once(
                 f"undelivered {path}",
-                f"the collector rejected {status['rejected']} records{why}. They are in the"
-                f" journal, and this sends the run again: {command} --again",
+                f"{status['rejected']} records were rejected{why}. This sends all that is in the"
+                f" journal again: {command} --again",
             )

@@ -1,6 +1,7 @@
 """The recorder, and `start()`, which opens or joins the one that a process has."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
@@ -51,6 +52,7 @@ class Recorder(Tracer):
         "_holders",
         "_identity",
         "_link",
+        "_older_exception",
         "_outer_marker",
         "_rank_settled",
         "_settings",
@@ -66,11 +68,10 @@ class Recorder(Tracer):
         self._rank_settled = settings.options.rank is not None and not identity.child
         self._outer_marker = os.environ.get(_identity.PARENT_VARIABLE)
         self._exceptions = 0
+        self._older_exception = id(sys.exception())
         self._stopped = False
         self._flushed = True
-        self._final_stats = dict.fromkeys(
-            ("recorded", "journalled", "exported", "rejected", *LOSSES), 0
-        )
+        self._final_stats = dict.fromkeys(("recorded", "unsent", "rejected", *LOSSES), 0)
 
     @property
     def path(self) -> str:
@@ -94,21 +95,24 @@ class Recorder(Tracer):
         return self._flushed if link is None else link.flush(timeout)
 
     def stats(self) -> dict[str, int]:
-        """This process's counts of events: `recorded`, `dropped`, `exported` and more."""
+        """This process's counts of events: `recorded`, `dropped`, `unsent` and more."""
         status = self._status()
         if status is None:
             return dict(self._final_stats)
+        exports = bool(self._settings.destinations)
         return {
             "recorded": status["recorded"],
-            "journalled": status["journalled"],
-            "exported": status["exported"],
+            "unsent": max(status["recorded"] - status["exported"], 0) if exports else 0,
             "rejected": status["rejected"],
             **status["losses"],
         }
 
     def close(self) -> None:
-        """Let go. When the last holder has, wait up to `shutdown_timeout` for delivery."""
-        self._release(None)
+        """Undo one `start()`. The last waits up to `shutdown_timeout` for delivery.
+
+        In an `except` or `finally` clause, the exception is what the run ends with.
+        """
+        self._release(self._exception_in_flight())
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +137,9 @@ class Recorder(Tracer):
         return self
 
     def __reduce__(self) -> tuple[Callable[..., "Recorder"], tuple[object, ...]]:
-        return _unpickle, (self.path,)
+        from stepring import _pickled
+
+        return _pickled.recorder, (self.path,)
 
     # Opening and closing.
 
@@ -210,7 +216,7 @@ class Recorder(Tracer):
 
     def _shut_down(self, link: Link, error: BaseException | None) -> None:
         self._on_first_batch()
-        error = error and cause_of(error)
+        error = None if error is None else cause_of(error)
         outcome = outcome_of(error)
         attributes: dict[str, object] = {
             "stepring.outcome": "stopped" if self._stopped and outcome != "failed" else outcome
@@ -219,7 +225,13 @@ class Recorder(Tracer):
             attributes |= describe_exception(error)
             attributes["stepring.exception"] = vars(error).get(_SEEN, ("", 0))[1]
         self._finish(FAILED if outcome == "failed" else OK, attributes)
+        self._final_stats = self.stats()
         self._flushed = link.close()
+
+    def _exception_in_flight(self) -> BaseException | None:
+        """Not one that was already being handled when the recorder opened, as in a retry."""
+        error = sys.exception()
+        return None if id(error) == self._older_exception else error
 
     def _after_fork(self) -> None:
         """The child gets a ring of its own if it ever records anything."""
@@ -261,13 +273,22 @@ class Recorder(Tracer):
         if not self._rank_settled and (rank := _identity.distributed_rank()) is not None:
             self._become_rank(rank)
 
-    def _on_closed(self) -> None:
-        if self._forked_from is not None or (self._link is None and self._holders > 0):
-            with _lock:  # another thread may be connecting
-                if self._forked_from is not None:
-                    self._connect()
-        elif self._final_stats["recorded"] > 0:
+    def _on_closed(self) -> bool:
+        """Opens a forked child's ring. True if this recorder will never have one again."""
+        if self._final_stats["recorded"] > 0:
             warn_once("closed", "events given to a recorder after it was closed are not recorded")
+            return True
+        with _lock:  # another thread may be connecting
+            if self._forked_from is not None:
+                self._connect()
+        return self._settings.options.disabled or not self._flushed
+
+    def _on_long_wait(self) -> None:
+        warn_once(
+            "waiting",
+            f'training has waited 10 s for the flusher, as on_full="wait" asks. Is the file system'
+            f" of {self.path} responding?",
+        )
 
     def _on_loss(self, loss: str, culprit: object) -> None:
         # A journal that cannot be written has a warning of its own, which covers the drops.
@@ -295,8 +316,11 @@ def start_for_framework(
             _current._join(given, rank)
             return _current
         settings = resolve_settings(given, os.environ)
+        identity = _identity.identify(settings, rank, token)
+        if identity.parent is not None:
+            settings = resolve_settings(_identity.parent_options() | given, os.environ)
         require_transport(settings.destinations)
-        recorder = Recorder(settings, _identity.identify(settings, rank, token))
+        recorder = Recorder(settings, identity)
         recorder._rank_settled |= rank is not None
         if not settings.options.disabled:
             recorder._connect()
@@ -308,7 +332,7 @@ def current_recorder() -> Recorder | None:
     return _current
 
 
-def _unpickle(path: str) -> Recorder:
+def rejoin(path: str) -> Recorder:
     """A worker of the run records on. Anyone else, say loading a saved model, starts nothing."""
     if _current is not None:
         return _current
@@ -325,6 +349,7 @@ def _on_uncaught(error: BaseException) -> None:
 
 def _on_exit(error: BaseException | None) -> None:
     if _current is not None:
+        error = _current._exception_in_flight() if error is None else error
         _current._release(error, everyone=True)
 
 

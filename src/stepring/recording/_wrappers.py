@@ -3,11 +3,29 @@
 import functools
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 from stepring.recording._writer import TimedIterator, Tracer
 
 _T = TypeVar("_T")
+
+
+class _Apart:
+    def __init__(self, span: AbstractContextManager[object]) -> None:
+        self._span = span
+        self._context = Context()  # spans nest within a context
+
+    def __enter__(self) -> None:
+        self._context.run(self._span.__enter__)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._context.run(self._span.__exit__, *exception)
+
+
+def apart(span: AbstractContextManager[object]) -> AbstractContextManager[object]:
+    """`span`, outside the nesting of the others: a generator is resumed from inside any of them."""
+    return _Apart(span)
 
 
 def decorate(
@@ -28,11 +46,11 @@ def decorate(
             return await function(*args, **kwargs)
 
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with span:
+        with apart(span):
             return (yield from function(*args, **kwargs))
 
     async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with span:
+        with apart(span):
             inner = function(*args, **kwargs)
             resumed = inner.asend(None)
             while True:
@@ -55,39 +73,57 @@ def decorate(
         wrapper = generate
     elif inspect.isasyncgenfunction(function):
         wrapper = generate_async
+    # Profilers and torch.compile tell functions apart by their code objects.
+    wrapper.__code__ = wrapper.__code__.replace()
     return functools.wraps(function)(wrapper)
 
 
 class TimedIterable(Generic[_T]):
     """Stands in for an iterable, whose other attributes (`sampler`, `dataset`) show through."""
 
+    __slots__ = ("__weakref__", "_iterable", "_tracer")
+
     def __init__(self, tracer: Tracer, iterable: Iterable[_T]) -> None:
         self._tracer = tracer
-        self._iterable = iterable
+        self._iterable: Any = iterable
 
     def __iter__(self) -> Iterator[_T]:
         return TimedIterator(self._tracer, self._iterable)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name in TimedIterable.__slots__ or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._iterable, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in TimedIterable.__slots__:
+            super().__setattr__(name, value)
+        else:
+            setattr(self._iterable, name, value)
 
-class _SizedTimedIterable(TimedIterable[_T]):
+
+class _Sized(TimedIterable[_T]):
+    __slots__ = ()
+
     def __len__(self) -> int:
-        return len(self._iterable)  # type: ignore[arg-type]
+        return len(self._iterable)
 
 
-class _TimedIterableIterator(TimedIterable[_T]):
+class _Iterator(TimedIterable[_T]):
+    __slots__ = ()
+
     def __next__(self) -> _T:
-        return next(iter(self))
+        item: _T = self._tracer._next(self._iterable)
+        return item
+
+
+class _SizedIterator(_Sized[_T], _Iterator[_T]):
+    __slots__ = ()
 
 
 def timed(tracer: Tracer, iterable: Iterable[_T]) -> TimedIterable[_T]:
     """Whatever of `len()` and `next()` works on `iterable` works on the result."""
-    if hasattr(type(iterable), "__len__"):
-        return _SizedTimedIterable(tracer, iterable)
+    sized = hasattr(type(iterable), "__len__")
     if hasattr(type(iterable), "__next__"):
-        return _TimedIterableIterator(tracer, iterable)
-    return TimedIterable(tracer, iterable)
+        return _SizedIterator(tracer, iterable) if sized else _Iterator(tracer, iterable)
+    return _Sized(tracer, iterable) if sized else TimedIterable(tracer, iterable)

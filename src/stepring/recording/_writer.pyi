@@ -1,6 +1,6 @@
 """The per-event calls."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
@@ -56,6 +56,7 @@ class Tracer:
 
         The time is never put before that of the thread's previous event.
         """
+    def _next(self, iterator: Iterator[_T]) -> _T: ...
     def _step_or_latest(self, step: object) -> int | None: ...
     def _open(
         self,
