@@ -67,7 +67,7 @@ $(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/pip
 	@touch $@
 
 $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
-	@echo "Building stepring. The first time takes a minute or so."
+	@echo "Building stepring. The first time takes a few minutes."
 	$(PIP) --no-build-isolation -Cbuild-dir=build/python \
 		-Ccmake.define.STEPRING_WERROR=$(WERROR) --editable .
 	@touch $@

@@ -1,6 +1,6 @@
 """Each kind of distribution installs and runs `stepring demo` away from the checkout.
 
-A native build takes about a minute, so `make test` does one, offline: a wheel from the sdist.
+A native build takes a minute or more, so `make test` does one, offline: a wheel from the sdist.
 `make dist-check` runs the `check_` function, which installs each kind as a user would.
 """
 
