@@ -26,7 +26,7 @@ class Reader {
   const Progress& progress() const { return progress_; }
 
   // Hands unread events to `take` in order of time, until it returns false after taking one.
-  // True if some may be left.
+  // True if that is why it stopped.
   template <typename Take>
   bool read(Take&& take);
 
@@ -93,7 +93,8 @@ bool Reader::read(Take&& take) {
     bool more;
     do {
       // Published during the looks: an earlier event in another lane may not be visible yet.
-      if (static_cast<int64_t>(lane.tail - unread.settled) >= 0) return true;
+      // That is left to the next look, since chasing a busy writer would only slow it down.
+      if (static_cast<int64_t>(lane.tail - unread.settled) >= 0) return false;
       Event event;
       event.time_ns = unread.time;
       event.step = step_of(unread.word);
