@@ -79,6 +79,15 @@ def export(
 
 
 @app.command()
+def doctor() -> None:
+    """Check that recording and export will work here, and show the settings in force."""
+    from stepring.cli._doctor import examine
+
+    if not examine(Console(highlight=False)):
+        raise typer.Exit(1)
+
+
+@app.command()
 def demo() -> None:
     """Record a small two-rank training job, and print its report."""
     from stepring.cli._demo import run_demo

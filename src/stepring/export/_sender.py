@@ -75,6 +75,11 @@ class Sender:
             rejected += lost
         return Receipt(rejected, message, refusal)
 
+    def probe(self) -> tuple[Verdict, str]:
+        """The answer to one request with nothing in it, and that answer in words."""
+        reply = self._transport.send(b"")
+        return reply.verdict, self._explain(reply)
+
     def close(self) -> None:
         self._transport.close()
 

@@ -52,19 +52,19 @@ class Link:
 
     def _follow(self, parent: "Link") -> bool:
         """Join the parent's flusher without waiting: this happens inside a recording call."""
-        self._helped: bool = parent._helped
+        self.helped: bool = parent.helped
         try:
             self._open_at(parent._assignment)
         except OSError:
             return False
-        if not self._helped:
+        if not self.helped:
             # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
             self._host({**self._assignment, "destinations": {}})
             self._exports &= self._inline is None
         return True
 
     def _open_with_helper(self) -> bool:
-        self._helped = True
+        self.helped = True
         status = os.stat(self._identity.path)
         # All that must be the same for two processes to share a flusher.
         key = digest(
@@ -86,7 +86,7 @@ class Link:
         return False
 
     def _open_inline(self) -> None:
-        self._helped = False
+        self.helped = False
         self._open_anywhere(os.urandom(8).hex())
         self._host(self._assignment)
         self._await_flusher()
@@ -132,7 +132,7 @@ class Link:
         self._assignment: Assignment = assignment
         # The key's prefix lets a new flusher find the streams that its predecessor was sending.
         self.process = assignment["key"][:8] + os.urandom(6).hex()
-        self._command = helper_command(assignment) if self._helped else None
+        self._command = helper_command(assignment) if self.helped else None
         arguments, environment = self._command or ([], [])
         self._tracer._open(
             directory=os.fsencode(assignment["directory"]),
@@ -174,7 +174,7 @@ class Link:
     def _await_flusher(self) -> bool:
         deadline = time.monotonic() + _ATTACH_TIMEOUT_S
         while (status := self._tracer._status()) is not None and not status["attended"]:
-            hopeless = self._helped and (self._command is None or status["helper_failures"] > 0)
+            hopeless = self.helped and (self._command is None or status["helper_failures"] > 0)
             if hopeless or time.monotonic() > deadline:
                 return False
             time.sleep(0.001)

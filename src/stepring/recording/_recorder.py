@@ -24,6 +24,7 @@ from stepring.recording._options import (
 )
 from stepring.recording._places import make_run_directory
 from stepring.recording._status import FAILED, OK
+from stepring.recording._torch_compile import hide_from_torch_compile
 from stepring.recording._warn import warn_once
 from stepring.recording._wrappers import TimedIterable, decorate, timed
 from stepring.recording._writer import LOSSES, Span, Tracer, with_fast_calls
@@ -60,6 +61,7 @@ class Recorder(Tracer):
     )
 
     def __init__(self, settings: Settings, identity: Identity) -> None:
+        hide_from_torch_compile(Recorder)
         self._settings = settings
         self._identity = identity
         self._holders = 1

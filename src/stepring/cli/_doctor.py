@@ -1,0 +1,159 @@
+"""`stepring doctor`: tries each thing that a recorder would need here."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stepring.analysis._run import open_run
+from stepring.export._sender import open_senders
+from stepring.export._transport import Verdict
+from stepring.recording import _identity, _writer
+from stepring.recording._destinations import describe
+from stepring.recording._options import Settings, resolve_settings
+from stepring.recording._places import require_room
+from stepring.recording._recorder import start
+from stepring.views._words import plain
+
+_MIB = 1 << 20
+_RANKS_ON_A_NODE = 8
+_PROBE_TIMEOUT_S = 5.0
+_STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
+
+
+class _Result(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    detail: str
+
+
+def examine(console: Console) -> bool:
+    """Print the settings and the checks. True if none failed."""
+    try:
+        settings = resolve_settings({}, os.environ)
+    except ValueError as error:
+        results = [_Result("FAIL", "settings", str(error))]
+    else:
+        console.print(_settings_table(settings), "")
+        results = [
+            _shared_memory(settings),
+            _clock(),
+            _run_directory(settings.options.dir),
+            _trial_recording(),
+            *_endpoints(settings),
+        ]
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for verdict, subject, detail in results:
+        table.add_row(Text(verdict, _STYLES[verdict]), subject, Text(plain(detail)))
+    console.print(table)
+    return all(result.verdict != "FAIL" for result in results)
+
+
+def _settings_table(settings: Settings) -> Table:
+    values: dict[str, object] = settings.options._asdict()
+    values["exporters"] = ", ".join(settings.options.exporters) or "none"
+    values["run"] = values["run"] or _identity.shared_run_name(os.environ) or "(made at start)"
+    if values["rank"] is None:
+        values["rank"] = _identity.launcher_rank(os.environ) or 0
+    destination = next(iter(settings.destinations.values()), None)
+    values["endpoint"] = describe(destination) if destination else None
+    values["protocol"] = destination["protocol"] if destination else None
+
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for heading in ("option", "value", "from"):
+        table.add_column(heading, overflow="fold")
+    for name, value in values.items():
+        text = "-" if value is None else f"{value:.10g}" if isinstance(value, float) else value
+        table.add_row(name, Text(plain(text)), Text(plain(settings.sources[name])))
+    return table
+
+
+def _shared_memory(settings: Settings) -> _Result:
+    directory, ring_bytes = settings.options.shm_dir, int(settings.options.ring_mb * _MIB)
+    remedy = "Enlarge it (Docker: --shm-size), or set STEPRING_SHM_DIR or STEPRING_RING_MB"
+    try:
+        require_room(directory, ring_bytes)
+        tempfile.TemporaryFile(dir=directory).close()
+        free = _free_bytes(directory)
+    except OSError as error:
+        problem = f"{directory} cannot hold a ring ({error.strerror}), so rings go on disk"
+        return _Result("FAIL", "shared memory", f"{problem}. {remedy}.")
+    detail = f"{directory} has {free / _MIB:,.0f} MB free"
+    if free < 2 * _RANKS_ON_A_NODE * ring_bytes:
+        detail += f", and {_RANKS_ON_A_NODE} ranks would take over half of that. {remedy}."
+        return _Result("note", "shared memory", detail)
+    return _Result("ok", "shared memory", detail)
+
+
+def _free_bytes(directory: str) -> int:
+    space = os.statvfs(directory)
+    return space.f_bavail * space.f_frsize
+
+
+def _clock() -> _Result:
+    if _writer.uses_cycle_counter():
+        return _Result("ok", "clock", "the cycle counter, which the kernel trusts")
+    began = time.perf_counter_ns()
+    for _ in range(10_000):
+        time.monotonic_ns()
+    cost = (time.perf_counter_ns() - began) / 10_000
+    detail = "the kernel does not keep time by the cycle counter, so each event reads"
+    return _Result("note", "clock", f"{detail} CLOCK_MONOTONIC, for up to {cost:.0f} ns")
+
+
+def _run_directory(directory: str) -> _Result:
+    existing = directory
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+            file.write(bytes(4096))
+        free = _free_bytes(existing)
+    except OSError as error:
+        problem = f"cannot write to {directory} ({error.strerror})"
+        return _Result("FAIL", "run directory", f"{problem}. Set STEPRING_DIR to another.")
+    detail = f"{directory} is writable, with {free / _MIB:,.0f} MB free"
+    return _Result("ok" if free > 100 * _MIB else "note", "run directory", detail)
+
+
+def _trial_recording() -> _Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        with start(dir=scratch, run="doctor", exporters=[], disabled=False) as recorder:
+            recorder.emit("TRIAL")
+            host = "a helper process" if recorder._link and recorder._link.helped else "a thread"
+        if recorder.flush() and open_run(recorder.path).report()["state"] == "finished":
+            return _Result("ok", "flusher", f"a trial event reached the journal through {host}")
+    return _Result("FAIL", "flusher", "a trial event did not reach the journal; see the warning")
+
+
+def _endpoints(settings: Settings) -> Iterator[_Result]:
+    if not settings.destinations:
+        yield _Result("ok", "endpoint", "nothing is exported; STEPRING_ENDPOINT turns that on")
+        return
+    destinations = {signal: each.copy() for signal, each in settings.destinations.items()}
+    for destination in destinations.values():
+        destination["timeout"] = min(destination["timeout"] or _PROBE_TIMEOUT_S, _PROBE_TIMEOUT_S)
+    try:
+        senders = open_senders(destinations)
+    except ImportError as error:
+        yield _Result("FAIL", "endpoint", str(error))
+        return
+    answers = [sender.probe() for sender in senders]
+    takes_any = any(verdict is Verdict.ACCEPTED for verdict, _ in answers)
+    for sender, (verdict, problem) in zip(senders, answers, strict=True):
+        if verdict is Verdict.ACCEPTED:
+            yield _Result("ok", "endpoint", f"{describe(sender.destination)} takes {sender.signal}")
+        else:
+            # Many back ends take only some signals, and those still get through.
+            harmless = verdict is Verdict.UNSERVED and takes_any
+            yield _Result("note" if harmless else "FAIL", "endpoint", problem)
+    for sender in senders:
+        sender.close()
