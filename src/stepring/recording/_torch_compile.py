@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from stepring.recording._after_import import after_import
-from stepring.recording._wrappers import apart
+from stepring.recording._wrappers import apart, timed
 from stepring.recording._writer import Span
 
 
@@ -18,21 +18,12 @@ def hide_from_torch_compile(recorder_class: Any) -> None:
     after_import("torch._dynamo", functools.partial(_register, recorder_class))
 
 
-class _NoCheckpoint:
-    def until(self, future: object) -> None:
-        return None
-
-
 def _no_span(*args: object, **kwargs: object) -> AbstractContextManager[None]:
     return nullcontext()
 
 
 def _no_event(*args: object, **kwargs: object) -> None:
     return None
-
-
-def _no_checkpoint(*args: object, **kwargs: object) -> AbstractContextManager[_NoCheckpoint]:
-    return nullcontext(_NoCheckpoint())
 
 
 def _untimed(recorder: object, iterable: object) -> object:
@@ -45,8 +36,9 @@ def _register(recorder_class: Any) -> None:
     stand_ins: list[tuple[Any, Any]] = [
         (recorder_class.span, _no_span),
         (recorder_class.emit, _no_event),
-        (recorder_class.checkpoint, _no_checkpoint),
-        (recorder_class.iterate, _untimed),
+        (recorder_class._record, _no_event),  # these two are all that checkpoint() needs
+        (recorder_class._step_or_latest, _no_event),
+        (timed, _untimed),
         (apart, _no_span),
     ]
     for original, stand_in in stand_ins:
