@@ -8,6 +8,8 @@ namespace stepring::ring {
 namespace {
 
 constexpr size_t kMaxUnfinished = 1024;
+// Below kMaxUnfinished, or a name that is only ever started would be evicted before it was old.
+constexpr size_t kMaxAge = 1000;
 
 // Those with a session. Never destroyed, since a Producer may be.
 std::vector<Producer*>& open_producers() {
@@ -67,6 +69,7 @@ void Producer::deselect() {
   thread_ = 0;
   lane_ = &no_lane_;
   unfinished_.clear();
+  unfinished_names_.reset();
 }
 
 std::optional<NameId> Producer::intern(std::string_view text, bool is_key) {
@@ -125,9 +128,28 @@ Producer::Result Producer::write(uint64_t word, std::string_view attributes, int
   if (kind == Kind::kStart && (is_inside || !kept)) {
     if (unfinished_.size() == kMaxUnfinished) unfinished_.erase(unfinished_.begin());
     unfinished_.push_back({lane_->track(), name, kept});
+    watch(name, true);
   }
+  if (kept && unfinished_names_[name]) age_unfinished(name);
   if (!kept) count(kDropped);
   return kept ? Result::kDone : Result::kLost;
+}
+
+// An END may never come, or come from another thread, so the wait for it cannot be for ever.
+void Producer::age_unfinished(NameId name) {
+  std::optional<Track> stale;
+  for (Unfinished& span : unfinished_) {
+    if (span.name == name && ++span.age >= kMaxAge) stale = span.track;
+  }
+  std::erase_if(unfinished_,
+                [&](const Unfinished& span) { return span.name == name && span.track == stale; });
+  watch(name, std::any_of(unfinished_.begin(), unfinished_.end(),
+                          [&](const Unfinished& span) { return span.name == name; }));
+}
+
+void Producer::watch(NameId name, bool watched) {
+  unfinished_names_[name] = watched;
+  if (name == name::kCheckpoint) unfinished_names_[name::kCheckpointSync] = watched;
 }
 
 }  // namespace stepring::ring

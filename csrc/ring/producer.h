@@ -1,6 +1,8 @@
 // What a recorder does with each call: names, steps, the choice of lane, and a full ring.
 #pragma once
 
+#include <bitset>
+
 #include "ring/session.h"
 #include "spans/steps.h"
 
@@ -45,7 +47,7 @@ class Producer {
   }
 
   [[gnu::always_inline]] bool try_write(uint64_t word) {
-    return unfinished_.empty() && lane_->try_write(word);
+    return (unfinished_.empty() || !unfinished_names_[name_of(word)]) && lane_->try_write(word);
   }
 
   // Needs a session. After kMustWait, call it again later, or with `may_wait` false to give up.
@@ -57,9 +59,12 @@ class Producer {
     Track track;
     NameId name;
     bool kept;
+    size_t age = 0;  // how many events of its name have been kept since
   };
 
   static void abandon_in_child();
+  void age_unfinished(NameId name);
+  void watch(NameId name, bool watched);
 
   uint64_t thread_ = 0;
   const void* context_ = nullptr;
@@ -71,6 +76,8 @@ class Producer {
   std::unique_ptr<Session> session_;
   NameIndex index_;
   Lane no_lane_;  // always full, which sends the caller to the slow path
+  // Covers every name in `unfinished_`; other names stay on the fast path.
+  std::bitset<1 << 16> unfinished_names_;
 };
 
 }  // namespace stepring::ring

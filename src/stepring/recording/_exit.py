@@ -1,6 +1,7 @@
 """Calls back when the process ends, with the exception that ends it, if there is one."""
 
 import atexit
+import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -17,6 +18,8 @@ class ExitWatch:
         self._on_uncaught = on_uncaught
         self._on_exit = on_exit
         self._hooked = False
+        self._finalizer_pid = 0
+        self._finalizer_is_active: Callable[[], bool] = lambda: False
         self._earlier: BaseException | None = None
         # Now, so that it runs after the handlers that the program goes on to register.
         atexit.register(self._exit)
@@ -28,11 +31,13 @@ class ExitWatch:
             self._hooked = True
             self._previous_hook = sys.excepthook
             sys.excepthook = self._excepthook
-        if multiprocessing_parent() is not None:
+        finalized = self._finalizer_pid == os.getpid() and self._finalizer_is_active()
+        if not finalized and multiprocessing_parent() is not None:
             from multiprocessing.util import Finalize
 
             # A forked child of multiprocessing leaves by os._exit, past the atexit handlers.
-            Finalize(None, self._exit, exitpriority=-1000)
+            self._finalizer_is_active = Finalize(None, self._exit, exitpriority=-1000).still_active
+            self._finalizer_pid = os.getpid()
 
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
