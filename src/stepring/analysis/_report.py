@@ -1,6 +1,7 @@
 """Builds the report: the dict that `stepring report --json` prints."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from stepring import _core
@@ -15,11 +16,14 @@ _GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes")
 _FLAWS = ("bad_names", "bad_steps", "bad_attributes", "excess_names", "unpaired", "out_of_order")
 
 
-def build_report(name: str, uses: list[Use], number: int, unreadable_bytes: int) -> dict[str, Any]:
-    """The report of use `number`, counted from 1."""
+def build_report(
+    name: str, uses: list[Use], number: int, unreadable_bytes: int, rejected: Mapping[str, int]
+) -> dict[str, Any]:
+    """The report of use `number`, counted from 1. `rejected` is by stream."""
     use = uses[number - 1]
     attempts = use.attempts
     events = _event_counts(use.processes, unreadable_bytes)
+    events["rejected"] = sum(rejected.get(process.stream, 0) for process in use.processes)
     return {
         "schema": SCHEMA,
         "run": name,

@@ -1,8 +1,11 @@
 """Finds and opens a run directory."""
 
 import contextlib
+import glob
+import json
 import os
 import threading
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
 
 _SWEEP_TIMEOUT_S = 30.0
+_LONGEST_CURSOR = 4096
 _ROW = np.dtype(
     [("start_ns", "i8"), ("duration_ns", "i8"), ("step", "i8"), ("name", "i4"), ("status", "i4")]
 )
@@ -56,7 +60,7 @@ class Run:
             if facts["first_ns"] is None
         )
         name = next(filter(None, names), os.path.basename(self._path))
-        return build_report(name, uses, self._number_among(uses), unreadable)
+        return build_report(name, uses, self._number_among(uses), unreadable, self._rejected())
 
     def spans(self) -> dict[str, npt.NDArray[Any]]:
         """Every finished span, in order of start, as columns of equal length.
@@ -89,6 +93,17 @@ class Run:
             stream: facts["events"] + facts["losses"]["missing"] + facts["losses"]["trimmed"]
             for stream, facts in self._read().items()
         }
+
+    def _rejected(self) -> Counter[str]:
+        """What export could not deliver of each stream, by the cursors that it has stored."""
+        counts: Counter[str] = Counter()
+        for name in glob.glob("export/*/*.json", root_dir=self._path):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                with open(os.path.join(self._path, name), "rb") as file:
+                    cursor = json.loads(file.read(_LONGEST_CURSOR))
+                if cursor["version"] == 1 and type(cursor["rejected"]) is int:
+                    counts[os.path.basename(name).rsplit(".", 2)[0]] += max(cursor["rejected"], 0)
+        return counts
 
     def _number_among(self, uses: list[Use]) -> int:
         if self._use is not None and not 1 <= self._use <= len(uses):

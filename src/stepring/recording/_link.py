@@ -114,7 +114,7 @@ class Link:
             except OSError as error:
                 failure = failure or error
                 continue
-            if failure is not None:
+            if failure is not None and not self._identity.child:  # or every worker would warn
                 warn_once(
                     "shared memory",
                     f"cannot put a ring of {options.ring_mb:g} MB in {options.shm_dir}"
@@ -222,10 +222,12 @@ class Link:
     def close(self) -> bool:
         """Deliver what can be within `shutdown_timeout`, and warn of the rest. True if none."""
         try:
-            # A parent often waits for its workers to exit, and the flusher exports without them.
-            export = not self._identity.child
+            # A parent often waits for its workers to exit, and a flusher that is not their own
+            # exports without them.
+            export = not self._identity.child or self._inline is not None
             delivered = self.flush(self._settings.options.shutdown_timeout, export=export)
-            if not self._tracer._report_journal_error() and export:
+            self._tracer._report_journal_error()
+            if export:
                 self._warn_of_undelivered()
             return delivered
         finally:
@@ -238,7 +240,7 @@ class Link:
         import shlex
 
         status = self._tracer._status()
-        if status is None:
+        if status is None or status["journal_error"]:  # which has a warning of its own
             return
         path = shlex.quote(self._identity.path)
         if (unwritten := status["recorded"] - status["journalled"]) > 0:
