@@ -6,6 +6,7 @@ import sys
 from typing import TypedDict
 
 from stepring.recording._destinations import Destination
+from stepring.recording._places import absolute
 
 # Not an argument, since it holds the export's headers and anyone can list a process's arguments.
 ASSIGNMENT_VARIABLE = "_STEPRING_FLUSHER"
@@ -39,7 +40,7 @@ def helper_command(assignment: Assignment) -> tuple[list[bytes], list[bytes]] | 
     environment = {
         **os.environ,
         ASSIGNMENT_VARIABLE: json.dumps(assignment),
-        "_STEPRING_PATH": ":".join(os.path.abspath(p) for p in sys.path if isinstance(p, str)),
+        "_STEPRING_PATH": ":".join(absolute(p) for p in sys.path if isinstance(p, str)),
         "STEPRING_DISABLED": "true",  # for start-up hooks that instrument every interpreter
     }
     arguments = [sys.executable, "-P", "-c", _BOOT, "stepring-flusher", assignment["run_path"]]

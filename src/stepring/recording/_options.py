@@ -12,6 +12,7 @@ from stepring.recording._destinations import (
     endpoint_is_set,
     resolve_destinations,
 )
+from stepring.recording._places import absolute
 
 _CONFIG_VARIABLE = "STEPRING_CONFIG"
 _MAX_CONFIG_BYTES = 1 << 20
@@ -105,7 +106,7 @@ def _boolean(value: object) -> bool:
 
 def _path(value: object) -> str:
     if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and "\0" not in text:
-        return os.path.abspath(os.path.expanduser(text))
+        return absolute(os.path.expanduser(text))
     raise ValueError("must be the path of a directory")
 
 
@@ -261,7 +262,7 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
         else:
             sources[name] = DEFAULT
 
-    values.setdefault("dir", os.path.abspath(Options().dir))
+    values.setdefault("dir", absolute(Options().dir))
     values.setdefault("exporters", () if sources["endpoint"] == DEFAULT else ("otlp",))
     options = Options(**values)
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"

@@ -7,6 +7,14 @@ from collections.abc import Iterator
 from stepring.recording._warn import warn_once
 
 
+def absolute(path: str) -> str:
+    """`os.path.abspath`, but under a deleted working directory, a path that cannot be made."""
+    try:
+        return os.path.abspath(path)
+    except OSError:
+        return os.path.join("/proc/self/cwd", path)
+
+
 def _temporary_directory() -> str:
     import tempfile
 
