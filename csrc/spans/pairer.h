@@ -110,6 +110,13 @@ class Pairer {
     Hope hope;
   };
 
+  // A span that was aborted, and whose END may yet come.
+  struct Aborted {
+    Track track;
+    NameId name;
+    NameId outer;  // the span whose END aborted it, else the one around it, else itself
+  };
+
   void switch_to(Track track) {
     if (stack_ != nullptr && stack_->depth == 0) stacks_.erase(track_);
     if (stacks_.size() >= kMaxTracks && !stacks_.contains(track)) {
@@ -122,6 +129,7 @@ class Pairer {
 
   [[gnu::always_inline]] void start(const Event& event) {
     Stack& stack = *stack_;
+    if (!aborted_.empty()) expire_aborted(event);
     if (stack.depth == kMaxDepth) abort_oldest(stack);
     if (stack.depth == stack.spans.size()) stack.spans.emplace_back();
     const Span* const parent = stack.top();
@@ -257,14 +265,24 @@ class Pairer {
   void abort_above(Stack& stack, size_t depth) {
     for (; stack.depth > depth; --stack.depth) {
       abort(*stack.top());
-      if (aborted_.size() == 64) aborted_.pop_front();
-      aborted_.emplace_back(stack.top()->track, stack.top()->name);
+      if (aborted_.size() == 64) aborted_.erase(aborted_.begin());
+      const size_t outer = depth > 0 ? depth - 1 : std::max<size_t>(stack.depth, 2) - 2;
+      aborted_.push_back({stack.top()->track, stack.top()->name, stack.spans[outer].name});
     }
+  }
+
+  // Once a track's loop has come round again, the ENDs that it left out will not come.
+  [[gnu::noinline]] void expire_aborted(const Event& start) {
+    std::erase_if(aborted_, [&](const Aborted& each) {
+      return each.track == start.track && (each.name == start.name || each.outer == start.name);
+    });
   }
 
   // Whether this is the late END of an aborted span, which must not end another track's.
   bool was_aborted(const Event& end) {
-    const auto found = std::find(aborted_.begin(), aborted_.end(), std::pair(end.track, end.name));
+    const auto found = std::find_if(aborted_.begin(), aborted_.end(), [&](const Aborted& each) {
+      return each.track == end.track && each.name == end.name;
+    });
     if (found == aborted_.end()) return false;
     aborted_.erase(found);
     return true;
@@ -342,7 +360,7 @@ class Pairer {
   uint64_t backward_spans_ = 0;
   std::unordered_map<Track, Stack> stacks_;
   std::deque<Background> background_;
-  std::deque<std::pair<Track, NameId>> aborted_;
+  std::vector<Aborted> aborted_;
 };
 
 }  // namespace stepring::spans

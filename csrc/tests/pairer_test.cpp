@@ -92,6 +92,28 @@ TEST(an_enclosing_span_aborts_what_is_left_open_and_the_late_end_ends_nothing) {
   CHECK_EQ(s.pairer.unpaired_ends(), 1);
 }
 
+TEST(an_end_is_no_longer_late_once_its_track_has_come_round_again) {
+  for (const NameId again : {kBatch, kData}) {
+    Script s;
+    s.on(1).start(kBatch).start(kData).end(kBatch).start(again).end(again).text.clear();
+    CHECK_EQ(s.on(2).start(kData).on(1).end(kData).text, "DATA 6-7 ok");
+  }
+}
+
+TEST(an_end_that_was_lost_in_a_gap_is_not_awaited_for_ever) {
+  Script s;
+  s.on(1).start(kEpoch).start(kBatch).start(kData).pairer.abort_all();
+  s.start(kBatch).text.clear();
+  CHECK_EQ(s.on(2).start(kData).on(1).end(kData).text, "DATA 5-6 ok");
+}
+
+TEST(an_end_stays_late_while_other_spans_and_other_tracks_go_on) {
+  Script s;
+  s.on(1).start(kBatch).start(kData).end(kBatch).start(kForward);
+  s.on(2).start(kBatch).start(kData).text.clear();
+  CHECK_EQ(s.on(1).end(kData).text, "");
+}
+
 TEST(tracks_nest_apart) {
   Script s;
   s.on(1).start(kData).on(2).start(kData).on(1).end(kData).on(2).end(kData);
