@@ -22,7 +22,7 @@ class Reader {
 
   // Reads one more chunk of events; false if there is none for now. The visitor has:
   //   on_chunk()        state() is now that of the events that follow
-  //   on_gap()          events are missing here
+  //   on_gap()          events are missing here, up to cursor()
   //   on_event(event)
   // Throws std::system_error and NewerFormat.
   template <typename Visitor>
@@ -32,6 +32,7 @@ class Reader {
     const bool segment_gone = std::exchange(segment_gone_, false);
     if (chunk->first() > next_) {
       if (segment_gone) removed_.push_back({next_, chunk->first()});
+      next_ = chunk->first();
       visitor.on_gap();
     }
     state_ = chunk->state();

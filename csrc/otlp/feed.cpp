@@ -44,28 +44,25 @@ uint64_t Feed::take_skipped() {
 void Feed::on_chunk() {
   const journal::State& state = pass_.reader().state();
   if (state_ && state_->rank == state.rank && state_->flags == state.flags) return;
-  if (items_ > 0) seal(sequence_);
+  if (items_ > 0) seal(pass_.reader().cursor());
   state_ = state;
   resource_ = encode_resource(pass_.reader());
   source_.run_hash = spans::hash_text(pass_.reader().run());
 }
 
 inline void Feed::on_event(const Event& event, const spans::Span* span) {
-  sequence_ = event.sequence;
-  accounted_ += sequence_ >= first_;
-  if (signal_ != Signal::kLogs || sequence_ < first_) return;
+  accounted_ += event.sequence >= first_;
+  if (signal_ != Signal::kLogs || event.sequence < first_) return;
   out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step));
 }
 
 inline void Feed::on_span(const spans::Span& span, const spans::Ending& ending) {
-  // A span is aborted before the event that aborts it is shown, unless that ends the process.
-  const bool by_next_event = ending.status == Status::kAborted && !pass_.ended();
-  if (signal_ != Signal::kTraces || sequence_ + by_next_event < first_) return;
+  if (signal_ != Signal::kTraces || pass_.position() < first_) return;
   out_ = put_span(room(), source_, span, ending);
 }
 
 inline char* Feed::room() {
-  if (out_ + resource_.size() > limit_) seal(sequence_);
+  if (out_ + resource_.size() > limit_) seal(pass_.position());
   ++items_;
   return out_;
 }

@@ -20,7 +20,8 @@ class Feed {
  public:
   static constexpr size_t kMaxRequestBytes = 1 << 20;
 
-  // The events before `cursor` are read for their open spans, but not sent again.
+  // The events before `cursor` are read for their open spans, but not sent again. The spans that a
+  // gap aborts are sent unless `cursor` is past its end: the gap may be newer than the cursor.
   Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor)
       : pass_(run_path, stream, *this),
         source_{pass_.names()},
@@ -37,6 +38,7 @@ class Feed {
 
   void on_chunk();
   void on_event(const Event& event, const spans::Span* span);
+  void on_sample(const Event& event) { accounted_ += event.sequence >= first_; }
   void on_span(const spans::Span& span, const spans::Ending& ending);
 
  private:
@@ -49,7 +51,6 @@ class Feed {
   const uint64_t first_;
   uint64_t covered_;
   uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
-  uint64_t sequence_ = 0;   // no item from now on comes of an earlier event
   std::optional<journal::State> state_;
   std::string resource_;
   char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()

@@ -6,7 +6,8 @@
 
 namespace stepring::spans {
 
-// The sink has what Pairer needs, and on_chunk(), before the events of each chunk.
+// The sink has what Pairer needs, and on_chunk(), before the events of each chunk. It may have
+// on_sample(event).
 template <typename Sink>
 class Pass {
  public:
@@ -22,6 +23,8 @@ class Pass {
   const Pairer<Sink>& pairer() const { return pairer_; }
   // Whether the end of the process has been read.
   bool ended() const { return ended_; }
+  // The number of the event that the sink is being told of. A gap has that of the event after it.
+  uint64_t position() const { return position_; }
 
  private:
   friend class journal::Reader;
@@ -31,16 +34,24 @@ class Pass {
     sink_.on_chunk();
   }
 
-  void on_gap() { pairer_.abort_all(); }
+  void on_gap() {
+    position_ = reader_.cursor();
+    pairer_.abort_all();
+  }
 
   [[gnu::always_inline]] void on_event(const Event& event) {
     ended_ |= ends_process(event);
+    position_ = event.sequence;
+    if constexpr (requires { sink_.on_sample(event); }) {
+      if (event.kind == Kind::kSample) sink_.on_sample(event);
+    }
     pairer_.add(event);
   }
 
   Sink& sink_;
   journal::Reader reader_;
   Pairer<Sink> pairer_;
+  uint64_t position_ = 0;
   bool begun_ = false;
   bool ended_ = false;
 };
