@@ -4,6 +4,8 @@
 PYTHON ?= python3
 WERROR ?= OFF
 PYTEST_ARGS ?= -n 2
+FUZZ_SECONDS ?= 600
+FUZZ_CXX ?= clang++
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
@@ -11,15 +13,18 @@ export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet
 
 # Folders are listed too, so that removing a file also causes a rebuild.
-NATIVE := CMakeLists.txt $(shell find csrc bindings -path csrc/tests -prune -o -print)
+NATIVE := CMakeLists.txt \
+	$(shell find csrc bindings -path csrc/tests -prune -o -path csrc/fuzz -prune -o -print)
 CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
 
 SANITIZE_thread := -fsanitize=thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+FUZZ_address := seeded
 # Older sanitizer runtimes crash at start-up under the address randomisation of newer kernels.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
+.PHONY: stress fuzz
 .NOTPARALLEL:  # two pips in one environment would corrupt it
 
 demo: $(VENV)/.stepring
@@ -37,12 +42,25 @@ test-native: test-thread test-address
 
 test-thread test-address: test-%: $(VENV)/.build-tools
 	"$(BIN)/cmake" -S . -B build/$* -G Ninja --log-level=WARNING -DSTEPRING_WERROR=ON \
+		-DSTEPRING_FUZZ=$(FUZZ_$*) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_$*)"
 	"$(BIN)/cmake" --build build/$*
 	$(FIXED_ADDRESSES) "$(BIN)/ctest" --test-dir build/$* -j 2 --output-on-failure --no-tests=error
 
 test-python: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+stress: $(VENV)/.dev $(VENV)/.stepring
+	"$(BIN)/pytest" -m stress --timeout 3600
+	$(MAKE) fuzz
+
+# Needs clang with libFuzzer. The two targets run side by side.
+fuzz: $(VENV)/.build-tools
+	"$(BIN)/cmake" -S . -B build/fuzz -G Ninja --log-level=WARNING -DSTEPRING_FUZZ=libfuzzer \
+		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_address) -fsanitize=fuzzer-no-link"
+	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal
+	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal
 
 # Installs a wheel, an sdist and a git URL as a user would: three builds, and the package index.
 dist-check: $(VENV)/.dev $(VENV)/.stepring
