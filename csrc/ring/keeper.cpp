@@ -14,10 +14,12 @@
 namespace stepring::ring {
 namespace {
 
-constexpr int64_t kPeriodNs = 250 * kMillisecond;
 constexpr int64_t kStartingPeriodNs = 5 * kMillisecond;
 constexpr int64_t kPatienceNs = 10 * kSecond;
 constexpr int kFailuresBeforeWarning = 4;
+// Helpers that keep dying are replaced at once at first, and then at a pace that costs little.
+constexpr int kSpawnsInBurst = 10;
+constexpr int64_t kSpawnIntervalNs = kSecond;
 
 // While it exists, the kernel sets FUTEX_OWNER_DIED in `word` and wakes a waiter if this thread
 // ends. A robust pthread mutex would do the same, but would have the flusher follow pointers that
@@ -95,7 +97,7 @@ void Keeper::run() {
     } catch (const std::exception&) {  // out of descriptors or memory, for now
       ++failures_;
     }
-    stopping_.wait(ever_attended_ || failures_ > 0 ? kPeriodNs : kStartingPeriodNs);
+    stopping_.wait(ever_attended_ || failures_ > 0 ? kBeatNs : kStartingPeriodNs);
   }
   for (int tries = 0; launcher_ != 0 && tries < 200; ++tries) {
     reap();
@@ -106,14 +108,18 @@ void Keeper::run() {
 void Keeper::supervise() {
   reap();
   const int64_t now = monotonic_ns();
-  if (ring_.locked_by_another(kDrainLock)) {
+  const bool attended = ring_.locked_by_another(kDrainLock);
+  // A helper may have come, written to the journal and been killed between two looks.
+  const uint64_t commits = header_.phase / 2;
+  if (std::exchange(commits_, commits) != commits || attended) {
     attended_at_ = now;
     ever_attended_ = true;
     awaiting_helper_ = false;
     failures_ = 0;
-    return;
+    retry_at_ = 0;
   }
-  if (helper_.arguments.empty() || launcher_ != 0 || now < next_spawn_at_) return;
+  if (attended || helper_.arguments.empty() || launcher_ != 0) return;
+  if (now < std::max(retry_at_, paced_at_)) return;
   const File claim = Hub::claim(place_);
   if (!claim) return;  // another process is the flusher, or is starting one
 
@@ -123,7 +129,8 @@ void Keeper::supervise() {
         "and counted. Try flusher=\"inline\".");
   }
   awaiting_helper_ = true;
-  next_spawn_at_ = now + std::min(failures_.load(), 30) * kSecond;
+  retry_at_ = now + std::min(failures_.load(), 30) * kSecond;
+  paced_at_ = std::max(paced_at_, now - kSpawnsInBurst * kSpawnIntervalNs) + kSpawnIntervalNs;
   if (!spawn(claim)) launcher_ = 0;
 }
 

@@ -19,6 +19,8 @@ struct HelperCommand {
 };
 
 inline constexpr int kClaimDescriptor = 3;
+// How often a keeper sets Header::alive_at.
+inline constexpr int64_t kBeatNs = 250 * kMillisecond;
 
 class Keeper {
  public:
@@ -49,7 +51,9 @@ class Keeper {
   std::atomic<bool> reported_{false};
   bool ever_attended_ = false;
   bool awaiting_helper_ = false;
-  int64_t next_spawn_at_ = 0;
+  uint64_t commits_ = 0;
+  int64_t retry_at_ = 0;
+  int64_t paced_at_ = INT64_MIN;
   pid_t launcher_ = 0;
   std::thread thread_;
 };
