@@ -5,6 +5,8 @@
 
 #include <system_error>
 
+#include "ring/keeper.h"
+
 namespace stepring::flusher {
 namespace {
 
@@ -13,6 +15,7 @@ constexpr int64_t kHeartbeatNs = 5 * kSecond;
 // A killed process's threads stop within moments of each other, but its locks last until all its
 // memory has been freed, which can take seconds.
 constexpr int64_t kLastBreathNs = 500 * kMillisecond;
+constexpr int64_t kMissedBeatNs = ring::kBeatNs + 50 * kMillisecond;
 
 }  // namespace
 
@@ -56,15 +59,23 @@ Drain::~Drain() {
 }
 
 void Drain::watch_for_death(std::function<void()> wake) {
-  if (!found_alive_) return;  // its death has no known moment
+  if (!found_alive_) {  // its death has no known moment
+    noticed_at_ = monotonic_ns();
+    return;
+  }
   watcher_ = start_thread("stepring-watch", [this, wake = std::move(wake)] {
-    while (!detaching_) {
+    for (int64_t looked_at = monotonic_ns(); !detaching_;) {
       const uint32_t life = header().life;
+      const int64_t now = monotonic_ns();
       if ((life & FUTEX_OWNER_DIED) != 0) {
-        header().died_at = monotonic_ns();
+        // If this process was held up, `now` would put the death after all that it caused.
+        const int64_t alive_at = std::clamp<int64_t>(header().alive_at, looked_at, now);
+        header().died_at = std::min(now, alive_at + kMissedBeatNs);
+        noticed_at_ = now;
         return wake();
       }
-      futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : 500 * kMillisecond);
+      looked_at = now;
+      futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : ring::kBeatNs);
     }
   });
 }
@@ -123,11 +134,8 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder) {
 }
 
 bool Drain::writer_stopped() const {
-  const int64_t died_at = header().died_at;
-  if (died_at != 0 && shares_clock_ && wrapping_sub(monotonic_ns(), died_at) > kLastBreathNs) {
-    return true;
-  }
-  return writer_gone();
+  const int64_t noticed_at = noticed_at_;
+  return (noticed_at != 0 && monotonic_ns() - noticed_at > kLastBreathNs) || writer_gone();
 }
 
 void Drain::settle() {

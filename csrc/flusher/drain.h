@@ -62,6 +62,7 @@ class Drain {
   int64_t written_at_ = 0;
   uint32_t flush_requests_ = 0;
   bool flushed_ = false;
+  std::atomic<int64_t> noticed_at_{0};  // when the writer was found dead
   std::atomic<bool> detaching_{false};
   std::thread watcher_;
 };

@@ -87,6 +87,7 @@ bool Flusher::Shared::look(journal::ChunkEncoder& encoder) {
   const bool was_idle = idle_at_joins.has_value();
   idle_at_joins = busy ? std::nullopt : std::optional(joins);
   if (!busy && !was_idle) {
+    news.urgent = true;  // a wake alone is missed by a host that is between idle() and wait()
     ++news_count;
     futex_wake(news_count);
   }

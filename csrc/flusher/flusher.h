@@ -13,7 +13,7 @@ class Flusher {
  public:
   struct News {
     std::vector<std::string> streams;  // whose rings were taken on
-    bool urgent = false;               // a writer asked for a flush, or is gone
+    bool urgent = false;               // a writer asked for a flush or is gone, or idle() began
   };
 
   // `claim` is from Hub::claim.
