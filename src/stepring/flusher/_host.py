@@ -1,5 +1,6 @@
 """Joins a flusher thread to the export of what it journals."""
 
+import contextlib
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -14,15 +15,45 @@ if TYPE_CHECKING:
 _STOP_TIMEOUT_S = 0.3
 
 
-def _start_delivery(flusher: _core.Flusher, assignment: Assignment) -> "Delivery | None":
+class _NoDelivery:
+    """Stands in for an exporter that could not start, and tells each writer why."""
+
+    last_success = 0.0
+
+    def __init__(self, flusher: _core.Flusher, reason: str) -> None:
+        self._flusher = flusher
+        self._reason = reason
+
+    def follow(self, stream: str) -> None:
+        self._flusher.report_export(stream, 0, 0, self._reason)
+
+    def wake(self) -> None:
+        pass
+
+    def caught_up(self) -> bool:
+        return True
+
+    def stop(self) -> None:
+        pass
+
+
+def _start_delivery(
+    flusher: _core.Flusher, assignment: Assignment
+) -> "Delivery | _NoDelivery | None":
     if not assignment["destinations"]:
         return None
-    from stepring.export._delivery import Delivery
+    try:
+        from stepring.export._delivery import Delivery
 
-    return Delivery(assignment["run_path"], assignment["destinations"], flusher.report_export)
+        return Delivery(assignment["run_path"], assignment["destinations"], flusher.report_export)
+    except Exception as error:  # the journal must go on
+        # Not the message, which could quote a header.
+        return _NoDelivery(flusher, f"the exporter could not start: {type(error).__name__}")
 
 
-def _relay(flusher: _core.Flusher, delivery: "Delivery | None", timeout: float) -> None:
+def _relay(
+    flusher: _core.Flusher, delivery: "Delivery | _NoDelivery | None", timeout: float
+) -> None:
     streams, urgent = flusher.wait(timeout)
     if delivery is not None:
         for stream in streams:
@@ -35,9 +66,10 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
     delivery = _start_delivery(flusher, assignment)
     if delivery is not None:
-        for stream in _core.list_streams(assignment["run_path"]):
-            if stream.startswith(assignment["key"][:8]):  # an earlier flusher's on this node
-                delivery.follow(stream)
+        with contextlib.suppress(OSError):  # the rings are announced in any case
+            for stream in _core.list_streams(assignment["run_path"]):
+                if stream.startswith(assignment["key"][:8]):  # an earlier flusher's on this node
+                    delivery.follow(stream)
     idle_since: float | None = None
     while True:
         if not flusher.idle():
