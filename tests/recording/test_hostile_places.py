@@ -297,10 +297,8 @@ def test_a_step_of_the_wall_clock_changes_no_duration(jump, tmp_path):
     faketime = [require_program("faketime"), "-m", "--exclude-monotonic", "-f", "+0"]
     result = run_script(
         """
-        import os, select, sys, time, stepring
+        import os, sys, time, stepring
 
-        # Some versions of libfaketime fail the absolute wait that time.sleep() makes.
-        time.sleep = lambda seconds: select.select([], [], [], seconds)
         began, wall = time.monotonic(), time.time()
         with stepring.start(run="job") as recorder:
             with recorder.span("BATCH"):

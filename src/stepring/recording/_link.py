@@ -1,6 +1,7 @@
 """A process's link to its flusher, from making the ring to the last word on what was delivered."""
 
 import os
+import select
 import time
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,10 @@ _SWEEP_TIMEOUT_S = 3.0
 _ATTACH_TIMEOUT_S = 15.0
 _LEAST_PATIENCE_S = 5.0
 _MAX_RESOURCE_BYTES = 16 << 10
+
+
+def _pause(seconds: float) -> None:
+    select.select([], [], [], seconds)  # time.sleep fails under some tools that fake the clock
 
 
 class Link:
@@ -177,7 +182,7 @@ class Link:
             hopeless = self.helped and (self._command is None or status["helper_failures"] > 0)
             if hopeless or time.monotonic() > deadline:
                 return False
-            time.sleep(0.001)
+            _pause(0.001)
         return True
 
     def become_rank(self, rank: int) -> None:
@@ -216,7 +221,7 @@ class Link:
             if now - asked > 0.25:  # the flusher may have been replaced meanwhile
                 asked = now
                 self._tracer._request_flush()
-            time.sleep(min(0.0002 + (now - began) / 10, 0.01))
+            _pause(min(0.0002 + (now - began) / 10, 0.01))
         return False
 
     def close(self) -> bool:

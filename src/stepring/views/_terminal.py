@@ -30,6 +30,7 @@ _LOSSES = {
     "excess_names": "past the limit on names",
     "unpaired": "ends with no start",
     "out_of_order": "out of order",
+    "rejected": "records rejected in export",
 }
 
 
