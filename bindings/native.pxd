@@ -110,7 +110,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
 
     cppclass Keeper:
         int failures()
-        bint report_journal_error() except +raise_python_error
+        void report_journal_error() except +raise_python_error
 
     cppclass Session:
         shared_ptr[Writer] writer()

@@ -121,8 +121,8 @@ cdef class Tracer:
             self.producer.session().request_flush()
 
     def _report_journal_error(self):
-        cdef native.Session* session = self.producer.session()
-        return session != NULL and session.keeper().report_journal_error()
+        if self.producer.session() != NULL:
+            self.producer.session().keeper().report_journal_error()
 
     def _status(self):
         cdef native.Session* session = self.producer.session()

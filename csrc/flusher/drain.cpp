@@ -194,8 +194,9 @@ void Drain::write(journal::ChunkEncoder& encoder, const journal::State& state) {
 }
 
 void Drain::note_error(int error) const {
-  int32_t none = 0;
-  header().first_journal_error.compare_exchange_strong(none, error);
+  // A deletion is got over, so it must not hide a later failure to write.
+  const int32_t first = header().first_journal_error;
+  if (first == 0 || first == EIDRM) header().first_journal_error = error;
 }
 
 }  // namespace stepring::flusher

@@ -158,10 +158,9 @@ void Keeper::reap() {
   if (launcher_ != 0 && waitpid(launcher_, nullptr, WNOHANG) != 0) launcher_ = 0;
 }
 
-bool Keeper::report_journal_error() {
+void Keeper::report_journal_error() {
   const int error = header_.first_journal_error;
-  if (error == 0) return false;
-  if ((header_.flags & kChild) != 0 || reported_.exchange(true)) return true;
+  if (error == 0 || (header_.flags & kChild) != 0 || reported_.exchange(error) == error) return;
   const std::string path(header_.run_path, strnlen(header_.run_path, sizeof header_.run_path));
   if (error == EIDRM) {
     warn(path + " was deleted. Recording carries on there, and the report counts what is missing.");
@@ -170,7 +169,6 @@ bool Keeper::report_journal_error() {
          ". Training carries on. Events wait in shared memory, and are dropped and counted once "
          "that is full; `stepring report` on this node saves them when the directory works again.");
   }
-  return true;
 }
 
 }  // namespace stepring::ring

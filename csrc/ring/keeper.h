@@ -31,8 +31,8 @@ class Keeper {
   int failures() const { return failures_; }
   // Whether a flusher is at work, or was so lately that its replacement can be expected.
   bool expects_flusher() const;
-  // Prints the journal's first error, if there has been one, once. True if there has.
-  bool report_journal_error();
+  // Prints the journal's first error, if there has been one, once.
+  void report_journal_error();
 
  private:
   void run();
@@ -48,7 +48,7 @@ class Keeper {
   Latch stopping_;
   std::atomic<int> failures_{0};
   std::atomic<int64_t> attended_at_;
-  std::atomic<bool> reported_{false};
+  std::atomic<int> reported_{0};
   bool ever_attended_ = false;
   bool awaiting_helper_ = false;
   uint64_t commits_ = 0;

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from stress.killer import MOST_EVENTS, WRITERS
 
 import stepring
 from stepring import _core
+from stress.killer import MOST_EVENTS, WRITERS
 from support.processes import helpers, run_command, wait_until
 
 RUN = "stepring-runs/job"

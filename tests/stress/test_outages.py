@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 import pytest
-from stress.tally import Tally
 
+from stress.tally import Tally
 from support.processes import helpers, start_script, wait_until
 
 LONG = [pytest.mark.stress, pytest.mark.timeout(1800)]

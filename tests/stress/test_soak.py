@@ -4,8 +4,8 @@ import json
 
 import psutil
 import pytest
-from stress.tally import Tally
 
+from stress.tally import Tally
 from support.processes import helpers, start_script
 
 LONG = [pytest.mark.stress, pytest.mark.timeout(1800)]

@@ -44,7 +44,7 @@ def examine(console: Console) -> bool:
             _shared_memory(settings),
             _clock(),
             _run_directory(settings.options.dir),
-            _trial_recording(),
+            _trial_recording(settings),
             *_endpoints(settings),
         ]
     table = Table(box=None, show_header=False, pad_edge=False)
@@ -124,12 +124,15 @@ def _run_directory(directory: str) -> _Result:
     return _Result("ok" if free > 100 * _MIB else "note", "run directory", detail)
 
 
-def _trial_recording() -> _Result:
+def _trial_recording(settings: Settings) -> _Result:
     with tempfile.TemporaryDirectory() as scratch:
         with start(dir=scratch, run="doctor", exporters=[], disabled=False) as recorder:
             recorder.emit("TRIAL")
-            host = "a helper process" if recorder._link and recorder._link.helped else "a thread"
+            helped = recorder._link is not None and recorder._link.helped
         if recorder.flush() and open_run(recorder.path).report()["state"] == "finished":
+            if not helped and settings.options.flusher == "process":
+                return _Result("note", "flusher", "no helper can start, so a crash is seen late")
+            host = "a helper process" if helped else "a thread"
             return _Result("ok", "flusher", f"a trial event reached the journal through {host}")
     return _Result("FAIL", "flusher", "a trial event did not reach the journal; see the warning")
 

@@ -22,6 +22,7 @@ _MIB = 1 << 20
 _SWEEP_TIMEOUT_S = 3.0
 _ATTACH_TIMEOUT_S = 15.0
 _LEAST_PATIENCE_S = 5.0
+_CHILD_WAIT_S = 0.5
 _MAX_RESOURCE_BYTES = 16 << 10
 
 
@@ -63,10 +64,13 @@ class Link:
         except OSError:
             return False
         if not self.helped:
-            # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
-            self._host({**self._assignment, "destinations": {}})
-            self._exports &= self._inline is None
+            self._host_unless_hosted()
         return True
+
+    def _host_unless_hosted(self) -> None:
+        # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
+        self._host({**self._assignment, "destinations": {}})
+        self._exports &= self._inline is None
 
     def _open_with_helper(self) -> bool:
         self.helped = True
@@ -77,7 +81,7 @@ class Link:
             self._identity.path, status.st_dev, status.st_ino, self._settings.destinations,
         )  # fmt: skip
         try:
-            self._open_anywhere(key[:16])
+            self._open_anywhere(key)
         except OSError:
             return False
         if self._await_flusher():
@@ -101,10 +105,11 @@ class Link:
 
         self._inline = InlineHost.start(assignment)
 
-    def _open_anywhere(self, key: str) -> None:
+    def _open_anywhere(self, shared: str) -> None:
         options = self._settings.options
         failure: OSError | None = None
         for directory in ring_directories(options.shm_dir):
+            key = digest(shared, directory)[:16]
             _writer.sweep(os.fsencode(directory), key, _SWEEP_TIMEOUT_S)
             try:
                 self._open_at(
@@ -179,7 +184,7 @@ class Link:
     def _await_flusher(self) -> bool:
         deadline = time.monotonic() + _ATTACH_TIMEOUT_S
         while (status := self._tracer._status()) is not None and not status["attended"]:
-            hopeless = self.helped and (self._command is None or status["helper_failures"] > 0)
+            hopeless = self.helped and (self._command is None or status["helper_failures"] > 1)
             if hopeless or time.monotonic() > deadline:
                 return False
             _pause(0.001)
@@ -227,10 +232,15 @@ class Link:
     def close(self) -> bool:
         """Deliver what can be within `shutdown_timeout`, and warn of the rest. True if none."""
         try:
+            if not self.helped and self._inline is None:  # the parent may have closed since
+                self._host_unless_hosted()
             # A parent often waits for its workers to exit, and a flusher that is not their own
             # exports without them.
             export = not self._identity.child or self._inline is not None
-            delivered = self.flush(self._settings.options.shutdown_timeout, export=export)
+            timeout = self._settings.options.shutdown_timeout
+            delivered = self.flush(
+                timeout if export else min(timeout, _CHILD_WAIT_S), export=export
+            )
             self._tracer._report_journal_error()
             if export:
                 self._warn_of_undelivered()

@@ -294,7 +294,10 @@ class Recorder(Tracer):
 
     def _on_loss(self, loss: str, culprit: object) -> None:
         # A journal that cannot be written has a warning of its own, which covers the drops.
-        if loss != "dropped" or not self._report_journal_error():
+        status = self._status()
+        if loss == "dropped" and status is not None and status["journal_error"]:
+            self._report_journal_error()
+        else:
             warn_of_loss(loss, culprit)
 
 
