@@ -93,6 +93,7 @@ def test_a_killed_flusher_is_replaced_with_nothing_lost_or_doubled(tmp_path, rec
 
     record_property("seconds_to_replace", delays)
     assert steps() == list(range(3000))
+    assert min(delays) < 2  # the others allow for a loaded machine
     assert max(delays) < 15
     assert stepring.open_run(RUN).report()["state"] == "finished"
 

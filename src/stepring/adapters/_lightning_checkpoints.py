@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from typing import Any
 
-from stepring.adapters._lightning_patches import Method, Patches
+from stepring.adapters._patches import Method, Patches
 from stepring.recording._recorder import Recorder
 
 __all__ = ["Checkpoints"]

@@ -5,7 +5,7 @@ from time import monotonic_ns
 from types import SimpleNamespace
 from typing import Any
 
-from stepring.adapters._lightning_patches import Method, Patches
+from stepring.adapters._patches import Method, Patches
 from stepring.recording._recorder import Recorder
 from stepring.recording._status import ABORTED, FAILED, OK, SKIPPED
 

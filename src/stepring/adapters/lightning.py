@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters._lightning_checkpoints import Checkpoints
 from stepring.adapters._lightning_loop import Loop
-from stepring.adapters._lightning_patches import Method, Patches
+from stepring.adapters._patches import Method, Patches
 from stepring.recording._attachment import Attachment, export_token
 from stepring.recording._options import GivenOptions
 from stepring.recording._recorder import Recorder

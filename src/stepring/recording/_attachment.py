@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepring.recording._destinations import require_transport
 from stepring.recording._identity import identify, multiprocessing_parent, new_run_name
@@ -58,15 +58,18 @@ class Attachment:
         ranks: int = 1,
         nodes: int = 1,
         started_ranks: bool = False,
+        run: str | None = None,
+        resource: Mapping[str, str] | None = None,
     ) -> Recorder | None:
         """The recorder for a fit that is beginning, or None if there is nothing to record to.
 
         `started_ranks` says that this process, itself a rank, has just started the others.
+        `run` and `resource` are as for `start_for_framework`.
         """
         self.close()
         try:
             token = self._name_fit(rank or 0, ranks, started_ranks) if nodes == 1 else None
-            recorder = self._start(rank, token)
+            recorder = self._start(rank, run=run, token=token, resource=resource)
         except Exception as error:
             warn_once("start", f"nothing is recorded, and training goes on: {error}")
             return None
@@ -84,9 +87,9 @@ class Attachment:
         if recorder is not None:
             recorder._release(error)
 
-    def _start(self, rank: int | None, token: str | None) -> Recorder:
+    def _start(self, rank: int | None, **known: Any) -> Recorder:
         try:
-            return start_for_framework(self._options, rank=rank, token=token)
+            return start_for_framework(self._options, rank=rank, **known)
         except ValueError as error:
             if current_recorder() is None:
                 raise

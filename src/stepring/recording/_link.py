@@ -168,6 +168,7 @@ class Link:
             "service.name": "stepring",
             "host.name": os.uname().nodename,
             **{key: value for key, value in resource.items() if not key.startswith("stepring.")},
+            **self._settings.resource,
             "service.instance.id": self.process,
             "process.pid": str(os.getpid()),
             "stepring.run": self._identity.run,

@@ -62,6 +62,7 @@ class Settings(NamedTuple):
     options: Options
     sources: dict[str, str]  # by option: CODE, DEFAULT, a variable's name, or a file's path
     destinations: dict[str, Destination]  # by OTLP signal; empty if nothing is to be sent
+    resource: Mapping[str, str] = {}  # what an adapter adds to the process's description
 
 
 def _choice(*valid: str) -> Callable[[object], str]:

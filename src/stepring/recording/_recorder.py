@@ -311,9 +311,18 @@ def start(**options: Unpack[GivenOptions]) -> Recorder:
 
 
 def start_for_framework(
-    options: Mapping[str, object], *, rank: int | None = None, token: str | None = None
+    options: Mapping[str, object],
+    *,
+    rank: int | None = None,
+    run: str | None = None,
+    token: str | None = None,
+    resource: Mapping[str, str] | None = None,
 ) -> Recorder:
-    """`start()`, with a framework's idea of the rank, and a run name for want of a better one."""
+    """`start()`, with what a framework knows. Only `rank` counts if a recorder is open.
+
+    `run` is its own name for the job, which yields to the option alone; `token` is a name for want
+    of any other. `resource` adds to the process's attributes.
+    """
     global _current
     given = check_options(options)
     with _lock:
@@ -321,11 +330,14 @@ def start_for_framework(
             _current._join(given, rank)
             return _current
         settings = resolve_settings(given, os.environ)
+        if run and settings.options.run is None:
+            given["run"] = _identity.safe_run_name(run)
+            settings = resolve_settings(given, os.environ)
         identity = _identity.identify(settings, rank, token)
         if identity.parent is not None:
             settings = resolve_settings(_identity.parent_options() | given, os.environ)
         require_transport(settings.destinations)
-        recorder = Recorder(settings, identity)
+        recorder = Recorder(settings._replace(resource=resource or {}), identity)
         recorder._rank_settled |= rank is not None
         if not settings.options.disabled:
             recorder._connect()
