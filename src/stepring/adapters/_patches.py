@@ -1,4 +1,4 @@
-"""Wraps methods of a Trainer's own objects, for the moments that no callback hook marks."""
+"""Wraps methods of a framework's own objects, for the moments that no callback hook marks."""
 
 from collections.abc import Callable
 from functools import partial, reduce
