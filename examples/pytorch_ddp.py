@@ -21,7 +21,10 @@ parser.add_argument("--crash-at", type=int, help="kill rank 1 at this step, unle
 args = parser.parse_args()
 
 with stepring.start() as recorder:  # early, so that start-up is in the record
-    dist.init_process_group("gloo")
+    # torchrun's store outlives a restart, and gloo would find the dead ranks' addresses in it.
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     torch.manual_seed(0)
     inputs = torch.randn(640, 16)
     data = TensorDataset(inputs, inputs.sum(dim=1, keepdim=True).sin())
@@ -41,7 +44,7 @@ with stepring.start() as recorder:  # early, so that start-up is in the record
         sampler.set_epoch(epoch)
         with recorder.span("EPOCH", epoch=epoch):
             for x, y in recorder.iterate(loader):
-                crash = recorder.step == args.crash_at and dist.get_rank() == 1 and not resumed
+                crash = recorder.step == args.crash_at and rank == 1 and not resumed
                 with recorder.span("BATCH"):
                     with recorder.span("FORWARD"):
                         loss = torch.nn.functional.mse_loss(model(x), y)
@@ -52,7 +55,7 @@ with stepring.start() as recorder:  # early, so that start-up is in the record
                     with recorder.span("OPTIMIZER"):
                         optimizer.step()
                         optimizer.zero_grad()
-        if dist.get_rank() == 0:
+        if rank == 0:
             with recorder.checkpoint():
                 state = {"model": model.state_dict(), "step": recorder.step}
                 torch.save(state, args.checkpoint + ".new")
