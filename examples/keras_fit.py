@@ -17,5 +17,6 @@ saver = keras.callbacks.ModelCheckpoint("model.keras")
 model.fit(x, y, epochs=2, validation_split=0.2, callbacks=[callback, saver], verbose=0)
 
 report = stepring.open_run(callback.path).report()
-print(f"{report['metrics']['training_batch_count']} batches, goodput {report['goodput']:.0%}")
+for span in report["spans"]:
+    print(f"{span['name']}: {span['count']} in {span['total_s']:.3f} s")
 print(f"For more: stepring report {callback.path}")

@@ -14,6 +14,8 @@ from stepring.recording._warn import warn_once
 
 __all__ = ["Batches", "batches_for"]
 
+_STACKING_MODULE = "keras.src.trainers.data_adapters.data_adapter_utils"
+
 
 class Batches:
     """A `BATCH` for each call of `train_function`. A subclass adds the `DATA` before it."""
@@ -200,7 +202,9 @@ class _JaxBatches(Batches):
         """Keras fetches the batches of a call as one stack, or as a list if they do not stack."""
         if type(fetched).__name__ == "PartialBatchList":
             return len(fetched)
-        return batches_left(self._source, self._per_call)
+        if hasattr(sys.modules.get(_STACKING_MODULE), "super_batch_iterator"):
+            return len(sys.modules["jax"].tree_util.tree_leaves(fetched)[0])
+        return batches_left(self._source, self._per_call)  # older versions fetch one by one
 
 
 class _TensorFlowBatches(Batches):
