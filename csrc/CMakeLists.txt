@@ -8,7 +8,7 @@ add_library(stepring STATIC
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
   spans/summary.cpp
   lines/feed.cpp
-  otlp/feed.cpp otlp/items.cpp
+  otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
 )
 target_include_directories(stepring PUBLIC .)
 target_compile_options(stepring PRIVATE ${STEPRING_WARNINGS})

@@ -45,6 +45,7 @@ void Feed::on_chunk() {
   const journal::State& state = pass_.reader().state();
   if (state_ && state_->rank == state.rank && state_->flags == state.flags) return;
   if (items_ > 0) seal(pass_.reader().cursor());
+  if (!state_) hyperpod_ = HyperPodWire::of(pass_.reader());
   state_ = state;
   resource_ = encode_resource(pass_.reader());
   source_.run_hash = spans::hash_text(pass_.reader().run());
@@ -52,12 +53,24 @@ void Feed::on_chunk() {
 
 inline void Feed::on_event(const Event& event, const spans::Span* span) {
   accounted_ += event.sequence >= first_;
-  if (signal_ != Signal::kLogs || event.sequence < first_) return;
+  if (signal_ != Signal::kLogs) return;
+  if (hyperpod_) [[unlikely]] {
+    return on_hyperpod_event(event, span);
+  }
+  if (event.sequence < first_) return;
   out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step));
 }
 
+[[gnu::noinline]] void Feed::on_hyperpod_event(const Event& event, const spans::Span* span) {
+  const HyperPodWire::Place place =
+      hyperpod_->place(source_.names, event, span, pass_.pairer().global_step(event.step));
+  if (event.sequence < first_ || !hyperpod_->exports(*state_)) return;
+  out_ = hyperpod_->put(room(), source_.names, event, span, place);
+  items_ += place.ends_whole_save;
+}
+
 inline void Feed::on_span(const spans::Span& span, const spans::Ending& ending) {
-  if (signal_ != Signal::kTraces || pass_.position() < first_) return;
+  if (signal_ != Signal::kTraces || pass_.position() < first_ || hyperpod_) return;
   out_ = put_span(room(), source_, span, ending);
 }
 

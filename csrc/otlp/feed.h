@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "otlp/hyperpod.h"
 #include "otlp/items.h"
 
 namespace stepring::otlp {
@@ -42,6 +43,7 @@ class Feed {
   void on_span(const spans::Span& span, const spans::Ending& ending);
 
  private:
+  void on_hyperpod_event(const Event& event, const spans::Span* span);
   char* room();
   void seal(uint64_t cursor);
 
@@ -53,6 +55,7 @@ class Feed {
   uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
   std::optional<journal::State> state_;
   std::string resource_;
+  std::optional<HyperPodWire> hyperpod_;
   char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()
   char* out_ = nullptr;
   char* limit_ = nullptr;

@@ -55,6 +55,17 @@ inline char* put_time(char* out, int field, int64_t time_ns) {
   return put_fixed(put_fixed(out, fixed64_field(field)), time_ns);
 }
 
+// A log record's time, severity and body.
+[[gnu::always_inline]] inline char* put_head(char* out, const Event& event, int64_t time_ns,
+                                             std::string_view base, std::string_view suffix) {
+  const bool bad = event.status == Status::kFailed || event.name == name::kExceptionDetected ||
+                   event.name == name::kProcessLost;
+  out = put_time(out, 1, time_ns);
+  out = put_varint(put_fixed(out, varint_field(2)), bad ? 17 : 9);
+  out = bad ? put_text(out, 3, "ERROR") : put_text(out, 3, "INFO");
+  return put_message(out, 5, [&](char* at) { return put_text(at, 1, base, suffix); });
+}
+
 }  // namespace detail
 
 // `span` is as Pairer gives it; `global_step` is for an event that is not a span's.
@@ -62,17 +73,12 @@ inline char* put_log_record(char* start, const Source& source, const Event& even
                             const spans::Span* span, int64_t global_step) {
   using namespace detail;
   return put_message(start, kItemField, [&](char* out) {
-    const bool bad = event.status == Status::kFailed || event.name == name::kExceptionDetected ||
-                     event.name == name::kProcessLost;
     const std::string_view base = source.names[event.name];
     const std::string_view suffix = kKindSuffixes[static_cast<size_t>(event.kind)];
     const int64_t step = spans::step_of(event, span);
     if (span != nullptr && event.kind != Kind::kInstant) global_step = span->global_step;
 
-    out = put_time(out, 1, event.time_ns);
-    out = put_varint(put_fixed(out, varint_field(2)), bad ? 17 : 9);
-    out = bad ? put_text(out, 3, "ERROR") : put_text(out, 3, "INFO");
-    out = put_message(out, 5, [&](char* at) { return put_text(at, 1, base, suffix); });
+    out = put_head(out, event, event.time_ns, base, suffix);
     bool given = false;
     if (!event.attributes.empty()) {
       out = put_attributes(out, kLogAttributes, source, event.attributes, {}, given);

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from stepring.export._stdout import StdoutExporter
     from stepring.flusher._host import InlineHost
 
+# In a process's About, this asks for HyperPod's wire format, from the "first" rank or from "all".
+HYPERPOD_RANKS = ".hyperpod.ranks"
+
 _MIB = 1 << 20
 _SWEEP_TIMEOUT_S = 3.0
 _ATTACH_TIMEOUT_S = 15.0
@@ -36,12 +39,15 @@ class Link:
     def __init__(
         self, tracer: _writer.Tracer, settings: Settings, identity: Identity, forked: "Link | None"
     ) -> None:
+        if HYPERPOD_RANKS in settings.resource:
+            logs = {signal: to for signal, to in settings.destinations.items() if signal == "logs"}
+            settings = settings._replace(destinations=logs)
         self._tracer = tracer
         self._settings = settings
         self._identity = identity
         self._inline: InlineHost | None = None
         self._stdout: StdoutExporter | None = None
-        self._exports = bool(settings.destinations)
+        self._has_exporter = bool(settings.destinations)
         self.process = ""
 
         opened = forked is not None and self._follow(forked)
@@ -50,6 +56,13 @@ class Link:
         tracer._begin()
         if "stdout" in settings.options.exporters:
             self._print_events()
+
+    @property
+    def exports(self) -> bool:
+        """Whether this process's events are sent as they come."""
+        first = self._identity.rank == 0 and not self._identity.child
+        only_first = self._settings.resource.get(HYPERPOD_RANKS) == "first"
+        return self._has_exporter and (first or not only_first)
 
     def _print_events(self) -> None:
         from stepring.export._stdout import StdoutExporter
@@ -70,7 +83,7 @@ class Link:
     def _host_unless_hosted(self) -> None:
         # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
         self._host({**self._assignment, "destinations": {}})
-        self._exports &= self._inline is None
+        self._has_exporter &= self._inline is None
 
     def _open_with_helper(self) -> bool:
         self.helped = True
@@ -200,7 +213,7 @@ class Link:
         status = self._tracer._status()
         if status is None:
             return False
-        target, export = status["recorded"], export and self._exports
+        target, export = status["recorded"], export and self.exports
         patience = max(self._settings.options.shutdown_timeout, _LEAST_PATIENCE_S)
         began = asked = advanced = time.monotonic()
         reached = (0, 0)
@@ -265,7 +278,7 @@ class Link:
                 f"{unwritten:,} events were still in shared memory at close. If no flusher gets to"
                 f" them, this saves them, on this node: stepring report {path}",
             )
-        if not self._exports:
+        if not self.exports:
             return
         destination = next(iter(self._settings.destinations.values()))
         endpoint = describe(destination).removesuffix("/v1/logs").removesuffix("/v1/traces")

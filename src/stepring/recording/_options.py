@@ -31,6 +31,8 @@ class GivenOptions(TypedDict, total=False):
     exporters: Sequence[str] | str | None
     endpoint: str | None
     protocol: Literal["grpc", "http/protobuf"] | None
+    timeout: float | None
+    insecure: bool | None
     flusher: Literal["process", "inline"] | None
     on_full: Literal["drop", "wait"] | None
     ring_mb: float | None
@@ -48,6 +50,8 @@ class Options(NamedTuple):
     exporters: tuple[str, ...] = ()
     endpoint: str | None = None
     protocol: str | None = None
+    timeout: float | None = None
+    insecure: bool | None = None
     flusher: str = "process"
     on_full: str = "drop"
     ring_mb: float = 4
@@ -97,7 +101,7 @@ def parse_rank(value: Any) -> int:
     return rank
 
 
-def _boolean(value: object) -> bool:
+def parse_boolean(value: object) -> bool:
     if isinstance(value, str | int):
         word = str(value).strip().lower()
         if word in ("true", "1", "yes", "on", "false", "0", "no", "off"):
@@ -151,14 +155,16 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "exporters": _exporters,
     "endpoint": _endpoint,
     "protocol": _choice("grpc", "http/protobuf"),
+    "timeout": _number(0, 86_400),
+    "insecure": parse_boolean,
     "flusher": _choice("process", "inline"),
     "on_full": _choice("drop", "wait"),
     "ring_mb": _number(1, 1024),
     "shm_dir": _path,
     "max_journal_mb": _number(1, 1 << 30),
     "shutdown_timeout": _number(0, 86_400),
-    "auto_instrument": _boolean,
-    "disabled": _boolean,
+    "auto_instrument": parse_boolean,
+    "disabled": parse_boolean,
 }
 
 
@@ -180,7 +186,7 @@ def unknown_name(name: str, valid: Iterable[str]) -> str:
     return f"{hint}The valid ones are {', '.join(valid)}."
 
 
-def _parse(name: str, value: object, where: str) -> object:
+def parse_option(name: str, value: object, where: str) -> object:
     try:
         return _PARSERS[name](value)
     except ValueError as error:
@@ -194,7 +200,7 @@ def check_options(given: Mapping[str, object]) -> dict[str, object]:
         if name not in _PARSERS:
             raise ValueError(f"stepring has no option {name!r}. {unknown_name(name, _PARSERS)}")
     return {
-        name: _parse(name, value, f"stepring's option {name}")
+        name: parse_option(name, value, f"stepring's option {name}")
         for name, value in given.items()
         if value is not None
     }
@@ -233,10 +239,15 @@ def _from_file(path: str) -> dict[str, object]:
         if name not in _PARSERS:
             raise ValueError(f"{path}: unknown key {name!r}. {unknown_name(name, _PARSERS)}")
     return {
-        name: _parse(name, value, f"{path}: {name}")
+        name: parse_option(name, value, f"{path}: {name}")
         for name, value in content.items()
         if value is not None
     }
+
+
+def _otel_variable(option: str, environ: Mapping[str, str]) -> str | None:
+    names = [f"OTEL_EXPORTER_OTLP_{signal}{option.upper()}" for signal in ("", "LOGS_")]
+    return next((name for name in names if environ.get(name, "").strip()), None)
 
 
 def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
@@ -245,7 +256,7 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
     from_file = _from_file(config_path) if config_path else {}
     from_otel = {
         "endpoint": "OTEL_EXPORTER_OTLP_ENDPOINT" if endpoint_is_set(environ) else None,
-        "protocol": environ.get("OTEL_EXPORTER_OTLP_PROTOCOL") and "OTEL_EXPORTER_OTLP_PROTOCOL",
+        **{name: _otel_variable(name, environ) for name in ("protocol", "timeout", "insecure")},
     }
 
     values: dict[str, Any] = {}
@@ -255,7 +266,7 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
         if name in given:
             values[name], sources[name] = given[name], CODE
         elif environ.get(variable, "").strip():
-            values[name], sources[name] = _parse(name, environ[variable], variable), variable
+            values[name], sources[name] = parse_option(name, environ[variable], variable), variable
         elif otel_variable := from_otel.get(name):
             sources[name] = otel_variable  # resolve_destinations reads it
         elif name in from_file:
@@ -269,6 +280,11 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if "otlp" not in options.exporters or options.disabled or sdk_disabled:
         return Settings(options, sources, {})
-    return Settings(
-        options, sources, resolve_destinations(options.endpoint, options.protocol, environ)
+    destinations = resolve_destinations(
+        options.endpoint,
+        options.protocol,
+        environ,
+        timeout=options.timeout,
+        insecure=options.insecure,
     )
+    return Settings(options, sources, destinations)
