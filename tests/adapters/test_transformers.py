@@ -3,6 +3,9 @@
 import copy
 import os
 import pickle
+import socket
+import subprocess
+import sys
 import time
 
 import lightning
@@ -13,6 +16,7 @@ import transformers
 import stepring
 from stepring.adapters.lightning import StepringCallback as LightningCallback
 from stepring.adapters.transformers import StepringCallback
+from support import transformers_job
 from support.journal import own_events, spans
 from support.transformers_job import make_trainer, samples
 
@@ -39,8 +43,12 @@ def warnings(capsys):
 
 def on(hook, action):
     """A callback that calls `action(state)` from `hook`."""
+
+    def call(args, state, control, **_):
+        action(state)
+
     callback = transformers.TrainerCallback()
-    setattr(callback, hook, lambda args, state, control, **_: action(state) and None)
+    setattr(callback, hook, call)
     return callback
 
 
@@ -294,3 +302,17 @@ def test_a_caller_that_is_no_trainer_gives_one_warning(capsys):
     [warning] = warnings(capsys)
     assert "not called by a transformers.Trainer" in warning
     assert callback.path is None
+
+
+@pytest.mark.stress
+def test_the_ranks_of_torchrun_find_one_run(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
+    launch += f" --master-port={port}"
+    subprocess.run([sys.executable, *launch.split(), transformers_job.__file__], check=True)
+
+    [path] = [each for each in (tmp_path / "stepring-runs").iterdir() if each.is_dir()]
+    assert (state(path), stepring.open_run(path).report()["ranks"]) == ("finished", [0, 1])
+    assert sorted(steps(path, "BATCH")) == [0, 0, 1, 1]
+    assert [event["rank"] for event in named(path, "CHECKPOINT_SAVED")] == [0]

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from stepring.adapters.transformers import StepringCallback
+
 
 def samples(count):
     tokens = torch.randint(16, (count, 4), generator=torch.Generator().manual_seed(1))
@@ -32,3 +34,8 @@ def make_trainer(*callbacks, batches=4, data=None, kind=transformers.Trainer, **
         eval_dataset=samples(2),
         callbacks=list(callbacks),
     )
+
+
+if __name__ == "__main__":
+    make_trainer(StepringCallback(), save_strategy="epoch", ddp_backend="gloo").train()
+    torch.distributed.destroy_process_group()
