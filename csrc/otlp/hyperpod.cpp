@@ -7,7 +7,7 @@ constexpr int64_t kMillisecond = 1'000'000;
 constexpr size_t kMaxJobNameBytes = 512;
 constexpr size_t kMaxSyncEnds = 1024;  // as many as the pairer awaits
 // On a CHECKPOINT_SYNC_END: the program sends its own CHECKPOINT_ASYNC_END, if it wants one.
-constexpr std::string_view kByHand = "stepring.by_hand";
+constexpr std::string_view kByHand = "hyperpod.by_hand";
 
 // Unsigned, since a time in a damaged journal can be anything.
 int64_t plus(int64_t time_ns, int64_t more) {

@@ -72,9 +72,7 @@ def check_wire(collector, processes=1):
         assert re.fullmatch("[0-9a-f]{16}", attributes["span_id"])
         assert attributes["trace_id"] == record.trace_id.hex()
         assert attributes["span_id"] == record.span_id.hex()
-        assert not any(
-            "hyperpod" in key or "by_hand" in key for key in attributes | record.resource
-        )
+        assert not any("hyperpod" in key for key in attributes | record.resource)
     for span in by_span(collector):
         milliseconds = [record.time_unix_nano // MS for record in span]
         assert milliseconds == sorted(set(milliseconds))

@@ -38,9 +38,8 @@ class ManualInstrumentor:
             attributes["global_step"] = global_step
         if isinstance(name, str) and name == "CHECKPOINT_SYNC_END":
             # Marked, or the wire would add a CHECKPOINT_ASYNC_END to the program's own.
-            self._recorder._record(name, step, attributes | {"stepring.by_hand": True})
-        else:
-            self._recorder.emit(name, step, **attributes)
+            attributes["hyperpod.by_hand"] = True
+        self._recorder.emit(name, step, **attributes)
 
     def close(self) -> None:
         """Deliver what is left and let go of the recorder. A second call does nothing."""

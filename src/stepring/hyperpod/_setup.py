@@ -57,7 +57,7 @@ def resolve(config: Config | None) -> Setup:
         options["exporters"] = _DEFAULT_OPTIONS["exporters"]
     require_transport(resolve_settings(check_options(options), environ).destinations)
 
-    values = file | variables | code
+    values: dict[str, Any] = file | variables | code
     return Setup(
         options,
         values.get("frameworks", [each.value for each in FrameworkType]),
