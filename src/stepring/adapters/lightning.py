@@ -29,6 +29,8 @@ else:
 class StepringCallback(_Callback):  # type: ignore[misc]
     """Records each `Trainer.fit`. The options are those of `stepring.start()`."""
 
+    _automatic = False  # the entry point's, which yields to one that the program gives
+
     def __init__(self, **options: Unpack[GivenOptions]) -> None:
         _adopt_bases(required=True)
         self._attachment = Attachment(options)
@@ -50,7 +52,7 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         self.__dict__.update(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
+        if stage != "fit" or (self._automatic and any(map(_is_explicit, trainer.callbacks))):
             return
         self._let_go()  # of a fit that ended with neither a teardown nor an exception hook
         try:
@@ -203,6 +205,10 @@ class _Fit:
         finally:
             if self._error is not None:
                 self._callback._let_go()
+
+
+def _is_explicit(callback: object) -> bool:
+    return isinstance(callback, StepringCallback) and not callback._automatic
 
 
 def _is_recording(callback: object) -> bool:

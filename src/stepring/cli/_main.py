@@ -40,6 +40,16 @@ def _options(
     pass
 
 
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run_command(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+) -> None:
+    """Record an unchanged training script, through any launcher, and print its report."""
+    from stepring.cli._launch import launch
+
+    launch(command)
+
+
 @app.command()
 def report(
     run: RunArgument = None,

@@ -8,6 +8,8 @@ from types import TracebackType
 
 from stepring.recording._identity import multiprocessing_parent
 
+LAUNCHED_VARIABLE = "_STEPRING_LAUNCHED"  # set by `stepring run`
+
 
 class ExitWatch:
     def __init__(
@@ -52,4 +54,16 @@ class ExitWatch:
         uncaught = getattr(sys, "last_value", None)
         if uncaught is self._earlier or hasattr(sys, "ps1"):  # at a prompt, the program went on
             uncaught = None
-        self._on_exit(uncaught)
+        self._on_exit(_noted_exit() if uncaught is None else uncaught)
+
+
+def _noted_exit() -> SystemExit | None:
+    """The `sys.exit()` that ended the program, as `stepring run`'s sitecustomize noted it."""
+    status, outermost = getattr(sys, "_stepring_exit", (None, None))
+    if outermost is None:
+        return None
+    from opcode import opname
+
+    # If the program caught it, its outermost frame went on to return.
+    returned = opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
+    return None if returned else SystemExit(status)

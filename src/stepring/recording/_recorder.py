@@ -1,5 +1,6 @@
 """The recorder, and `start()`, which opens or joins the one that a process has."""
 
+import gc
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from stepring.recording import _identity
 from stepring.recording._checkpoint import Checkpoint
 from stepring.recording._destinations import require_transport
 from stepring.recording._exceptions import cause_of, describe_exception, is_failure, outcome_of
-from stepring.recording._exit import ExitWatch
+from stepring.recording._exit import LAUNCHED_VARIABLE, ExitWatch
 from stepring.recording._identity import Identity
 from stepring.recording._link import Link
 from stepring.recording._losses import warn_of_loss
@@ -46,12 +47,14 @@ class Recorder(Tracer):
 
     __slots__ = (
         "__weakref__",
+        "_before_close",
         "_exceptions",
         "_final_stats",
         "_flushed",
         "_forked_from",
         "_holders",
         "_identity",
+        "_kept",
         "_link",
         "_older_exception",
         "_outer_marker",
@@ -65,6 +68,8 @@ class Recorder(Tracer):
         self._settings = settings
         self._identity = identity
         self._holders = 1
+        self._kept = False  # one of the holders is auto-instrumentation, until exit
+        self._before_close: Callable[[BaseException | None], None] | None = None
         self._link: Link | None = None
         self._forked_from: Link | None = None
         self._rank_settled = settings.options.rank is not None and not identity.child
@@ -82,10 +87,12 @@ class Recorder(Tracer):
 
     def iterate(self, iterable: Iterable[_T], /) -> TimedIterable[_T]:
         """`iterable`, with each wait for an item recorded as a `DATA` span."""
+        self.span("DATA")  # naming it tells auto-instrumentation to leave it to the program
         return timed(self, iterable)
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """A `CHECKPOINT` span; its `until(future)` adds the part that runs in the background."""
+        self.span("CHECKPOINT")  # as in iterate()
         return Checkpoint(self, step)
 
     def flush(self, timeout: float | None = None) -> bool:
@@ -204,6 +211,8 @@ class Recorder(Tracer):
                 return
             self._forked_from = None
             try:
+                if self._before_close is not None:
+                    self._before_close(error)
                 if self._link is not None:
                     self._shut_down(self._link, error)
             except Exception as failure:
@@ -262,6 +271,11 @@ class Recorder(Tracer):
             warn_once("exception", f"could not record an exception: {type(failure).__name__}")
         return FAILED
 
+    def _names_used(self) -> dict[str, object]:
+        """The native code's own table of the names that it has been given. Only read it."""
+        tables = (each for each in gc.get_referents(self) if type(each) is dict)
+        return next(each for each in tables if each is not self._final_stats)
+
     def _mark_stopped(self) -> None:
         """Training was told to stop early, so the run ends `stopped` and not `finished`."""
         self._stopped = True
@@ -307,7 +321,20 @@ def start(**options: Unpack[GivenOptions]) -> Recorder:
     It returns once a flusher is attached. Close it, or use it in `with`; otherwise it is closed at
     exit. A bad or conflicting option raises ValueError. See docs/configuration.md.
     """
-    return start_for_framework(options)
+    recorder = start_for_framework(options, keep=False)
+    if recorder._settings.options.auto_instrument:
+        from stepring.adapters._auto import attach
+
+        attach()
+    return recorder
+
+
+def start_until_exit() -> Recorder:
+    """Open a recorder for a program that does not know of it, and so will never close it."""
+    with _lock:
+        recorder = start_for_framework({}, keep=False)
+        recorder._kept = True
+        return recorder
 
 
 def start_for_framework(
@@ -317,18 +344,25 @@ def start_for_framework(
     run: str | None = None,
     token: str | None = None,
     resource: Mapping[str, str] | None = None,
+    keep: bool = True,
 ) -> Recorder:
     """`start()`, with what a framework knows. Only `rank` counts if a recorder is open.
 
     `run` is its own name for the job, which yields to the option alone; `token` is a name for want
-    of any other. `resource` adds to the process's attributes.
+    of any other. `resource` adds to the process's attributes. With `keep`, a recorder opened under
+    `stepring run` stays open until exit: the whole command is the run, and not one fit.
     """
     global _current
     given = check_options(options)
     with _lock:
         if _current is not None and _current._holders > 0:
-            _current._join(given, rank)
-            return _current
+            try:
+                _current._join(given, rank)
+                return _current
+            except ValueError:
+                if _current._holders > _current._kept:
+                    raise
+                _current._release(None)  # the program never asked for it, so it gives way
         settings = resolve_settings(given, os.environ)
         if run and settings.options.run is None:
             given["run"] = _identity.safe_run_name(run)
@@ -341,6 +375,8 @@ def start_for_framework(
         recorder._rank_settled |= rank is not None
         if not settings.options.disabled:
             recorder._connect()
+        if keep and LAUNCHED_VARIABLE in os.environ:
+            recorder._holders, recorder._kept = 2, True
         _current = recorder
         return recorder
 

@@ -1,0 +1,69 @@
+"""`stepring run` puts this folder on PYTHONPATH, so every interpreter of the job runs this first.
+
+That may be any Python 3, with or without stepring, so nothing is imported until a framework is.
+"""
+
+import os
+import sys
+
+_FRAMEWORKS = ("torch", "keras", "transformers")
+
+
+class _FirstFramework:
+    """An import finder that attaches stepring just before a framework is imported."""
+
+    waiting = True
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if not self.waiting or name not in _FRAMEWORKS:
+            return None
+        self.waiting = False
+        try:
+            from stepring.adapters._auto import attach
+
+            attach()
+        except Exception as error:
+            if sys.stderr is not None and not hasattr(sys, "_stepring_unusable"):
+                vars(sys)["_stepring_unusable"] = True  # Lightning's entry point warns of the same
+                sys.stderr.write(
+                    f"stepring: nothing is recorded, and training goes on: {sys.executable} cannot"
+                    f" load stepring ({error!r}). Install it for that interpreter.\n"
+                )
+            return None
+        from importlib.util import find_spec
+
+        return find_spec(name)  # again, now that stepring's own finder is there
+
+
+def _note_exits() -> None:
+    """Exit handlers are not told the code. `stepring.recording._exit` reads this note."""
+    leave = sys.exit
+
+    def exit(status: object = None) -> None:
+        frame = sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+        if frame.f_globals.get("__name__") in ("__main__", "runpy"):
+            vars(sys)["_stepring_exit"] = (status, frame)
+        leave(status)  # type: ignore[arg-type]
+
+    exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", leave.__doc__
+    vars(sys)["exit"] = exit
+
+
+def _run_the_hidden_one() -> None:
+    """Import the `sitecustomize` that this one stands in front of, if there is one."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+        sys.modules[__name__] = this
+
+
+sys.meta_path.insert(0, _FirstFramework())  # type: ignore[arg-type]
+_note_exits()
+_run_the_hidden_one()

@@ -1,0 +1,152 @@
+"""Plain PyTorch loops, instrumented with no change to them."""
+
+import copy
+import os
+import pickle
+import sys
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import stepring
+from support.journal import spans
+from support.processes import run_command, torchrun, write_script
+
+RUN = (sys.executable, "-m", "stepring", "run", "--")
+PHASES = ("DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER")
+ROWS = torch.arange(16.0).reshape(8, 2) / 16
+
+
+@pytest.fixture
+def recorder():
+    with stepring.start(auto_instrument=True) as recorder:
+        yield recorder
+
+
+def counts(recorder):
+    recorder.close()
+    found = spans(recorder.path)
+    assert not [span for span in found if span[2] == "aborted"]
+    return Counter(name for name, _, status in found if status == "ok")
+
+
+def new_model():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 2))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def train(model, optimizer, batches=None, every=1):
+    for index, batch in enumerate(DataLoader(ROWS, 2) if batches is None else batches, 1):
+        torch.nn.MSELoss()(model(batch), batch).backward()
+        if index % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("with_loader", [False, True])
+def test_evaluation_is_validation_and_takes_no_step(recorder, grad, with_loader):
+    model, optimizer = new_model()
+    batches = DataLoader(ROWS, 2) if with_loader else ROWS.split(2)
+    for _ in range(2):
+        train(model.train(), optimizer, batches, every=2)
+        with torch.set_grad_enabled(grad):
+            for batch in batches:
+                model.eval()(batch)
+        pickle.dumps(copy.deepcopy(model))
+        torch.save(model, "model.pt")
+    expected = Counter(BATCH=8, FORWARD=8, BACKWARD=8, OPTIMIZER=4, VALIDATION=2, CHECKPOINT=2)
+    assert counts(recorder) == expected + Counter(DATA=8 * with_loader)
+    assert [step for name, step, _ in spans(recorder.path) if name == "BATCH"] == list(range(8))
+
+
+def test_two_optimizers_share_a_batch(recorder):
+    pairs = [new_model(), new_model()]
+    for batch in DataLoader(ROWS, 2):
+        for model, optimizer in pairs:
+            model(batch).sum().backward()
+            optimizer.step()
+    assert counts(recorder) == Counter(DATA=4, BATCH=4, FORWARD=8, BACKWARD=8, OPTIMIZER=8)
+
+
+def test_a_script_that_records_its_own_batches_is_left_to(recorder):
+    model, optimizer = new_model()
+    for batch in recorder.iterate(DataLoader(ROWS, 2)):
+        with recorder.span("BATCH"):
+            train(model, optimizer, [batch])
+    assert counts(recorder) == Counter(DATA=4, BATCH=4)
+
+
+def test_a_scripts_other_spans_are_neither_doubled_nor_cut(recorder):
+    model, optimizer = new_model()
+    for batch in recorder.iterate(DataLoader(ROWS, 2)):
+        with recorder.span("MODEL"):
+            loss = model(batch).sum()
+        loss.backward()
+        optimizer.step()
+    with recorder.checkpoint():
+        torch.save(model, "model.pt")
+    assert counts(recorder) == Counter(dict.fromkeys((*PHASES, "MODEL"), 4), CHECKPOINT=1)
+
+
+@pytest.mark.parametrize("how", ["module", "function"])
+def test_a_compiled_model_is_one_graph(recorder, how):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    model, optimizer = new_model()
+    target = model if how == "module" else lambda batch: model(batch)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*global hooks")
+        train(torch.compile(target, backend=backend, fullgraph=True), optimizer)
+    assert len(graphs) == 1
+    assert counts(recorder) == Counter(dict.fromkeys(PHASES, 4))
+
+
+def test_nothing_is_recorded_once_the_recorder_has_closed(recorder):
+    train(*new_model())
+    before = counts(recorder)
+    train(*new_model())
+    assert (counts(recorder), len(os.listdir("stepring-runs"))) == (before, 1)
+
+
+JOB = """
+    import os, torch
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 2))
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in torch.utils.data.DataLoader(torch.rand(8, 2), 2, shuffle=True, num_workers=1):
+        model(batch).square().mean().backward()
+        optimizer.step()
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(model.state_dict(), "model.pt")
+        print([each.tolist() for each in model.parameters()])
+    if "RANK" in os.environ:
+        torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
+    script = write_script(JOB)
+    command = [sys.executable, script] if ranks == 1 else torchrun(script)
+    result = run_command([*RUN, *command])
+    assert result.stdout == run_command(command).stdout != ""
+    assert "BATCH" in result.stderr
+
+    report = stepring.open_run().report()
+    assert (report["state"], report["attempts"]) == ("finished", 1)
+    expected = {(rank, name): 4 for rank in range(ranks) for name in PHASES}
+    found = {(row["rank"], row["name"]): row["count"] for row in report["spans"]}
+    assert found == expected | {(0, "CHECKPOINT"): 1}
