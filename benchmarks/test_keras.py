@@ -46,10 +46,10 @@ def fits_with(name, callback):
 
     model.train_function = train_function
     # A batch-end hook keeps the others off the thread pool, which would add noise.
-    callbacks = [callback, Source(), keras.callbacks.LambdaCallback(on_batch_end=lambda *_: None)]
+    callbacks = [callback, Source(), keras.callbacks.TerminateOnNaN()]
 
     def loop(count):
-        model.fit(Repeated(), steps_per_epoch=count, callbacks=callbacks, verbose=0)
+        model.fit(Repeated(), steps_per_epoch=count, callbacks=callbacks, shuffle=False, verbose=0)
 
     return Work(name, loop, BATCHES)
 
