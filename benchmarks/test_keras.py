@@ -46,7 +46,7 @@ def fits_with(name, callback):
 
     model.train_function = train_function
     # A batch-end hook keeps the others off the thread pool, which would add noise.
-    callbacks = [callback, Source(), keras.callbacks.TerminateOnNaN()]
+    callbacks = [Source(), callback, keras.callbacks.TerminateOnNaN()]
 
     def loop(count):
         model.fit(Repeated(), steps_per_epoch=count, callbacks=callbacks, shuffle=False, verbose=0)
