@@ -183,8 +183,8 @@ def test_a_resume_carries_on_from_the_checkpoints_batch():
         assert named(callback.path, "BATCH_START")[0]["attributes"]["global_step"] == checkpoint
 
     make_trainer(StepringCallback(run="job"), **settings).train("out/checkpoint-4")
-    report = stepring.open_run(first.path).report()
-    assert (report["attempts"], report["metrics"]["training_lost_step_count"]) == (2, 3)
+    assert stepring.open_run(first.path).report()["attempts"] == 2
+    assert steps(first.path, "BATCH") == [*range(10), 7, 8, 9]
 
 
 def test_a_stream_that_runs_dry_is_waited_for_once_an_epoch():
