@@ -131,15 +131,11 @@ cdef NameId resolve_key(Tracer tracer, object text) except? 0:
     cdef bytes encoded = to_utf8(text)
     if not 0 < <size_t>len(encoded) <= native.kMaxNameBytes:
         return NO_NAME
-    cdef optional[NameId] number = tracer.producer.intern(
-        string_view(<const char*>encoded, len(encoded)), True
-    )
+    cdef string_view key = string_view(<const char*>encoded, len(encoded))
+    cdef optional[NameId] number = tracer.producer.intern(key, True)
     if not number.has_value():
         return NO_NAME
-    # The exporters add keys of these forms, and no key may come twice.
-    if number.value() >= native.kBuiltInCount and (
-        encoded.startswith(b"stepring.") or encoded == b"thread.id"
-    ):
+    if number.value() >= native.kBuiltInCount and native.is_reserved_key(key):
         return NO_NAME
     remember(tracer, text).key = number.value()
     return number.value()

@@ -14,6 +14,7 @@ PYBIND11_MODULE(_core, module) {
       set_os_error(error);
     }
   });
+  bind_appender(module);
   bind_flusher(module);
   bind_readers(module);
 }

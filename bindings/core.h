@@ -23,6 +23,7 @@ auto without_gil(Call&& call) {
   return call();
 }
 
+void bind_appender(py::module_& module);
 void bind_flusher(py::module_& module);
 void bind_readers(py::module_& module);
 

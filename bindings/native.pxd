@@ -55,6 +55,7 @@ cdef extern from "writer_glue.h" namespace "stepring":
         bint add_float(NameId key, double value)
         bint add_text(NameId key, string_view text)
 
+    bint is_reserved_key(string_view key)
     SplitName split_event_name(string_view text)
     string_view cut_utf8(string_view text, size_t limit)
     int64_t monotonic_ns()

@@ -3,6 +3,7 @@
 #include "otlp/feed.h"
 #include "spans/summary.h"
 #include "spans/table.h"
+#include "spans/timeline.h"
 
 namespace stepring::bindings {
 namespace {
@@ -59,6 +60,9 @@ py::dict snapshot(const spans::Summary& summary) {
   return py::dict(
       "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
       "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
+      "cursor"_a = reader.cursor(), "last_ns"_a = summary.last_ns(),
+      "latest_step"_a = step_or_none(summary.latest_step()),
+      "latest_batch_ns"_a = summary.latest_batch_ns(),
       "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
       "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary.pass()),
@@ -77,9 +81,41 @@ py::tuple read_table(const py::str& run_path, const std::string& stream) {
       py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(rows[0])), names);
 }
 
+void bind_timeline(py::module_& module) {
+  using spans::Tally;
+  using spans::Timeline;
+  py::class_<Tally>(module, "Tally", py::module_local(), py::is_final())
+      .def_readonly("time_ns", &Tally::time_ns)
+      .def_readonly("checkpoint", &Tally::checkpoint)
+      .def_readonly("validation", &Tally::validation)
+      .def_readonly("input", &Tally::input)
+      .def_readonly("productive", &Tally::productive);
+  py::class_<Timeline::FirstBatch>(module, "FirstBatch", py::module_local(), py::is_final())
+      .def_readonly("start_ns", &Timeline::FirstBatch::start_ns)
+      .def_readonly("duration", &Timeline::FirstBatch::duration)
+      .def_readonly("productive", &Timeline::FirstBatch::productive);
+  py::class_<Timeline>(module, "Timeline", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& run_path, const std::string& stream, int64_t until_ns,
+                       int64_t done_before) {
+        return std::make_unique<Timeline>(path_of(run_path), stream, until_ns, done_before);
+      }))
+      .def("update",
+           [](Timeline& self, uint64_t cursor) { without_gil([&] { self.update(cursor); }); })
+      .def("count_steps_from",
+           [](const Timeline& self, int64_t step) { return self.steps().count_from(step); })
+      .def_property_readonly("highest_step",
+                             [](const Timeline& self) { return self.steps().highest(); })
+      .def_property_readonly("first_batch", &Timeline::first_batch)
+      .def_property_readonly("redone", &Timeline::redone)
+      .def_property_readonly("completed", &Timeline::completed)
+      .def_property_readonly("latest", &Timeline::latest)
+      .def_property_readonly("batches", &Timeline::batches);
+}
+
 }  // namespace
 
 void bind_readers(py::module_& module) {
+  bind_timeline(module);
   module.def("list_streams", [](const py::str& run_path) {
     return without_gil([path = path_of(run_path)] { return journal::list_streams(path); });
   });
@@ -89,6 +125,7 @@ void bind_readers(py::module_& module) {
   py::class_<Durations>(module, "Durations", py::module_local(), py::is_final())
       .def(py::init())
       .def("merge", &Durations::merge)
+      .def("count_up_to", &Durations::count_up_to)
       .def("quantile",
            [](const Durations& self, double q) {
              return self.count() == 0 ? std::nullopt : std::optional(self.quantile(q));

@@ -4,9 +4,9 @@ add_library(stepring STATIC
   base/crc32c.cpp base/posix.cpp
   ring/clock.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp ring/session.cpp
   ring/writer.cpp
-  journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
+  journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
-  spans/summary.cpp
+  spans/summary.cpp spans/timeline.cpp
   lines/feed.cpp
   otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
 )

@@ -130,6 +130,11 @@ inline bool ends_process(const Event& event) {
   return event.name == name::kProcessEnd || event.name == name::kProcessLost;
 }
 
+// The exporters add attributes with such keys, and no key may come twice.
+inline bool is_reserved_key(std::string_view key) {
+  return key.starts_with("stepring.") || key == "thread.id";
+}
+
 struct SplitName {
   std::string_view base;
   Kind kind;

@@ -50,6 +50,17 @@ class NameIndex {
 
   const Names& names() const { return names_; }
 
+  // Goes on from the names that a stream already has.
+  void adopt(const Names& names) {
+    for (NameId id = name::kFirstUser; id < names.end(); ++id) {
+      if (!names.knows(id)) continue;
+      names_.define(id, names[id]);
+      ids_.emplace(names[id], id);
+      count_ = id - name::kFirstUser + 1;
+      text_ += names[id].size();
+    }
+  }
+
   // `text` is valid UTF-8 of 1 to kMaxNameBytes bytes. Nothing if the table is full.
   std::optional<NameId> intern(std::string_view text, bool is_key) {
     if (const auto found = ids_.find(text); found != ids_.end()) return found->second;

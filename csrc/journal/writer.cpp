@@ -49,8 +49,12 @@ std::vector<uint64_t> list_segments(const std::string& stream_path) {
   return numbers;
 }
 
-Writer::Writer(std::string stream_path, const About& about, uint64_t max_bytes)
-    : path_(std::move(stream_path)), about_(encode_about(about)), max_bytes_(max_bytes) {}
+Writer::Writer(std::string stream_path, const About& about, uint64_t max_bytes,
+               uint64_t first_segment)
+    : path_(std::move(stream_path)),
+      about_(encode_about(about)),
+      max_bytes_(max_bytes),
+      end_{first_segment, 0} {}
 
 Position Writer::prepare(Position end, size_t size) {
   // A segment that was begun, but whose first append failed, is still the one to use.
@@ -77,6 +81,10 @@ Position Writer::prepare(Position end, size_t size) {
 void Writer::append(std::string_view chunk) {
   write_at(end_.bytes, chunk);
   end_.bytes += chunk.size();
+}
+
+void Writer::sync() {
+  if (file_ && fdatasync(file_.descriptor()) != 0) throw_errno(path_);
 }
 
 bool Writer::settle(Position before, Position after) {

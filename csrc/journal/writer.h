@@ -18,11 +18,15 @@ std::vector<uint64_t> list_segments(const std::string& stream_path);
 // Every failure is a std::system_error, after which the call may be repeated.
 class Writer {
  public:
-  Writer(std::string stream_path, const About& about, uint64_t max_bytes);
+  Writer(std::string stream_path, const About& about, uint64_t max_bytes,
+         uint64_t first_segment = 0);
 
   // Gets ready to add `size` bytes to a stream that ends at `end`, and says where it will then end.
   Position prepare(Position end, size_t size);
   void append(std::string_view chunk);
+
+  // Has what was appended survive the loss of the host.
+  void sync();
 
   // After a death between those two calls: whether the append happened. If it did not, what there
   // is of it is taken back.

@@ -61,6 +61,7 @@ std::string_view Feed::next() {
 }
 
 void Feed::on_chunk() {
+  news_.on_chunk(pass_.reader().state());
   identity_ = ", \"rank\": ";
   add_number(identity_, pass_.reader().state().rank);
   identity_ += ", \"process\": ";
@@ -95,10 +96,36 @@ void Feed::on_event(const Event& event, const spans::Span* span) {
   if (event.status != Status::kOk) {
     add_text(out_ += ", \"status\": ", kStatusNames[static_cast<size_t>(event.status)]);
   }
-  if (event.name == name::kProcessStart) {
-    add_text(out_ += ", \"host\": ", lookup(pass_.reader().about(), "host.name"));
+  if (event.sequence != expected_.value_or(0)) {
+    add_number(out_ += ", \"missing_before\": ", event.sequence - expected_.value_or(0));
   }
+  if (!std::exchange(expected_, event.sequence + 1)) add_process();
+  if (const journal::State* state = news_.take()) add_state(*state);
   out_ += "}\n";
+}
+
+void Feed::add_process() {
+  const About& about = pass_.reader().about();
+  if (about.contains("host.name")) add_text(out_ += ", \"host\": ", about.at("host.name"));
+  out_ += ", \"resource\": {";
+  const char* separator = "";
+  for (const auto& [key, text] : about) {
+    if (key.starts_with('.')) continue;
+    add_text(out_ += std::exchange(separator, ", "), key);
+    add_text(out_ += ": ", text);
+  }
+  out_ += '}';
+}
+
+void Feed::add_state(const journal::State& state) {
+  out_ += state.flags & kChild ? ", \"state\": {\"child\": true" : ", \"state\": {\"child\": false";
+  out_ += state.flags & kStepsGiven ? ", \"steps_given\": true" : ", \"steps_given\": false";
+  for (size_t i = 0; i < kLossCount; ++i) {
+    if (state.losses[i] == 0) continue;
+    add_text(out_ += ", ", kLossNames[i]);
+    add_number(out_ += ": ", state.losses[i]);
+  }
+  out_ += '}';
 }
 
 void Feed::add_attributes(std::string_view attributes) {

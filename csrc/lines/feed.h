@@ -1,6 +1,7 @@
 // Formats a stream as event lines: one JSON object a line, in ASCII.
 #pragma once
 
+#include "spans/news.h"
 #include "spans/pass.h"
 
 namespace stepring::lines {
@@ -21,10 +22,14 @@ class Feed {
 
  private:
   void add_attributes(std::string_view attributes);
+  void add_process();
+  void add_state(const journal::State& state);
 
   spans::Pass<Feed> pass_;
   std::string identity_;  // the keys that every line of the chunk has
   std::string out_;
+  spans::News news_;
+  std::optional<uint64_t> expected_;  // the next event's number, if none is missing
 };
 
 }  // namespace stepring::lines

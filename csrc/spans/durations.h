@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -46,6 +47,16 @@ class Durations {
   uint64_t total() const { return total_; }
   uint64_t most() const { return most_; }
 
+  // How many values are at most `ns`. Past kExact, those within 1.6% above it may be among them.
+  uint64_t count_up_to(uint64_t ns) const {
+    if (count_ <= kExact) {
+      return static_cast<uint64_t>(std::count_if(values_.begin(), values_.end(),
+                                                 [=](uint64_t value) { return value <= ns; }));
+    }
+    const auto buckets = static_cast<ptrdiff_t>(std::min(bucket_of(ns) + 1, values_.size()));
+    return std::accumulate(values_.begin(), values_.begin() + buckets, uint64_t{0});
+  }
+
   // By nearest rank. There is at least one value.
   uint64_t quantile(double q) const {
     const auto rank = std::clamp<uint64_t>(
@@ -65,9 +76,13 @@ class Durations {
 
  private:
   // 64 buckets to each doubling.
-  void tally(uint64_t ns) {
+  static size_t bucket_of(uint64_t ns) {
     const size_t shift = static_cast<size_t>(std::bit_width(ns | 64)) - 7;
-    const size_t bucket = shift * 64 + (ns >> shift);
+    return shift * 64 + (ns >> shift);
+  }
+
+  void tally(uint64_t ns) {
+    const size_t bucket = bucket_of(ns);
     if (bucket >= values_.size()) values_.resize(bucket + 1);
     ++values_[bucket];
   }

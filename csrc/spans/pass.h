@@ -23,6 +23,7 @@ class Pass {
   const Pairer<Sink>& pairer() const { return pairer_; }
   // Whether the end of the process has been read.
   bool ended() const { return ended_; }
+  bool had_gap() const { return had_gap_; }
   // The number of the event that the sink is being told of. A gap has that of the event after it.
   uint64_t position() const { return position_; }
 
@@ -35,6 +36,8 @@ class Pass {
   }
 
   void on_gap() {
+    had_gap_ = true;
+
     position_ = reader_.cursor();
     pairer_.abort_all();
   }
@@ -54,6 +57,7 @@ class Pass {
   uint64_t position_ = 0;
   bool begun_ = false;
   bool ended_ = false;
+  bool had_gap_ = false;
 };
 
 // The step that an event shows: an END has its START's.

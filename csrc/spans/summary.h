@@ -34,8 +34,11 @@ class Summary {
 
   const Pass<Summary>& pass() const { return pass_; }
   std::optional<int64_t> first_ns() const { return first_ns_; }
-  int64_t first_step() const { return first_step_; }                 // of its first training batch
-  const std::vector<NameTotals>& totals() const { return totals_; }  // by NameId
+  int64_t first_step() const { return first_step_; }  // of its first training batch
+  int64_t last_ns() const { return last_ns_; }
+  int64_t latest_step() const { return latest_step_; }
+  std::optional<int64_t> latest_batch_ns() const { return latest_batch_ns_; }  // when it began
+  const std::vector<NameTotals>& totals() const { return totals_; }            // by NameId
   const std::deque<Moment>& exceptions() const { return exceptions_; }
   // The end of the process or, until there is one, the latest event's time.
   Moment last() const;
@@ -53,6 +56,7 @@ class Summary {
   int64_t last_ns_ = INT64_MIN;
   int64_t first_step_ = kNoStep;
   int64_t latest_step_ = kNoStep;
+  std::optional<int64_t> latest_batch_ns_;
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;
   std::optional<Moment> end_;

@@ -72,6 +72,7 @@ class Durations:
     """A distribution of nanoseconds, in bounded memory."""
 
     def merge(self, other: Durations) -> None: ...
+    def count_up_to(self, ns: int) -> int: ...
     def quantile(self, q: float) -> int | None: ...
     @property
     def count(self) -> int: ...
@@ -85,6 +86,10 @@ class Snapshot(TypedDict):
     rank: int
     child: bool
     steps_given: bool
+    cursor: int
+    last_ns: int
+    latest_step: int | None
+    latest_batch_ns: int | None
     first_step: int | None
     first_ns: int | None
     alive_ns: int
@@ -108,3 +113,71 @@ class Summary:
 
 def read_table(run_path: str, stream: str) -> tuple[bytes, list[str]]:
     """The rows of csrc/spans/table.h, and the names that they number."""
+
+@final
+class Tally:
+    time_ns: int
+    checkpoint: int
+    validation: int
+    input: int
+    productive: int
+
+@final
+class FirstBatch:
+    start_ns: int
+    duration: int
+    productive: int
+
+@final
+class Timeline:
+    """Sorts one rank's time into buckets. See csrc/spans/timeline.h."""
+
+    first_batch: FirstBatch | None
+    redone: Tally
+    completed: Tally
+    latest: Tally
+    batches: Durations
+    highest_step: int  # -1 for none
+
+    def __init__(self, run_path: str, stream: str, until_ns: int, done_before: int) -> None: ...
+    def update(self, cursor: int) -> None: ...
+    def count_steps_from(self, step: int) -> int: ...
+
+@final
+class Appender:
+    """Writes a stream from events that come from elsewhere, or takes up one that exists.
+
+    A stream has one at a time. After an OSError it is of no more use; make a new one.
+    """
+
+    cursor: int
+    latest_ns: int
+    ended: bool
+
+    def __init__(
+        self, run_path: str, stream: str, about: dict[str, str], max_bytes: int
+    ) -> None: ...
+    def add(
+        self,
+        time_ns: int,
+        name: str,
+        step: int | None,
+        attributes: dict[str, object],
+        track: int = 0,
+        span_id: int = 0,
+        status: int = 0,
+    ) -> None:
+        """`track` is task << 32 | thread. What is past a recorder's limits is cut and counted."""
+    def describe(
+        self,
+        *,
+        rank: int | None = None,
+        child: bool | None = None,
+        steps_given: bool | None = None,
+        losses: dict[str, int] = ...,
+    ) -> None:
+        """Set what the next chunk says of the process. Counts of losses only ever go up."""
+    def skip_to(self, sequence: int) -> None:
+        """Leave a gap, which readers count as missing events."""
+    def commit(self, *, alive_ns: int = 0, sync: bool = False) -> None:
+        """Write what has been added; with `alive_ns`, also that the process was alive then."""

@@ -11,7 +11,12 @@ def test_the_demo_trains_on_two_ranks_and_prints_its_report():
     report = json.loads(run_stepring("report", "--json").stdout)
     assert report == stepring.open_run().report()
     assert (report["state"], report["ranks"]) == ("finished", [0, 1])
-    assert report["run"] in output
+    (fault,) = report["faults"]
+    assert fault.items() >= {"kind": "killed", "rank": 1, "step": 215, "lost_steps": 55}.items()
+    assert report["time_s"]["input"] > 0.6
+    sections = [report["run"] + " ", "Goodput", "Why", "Next", "Where the time", "Faults", "Ranks"]
+    assert sorted(sections, key=output.index) == sections
+    assert "too little evidence" in " ".join(output.split())
     assert "The record is complete" in output
 
 

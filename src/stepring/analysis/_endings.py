@@ -40,6 +40,12 @@ class Ending:
 
 def ending_of(process: Process) -> Ending:
     last = process.facts["last"]
+    outcome = last["attributes"].get("stepring.outcome")
+    # Senders other than a recorder give no outcome: an exception after the last batch says it.
+    if last["name"] != "PROCESS_LOST" and outcome is None and process.facts["exceptions"]:
+        final = process.facts["exceptions"][-1]
+        if final["time_ns"] > (process.facts["latest_batch_ns"] or 0):
+            return Ending(process, "exception", final, process.time_of(final))
     if not process.facts["ended"]:
         return Ending(process, "unknown", last, process.alive_ns + _SILENT_NS, silent=True)
     if last["name"] == "PROCESS_LOST":
@@ -47,7 +53,6 @@ def ending_of(process: Process) -> Ending:
             return Ending(process, "unknown", last, process.last_ns + _UNSEEN_NS)
         return Ending(process, "killed", last, process.last_ns)
 
-    outcome = last["attributes"].get("stepring.outcome")
     if outcome not in ("failed", "stopped"):
         return Ending(process, "finished", last, process.last_ns)
     number = last["attributes"].get("stepring.exception")

@@ -32,7 +32,7 @@ class Process:
 
     @property
     def last_ns(self) -> int:
-        return max(self.time_of(self.facts["last"]), self.first_ns)
+        return self.facts["last_ns"] + self.shift_ns
 
     @property
     def alive_ns(self) -> int:
@@ -51,6 +51,8 @@ class Process:
 
     @property
     def running(self) -> bool:
+        if ".imported" in self.facts["about"]:
+            return False
         heard_ns = self.facts["alive_ns"] + self.facts["skew_ms"] * 1_000_000
         return not self.facts["ended"] and time.time_ns() - heard_ns < _SILENCE_NS
 

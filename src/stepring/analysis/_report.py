@@ -2,10 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepring import _core
+from stepring.analysis._advice import checkpoint_advice
 from stepring.analysis._attempts import Attempt, Use
+from stepring.analysis._endings import ending_of
+from stepring.analysis._ledger import BUCKETS, RECOVERY, Entry, Ledger
+from stepring.analysis._metrics import job_metrics
 from stepring.analysis._processes import SECOND, Process
 from stepring.recording._status import ABORTED, FAILED, SKIPPED
 
@@ -16,27 +20,40 @@ _GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes")
 _FLAWS = ("bad_names", "bad_steps", "bad_attributes", "excess_names", "unpaired", "out_of_order")
 
 
-def build_report(
-    name: str, uses: list[Use], number: int, unreadable_bytes: int, rejected: Mapping[str, int]
-) -> dict[str, Any]:
-    """The report of use `number`, counted from 1. `rejected` is by stream."""
-    use = uses[number - 1]
-    attempts = use.attempts
-    events = _event_counts(use.processes, unreadable_bytes)
-    events["rejected"] = sum(rejected.get(process.stream, 0) for process in use.processes)
+class Reading(NamedTuple):
+    """One use of a run, as it stood when it was read."""
+
+    name: str
+    number: int  # of the use, from 1
+    uses: int
+    use: Use
+    ledger: Ledger
+    unreadable_bytes: int  # of streams with no event left
+    rejected: Mapping[str, int]  # by stream
+
+
+def build_report(reading: Reading) -> dict[str, Any]:
+    use, ledger = reading.use, reading.ledger
+    attempts, entries = use.attempts, ledger.entries
+    events = _event_counts(use.processes, reading.unreadable_bytes)
+    events["rejected"] = sum(reading.rejected.get(each.stream, 0) for each in use.processes)
+    spans = _span_totals(use.processes)
     return {
         "schema": SCHEMA,
-        "run": name,
-        "use": number,
-        "uses": len(uses),
+        "run": reading.name,
+        "use": reading.number,
+        "uses": reading.uses,
         "state": attempts[-1].state if attempts else "unknown",
         "ranks": sorted({rank for attempt in attempts for rank in attempt.ranks}),
         "attempts": len(attempts),
-        "wall_s": _wall_seconds(attempts),
-        "spans": _span_totals(use.processes),
-        "faults": [
-            _fault(index, attempt) for index, attempt in enumerate(attempts) if attempt.fault
-        ],
+        "wall_s": _seconds(ledger.wall_ns) if attempts else None,
+        "goodput": ledger.goodput,
+        "time_s": {bucket: _seconds(ledger.total(bucket)) for bucket in BUCKETS},
+        "metrics": job_metrics(ledger),
+        "per_rank": _per_rank(attempts, spans),
+        "spans": spans,
+        "faults": [_fault(entries, i) for i, attempt in enumerate(attempts) if attempt.fault],
+        "checkpoint_advice": checkpoint_advice(ledger),
         "events": events,
         "complete": not any(events[kind] for kind in _GAPS),
     }
@@ -44,12 +61,6 @@ def build_report(
 
 def _seconds(nanoseconds: int | None) -> float | None:
     return None if nanoseconds is None else nanoseconds / SECOND
-
-
-def _wall_seconds(attempts: list[Attempt]) -> float | None:
-    if not attempts:
-        return None
-    return _seconds(max(attempt.last_ns for attempt in attempts) - attempts[0].first_ns)
 
 
 def _event_counts(processes: list[Process], unreadable_bytes: int) -> dict[str, int]:
@@ -85,8 +96,36 @@ def _span_totals(processes: list[Process]) -> list[dict[str, Any]]:
     ]
 
 
-def _fault(index: int, attempt: Attempt) -> dict[str, Any]:
-    first, *victims = attempt.endings
+def _per_rank(attempts: list[Attempt], spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    totals = {(row["rank"], row["name"]): row for row in spans}
+    latest = {rank: attempt for attempt in attempts for rank in attempt.ranks}
+    rows = []
+    for rank, attempt in sorted(latest.items()):
+        process = attempt.ranks[rank]
+        running = process.running and not attempt.superseded
+        batches = totals.get((rank, "BATCH"), {})
+        rows.append(
+            {
+                "rank": rank,
+                "host": process.host,
+                "state": "running" if running else ending_of(process).how,
+                "step": process.facts["latest_step"],
+                "batches": batches.get("count", 0),
+                "batch_p50_s": batches.get("p50_s"),
+                "input_s": totals.get((rank, "DATA"), {}).get("total_s", 0.0),
+            }
+        )
+    return rows
+
+
+def _fault(entries: list[Entry], index: int) -> dict[str, Any]:
+    entry = entries[index]
+    first, *victims = entry.attempt.endings
+    bill: dict[str, int | None] = dict.fromkeys(RECOVERY)
+    bill["detection"] = entry.time["detection"]
+    for later in entries[index + 1 : index + 2]:
+        bill["downtime"] = entry.time["downtime"]
+        bill["restart"], bill["reprocessing"] = later.time["restart"], later.time["reprocessing"]
     return {
         "kind": first.how,
         "attempt": index + 1,
@@ -97,4 +136,7 @@ def _fault(index: int, attempt: Attempt) -> dict[str, Any]:
         "open_spans": first.moment["open_spans"],
         "exception": first.exception,
         "victims": sorted(victim.process.rank for victim in victims),
+        "lost_steps": entry.lost_steps,
+        **{f"{bucket}_s": _seconds(ns) for bucket, ns in bill.items()},
+        "cost_s": _seconds(sum(filter(None, bill.values()))),
     }

@@ -1,12 +1,14 @@
 """`stepring demo`: launches the two ranks of a job, as a cluster's launcher would."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 
+from stepring.cli._demo_job import KILL_AT, SLOW_FROM
 from stepring.recording._identity import new_run_name
 from stepring.recording._options import resolve_settings
 from stepring.recording._places import make_run_directory
@@ -17,12 +19,19 @@ def run_demo(say: Callable[[str], None]) -> str:
     name = new_run_name("demo")
     directory = resolve_settings({}, os.environ).options.dir
     path = make_run_directory(os.path.join(directory, name))
-    say(f"Training a small network on two ranks, recorded in {os.path.relpath(path)}")
+    say(f"Training a small network on two ranks, into {os.path.relpath(path)}")
     with tempfile.TemporaryDirectory() as scratch:
-        codes = _launch(path, os.path.join(scratch, "checkpoint.npz"))
-    if any(codes):
-        raise ChildProcessError(f"the demo's ranks exited with {codes}")
+        checkpoint = os.path.join(scratch, "checkpoint.npz")
+        say(f"Its loader slows down at step {SLOW_FROM}, and rank 1 is killed at step {KILL_AT}.")
+        _expect(_launch(path, checkpoint), [1, -signal.SIGKILL])
+        say("Resuming from the last checkpoint.")
+        _expect(_launch(path, checkpoint), [0, 0])
     return path
+
+
+def _expect(codes: list[int], expected: list[int]) -> None:
+    if codes != expected:
+        raise ChildProcessError(f"the demo's ranks exited with {codes}, and not {expected}")
 
 
 def _launch(path: str, checkpoint: str) -> list[int]:

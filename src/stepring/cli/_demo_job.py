@@ -1,7 +1,9 @@
 """One rank of the demo: data-parallel training of a two-layer network, in NumPy."""
 
 import os
+import signal
 import sys
+import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
@@ -12,9 +14,11 @@ import stepring
 
 Array = npt.NDArray[np.float64]
 
-STEPS = 240
-STEPS_IN_EPOCH = 60
-BATCH, INPUTS, HIDDEN = 512, 64, 256
+STEPS = 320
+STEPS_IN_EPOCH = 80
+SLOW_FROM, SLOW_UNTIL = 80, 140
+KILL_AT = 215
+BATCH, INPUTS, HIDDEN = 256, 32, 192
 
 
 def make_batch(*seed: int) -> tuple[Array, Array]:
@@ -44,10 +48,16 @@ def average_with_peer(peer: Connection, rank: int, own: list[Array]) -> list[Arr
 def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: str) -> None:
     generator = np.random.default_rng(0)
     weights = [generator.normal(0, 0.05, shape) for shape in ((INPUTS, HIDDEN), (HIDDEN, 1))]
-    recorder.step = 0
+    resumed = os.path.exists(checkpoint)
+    if resumed:
+        with np.load(checkpoint) as saved:
+            weights, recorder.step = [saved["arr_0"], saved["arr_1"]], int(saved["step"])
 
     def loader(first: int) -> Iterator[tuple[Array, Array]]:
-        return (make_batch(rank, step) for step in range(first, first + STEPS_IN_EPOCH))
+        for step in range(first, first + STEPS_IN_EPOCH):
+            if SLOW_FROM <= step < SLOW_UNTIL:
+                time.sleep(0.01)
+            yield make_batch(rank, step)
 
     while recorder.step < STEPS:
         with recorder.span("EPOCH", epoch=recorder.step // STEPS_IN_EPOCH):
@@ -55,6 +65,8 @@ def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: 
                 with recorder.span("BATCH"):
                     with recorder.span("FORWARD"):
                         hidden, error = forward(weights, inputs, targets)
+                        if rank == 1 and recorder.step == KILL_AT + 1 and not resumed:
+                            os.kill(os.getpid(), signal.SIGKILL)
                     with recorder.span("BACKWARD"):
                         gradients = backward(weights, inputs, hidden, error)
                         gradients = average_with_peer(peer, rank, gradients)
@@ -72,8 +84,11 @@ def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: 
 
 
 def main(rank: str, descriptor: str, checkpoint: str) -> None:
-    with stepring.start() as recorder, recorder.span("TRAINING"):
-        train(recorder, int(rank), Connection(int(descriptor)), checkpoint)
+    try:
+        with stepring.start() as recorder, recorder.span("TRAINING"):
+            train(recorder, int(rank), Connection(int(descriptor)), checkpoint)
+    except (EOFError, ConnectionError):  # the other rank is gone
+        sys.exit(1)
 
 
 if __name__ == "__main__":

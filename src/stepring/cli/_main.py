@@ -99,7 +99,7 @@ def doctor() -> None:
 
 @app.command()
 def demo() -> None:
-    """Record a small two-rank training job, and print its report."""
+    """Record a small two-rank job that is slowed, killed and resumed, and print its report."""
     from stepring.cli._demo import run_demo
 
     console = Console(highlight=False, markup=False)

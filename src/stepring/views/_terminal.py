@@ -1,15 +1,18 @@
 """The report, for a terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import Any
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stepring.views._words import counted, duration, plain, ranges
+from stepring.analysis._ledger import RECOVERY
+from stepring.views._verdict import checkpoint_interval, judge
+from stepring.views._words import counted, duration, percent, plain, ranges
 
 _STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
 _KNOWN_SPANS = (
@@ -18,6 +21,9 @@ _KNOWN_SPANS = (
 )
 _MOST_RANKS_APART = 4
 _MOST_NAMES = 25
+_MOST_RANKS = 8
+_MOST_FAULTS = 10
+_BAR_WIDTH = 40
 _LOSSES = {
     "dropped": "dropped at a full ring",
     "damaged": "damaged stretches of a ring",
@@ -35,8 +41,18 @@ _LOSSES = {
 
 
 def render_report(report: dict[str, Any]) -> RenderableType:
-    parts = [*_heading(report), *_faults(report), *_spans(report), Text(), _record(report)]
-    return Group(*parts)
+    sections = (_heading, _verdict, _time, _faults, _ranks, _spans)
+    return Group(*(part for section in sections for part in section(report)), "", _record(report))
+
+
+def _hanging(rows: Iterable[tuple[str, Text]]) -> Table:
+    """Text that wraps clear of its label."""
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(label, text)
+    return table
 
 
 def _table(*headings: str) -> Table:
@@ -63,22 +79,91 @@ def _heading(report: dict[str, Any]) -> Iterator[Text]:
         )
 
 
-def _faults(report: dict[str, Any]) -> Iterator[Text]:
-    if report["faults"]:
-        yield Text("\nFaults", "bold")
-    for fault in report["faults"]:
-        what = {"killed": "was killed", "unknown": "died unseen"}.get(fault["kind"], "failed")
-        line = f"  Attempt {fault['attempt']}: rank {fault['rank']}"
-        line += f" on {fault['host']} {what}" if fault["host"] else f" {what}"
-        if fault["step"] is not None:
-            line += f" at step {fault['step']}"
-        if fault["open_spans"]:
-            line += ", in " + " > ".join(fault["open_spans"])
-        if fault["victims"]:
-            line += f". Taken down with it: rank {ranges(fault['victims'])}"
-        yield Text(plain(line + "."))
-        if (error := fault["exception"]) and error["type"]:
-            yield Text(plain(f"    {error['type']}: {error['message']}"[:400]), "red")
+def _verdict(report: dict[str, Any]) -> Iterator[RenderableType]:
+    verdict = judge(report)
+    yield Text(f"\n{verdict.headline}", "bold")
+    if not report["complete"]:
+        yield Text("The record is incomplete, so these figures cover only what was kept.", "red")
+    yield _hanging(
+        ("" if index else label, Text(plain(line)))
+        for label, lines in (("Why", verdict.why), ("Next", verdict.next))
+        for index, line in enumerate(lines)
+    )
+
+
+def _time(report: dict[str, Any]) -> Iterator[RenderableType]:
+    if not report["wall_s"] or not report["metrics"]["training_batch_count"]:
+        return
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+    for bucket, seconds in sorted(report["time_s"].items(), key=lambda item: -item[1]):
+        if seconds:
+            share = seconds / report["wall_s"]
+            style = "green" if bucket == "productive" else "red" if bucket in RECOVERY else "yellow"
+            bar = Text("#" * round(share * _BAR_WIDTH), style)
+            table.add_row(bucket, duration(seconds), percent(share), bar)
+    yield Text("\nWhere the time went", "bold")
+    yield table
+
+
+def _faults(report: dict[str, Any]) -> Iterator[RenderableType]:
+    faults = report["faults"]
+    if not faults:
+        return
+    yield Text("\nFaults", "bold")
+    if len(faults) > _MOST_FAULTS:
+        yield Text(f"  The last {_MOST_FAULTS} of {len(faults):,}; --json has them all.", "dim")
+    yield _hanging((f"Attempt {f['attempt']}", _fault(f)) for f in faults[-_MOST_FAULTS:])
+    yield Padding(Text(checkpoint_interval(report)), (0, 0, 0, 2), expand=False)
+
+
+def _fault(fault: dict[str, Any]) -> Text:
+    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault["kind"], "failed")
+    line = f"Rank {fault['rank']}" + (
+        f" on {fault['host']} {what}" if fault["host"] else f" {what}"
+    )
+    if fault["step"] is not None:
+        line += f" at step {fault['step']}"
+    if fault["open_spans"]:
+        line += ", in " + " > ".join(fault["open_spans"])
+    if victims := fault["victims"]:
+        line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
+    text = Text(plain(line + "."))
+    if (error := fault["exception"]) and error["type"]:
+        text.append("\n" + plain(f"{error['type']}: {error['message']}"[:400]), "red")
+    parts = [f"{part} {duration(fault[f'{part}_s'])}" for part in RECOVERY if fault[f"{part}_s"]]
+    if fault["lost_steps"]:
+        parts.append(f"{counted(fault['lost_steps'], 'step')} lost")
+    if parts:
+        so_far = " so far" if fault["downtime_s"] is None else ""
+        text.append(f"\nIt cost {duration(fault['cost_s'])}{so_far}: {', '.join(parts)}.")
+    return text
+
+
+def _ranks(report: dict[str, Any]) -> Iterator[RenderableType]:
+    rows = report["per_rank"]
+    if not rows:
+        return
+    table = _table("rank", "host", "state", "last step", "batches", "batch p50", "input")
+    # With many, those that did not finish and those that waited longest for input come first.
+    telling = sorted(
+        rows, key=lambda row: (row["state"] in ("finished", "running"), -row["input_s"])
+    )
+    for row in sorted(telling[:_MOST_RANKS], key=lambda row: row["rank"]):
+        table.add_row(
+            str(row["rank"]),
+            Text(plain(row["host"] or "-")),
+            row["state"],
+            "-" if row["step"] is None else f"{row['step']:,}",
+            f"{row['batches']:,}",
+            duration(row["batch_p50_s"]),
+            duration(row["input_s"]),
+        )
+    yield Text("\nRanks", "bold")
+    yield table
+    if len(rows) > _MOST_RANKS:
+        yield Text(f"  and {counted(len(rows) - _MOST_RANKS, 'more rank')}: see --json", "dim")
 
 
 def _spans(report: dict[str, Any]) -> Iterator[RenderableType]:

@@ -23,6 +23,15 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e9:.0f} ns" if seconds else "0 s"
 
 
+def percent(share: float) -> str:
+    """Never 0% or 100% for what is only nearly so."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
+
+
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith(("ch", "ss")) else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"

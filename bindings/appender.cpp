@@ -1,0 +1,97 @@
+#include "journal/appender.h"
+
+#include "core.h"
+
+namespace stepring::bindings {
+namespace {
+
+using journal::Appender;
+
+// A lone surrogate becomes its escape, in `spare`.
+std::string_view utf8_of(py::handle text, std::string& spare) {
+  Py_ssize_t size = 0;
+  if (const char* start = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
+    return {start, static_cast<size_t>(size)};
+  }
+  PyErr_Clear();
+  return spare = py::bytes(text.attr("encode")("utf-8", "backslashreplace"));
+}
+
+bool add_value(AttributeBuilder& builder, NameId key, py::handle value) {
+  std::string spare;
+  if (PyBool_Check(value.ptr())) return builder.add_bool(key, value.ptr() == Py_True);
+  if (PyFloat_Check(value.ptr())) return builder.add_float(key, PyFloat_AS_DOUBLE(value.ptr()));
+  if (PyUnicode_Check(value.ptr())) return builder.add_text(key, utf8_of(value, spare));
+  if (!PyLong_Check(value.ptr())) return false;
+  int overflow = 0;
+  const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  return overflow == 0 ? builder.add_integer(key, number)
+                       : builder.add_text(key, std::string(py::str(value)));
+}
+
+void add(Appender& self, int64_t time_ns, const py::str& name, std::optional<int64_t> step,
+         const py::dict& attributes, Track track, uint64_t span_id, unsigned status) {
+  if (step && (*step < 0 || *step > kMaxStep)) throw py::value_error("the step is out of range");
+  if (status >= kStatusNames.size()) throw py::value_error("no such status");
+  AttributeBuilder builder;
+  std::string spare;
+  for (const auto [text, value] : attributes) {
+    const auto key = PyUnicode_Check(text.ptr()) ? self.key(utf8_of(text, spare)) : std::nullopt;
+    if (!key || !add_value(builder, *key, value)) ++self.state().losses[kBadAttributes];
+  }
+  Event event;
+  event.time_ns = time_ns;
+  event.step = step.value_or(kNoStep);
+  event.track = track;
+  event.span_id = span_id;
+  event.status = static_cast<Status>(status);
+  self.add(utf8_of(name, spare), event, builder);
+}
+
+void set_flag(Appender& self, ProcessFlag flag, std::optional<bool> on) {
+  if (on) self.state().flags = *on ? self.state().flags | flag : self.state().flags & ~flag;
+}
+
+void describe(Appender& self, std::optional<uint32_t> rank, std::optional<bool> child,
+              std::optional<bool> steps_given, const std::map<std::string, uint64_t>& losses) {
+  self.state().rank = rank.value_or(self.state().rank);
+  set_flag(self, kChild, child);
+  set_flag(self, kStepsGiven, steps_given);
+  for (size_t i = 0; i < kLossCount; ++i) {
+    const auto given = losses.find(std::string(kLossNames[i]));
+    uint64_t& count = self.state().losses[i];
+    if (given != losses.end()) count = std::max(count, given->second);
+  }
+}
+
+}  // namespace
+
+void bind_appender(py::module_& module) {
+  using namespace py::literals;
+  py::class_<Appender>(module, "Appender", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& run_path, const std::string& stream, const About& about,
+                       uint64_t max_bytes) {
+        if (encode_about(about).size() > kMaxAboutBytes) {
+          throw py::value_error("the resource attributes exceed 24 KiB");
+        }
+        return without_gil([&, path = path_of(run_path)] {
+          return std::make_unique<Appender>(path, stream, about, max_bytes);
+        });
+      }))
+      .def("add", add, "time_ns"_a, "name"_a, "step"_a, "attributes"_a, "track"_a = 0,
+           "span_id"_a = 0, "status"_a = 0)
+      .def("describe", describe, py::kw_only(), "rank"_a = py::none(), "child"_a = py::none(),
+           "steps_given"_a = py::none(), "losses"_a = py::dict())
+      .def("skip_to", &Appender::skip_to)
+      .def(
+          "commit",
+          [](Appender& self, int64_t alive_ns, bool sync) {
+            without_gil([&] { self.commit(alive_ns, sync); });
+          },
+          py::kw_only(), "alive_ns"_a = 0, "sync"_a = false)
+      .def_property_readonly("cursor", &Appender::cursor)
+      .def_property_readonly("latest_ns", &Appender::latest_ns)
+      .def_property_readonly("ended", &Appender::ended);
+}
+
+}  // namespace stepring::bindings

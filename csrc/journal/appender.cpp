@@ -1,0 +1,95 @@
+#include "journal/appender.h"
+
+#include "journal/reader.h"
+
+namespace stepring::journal {
+
+Appender::Appender(const std::string& run_path, const std::string& stream, const About& about,
+                   uint64_t max_bytes) {
+  struct Replay {
+    Appender& self;
+    void on_chunk() {}
+    void on_gap() {}
+    void on_event(const Event& event) {
+      self.steps_.assign(event.kind, event.name, event.step, static_cast<uint32_t>(event.track));
+      self.latest_ns_ = std::max(self.latest_ns_, event.time_ns);
+      self.ended_ |= ends_process(event);
+    }
+  } replay{*this};
+  Reader reader(run_path, stream);
+  while (reader.read(replay)) {
+  }
+  index_.adopt(reader.names());
+  state_ = reader.state();
+  first_ = reader.cursor();
+
+  const std::string path = stream_path(run_path, stream);
+  // A new segment, since the last may end in part of a chunk.
+  const std::vector<uint64_t> numbers = list_segments(path);
+  writer_.emplace(path, reader.about().empty() ? about : reader.about(), max_bytes,
+                  numbers.empty() ? 0 : numbers.back() + 1);
+}
+
+std::optional<NameId> Appender::key(std::string_view text) {
+  if (text.empty() || text.size() > kMaxNameBytes) return std::nullopt;
+  const std::optional<NameId> id = index_.intern(text, /*is_key=*/true);
+  return id && (*id < name::kBuiltInCount || !is_reserved_key(text)) ? id : std::nullopt;
+}
+
+void Appender::add(std::string_view name, Event event, AttributeBuilder& attributes) {
+  const auto [whole, kind] = split_event_name(name);
+  const std::string_view base = cut_utf8(whole, kMaxNameBytes);
+  const std::optional<NameId> id = base.empty() ? std::nullopt : index_.intern(base, false);
+  state_.losses[kBadNames] += base.empty() || base.size() < whole.size();
+  if (!id && !base.empty()) {
+    attributes.add_text(name::kTrueName, base);
+    ++state_.losses[kExcessNames];
+  }
+  event.name = id.value_or(name::kOverflow);
+  event.kind = kind;
+  if (kind != Kind::kInstant && event.name >= name::kProcessStart &&
+      event.name <= name::kProcessLost) {
+    event.name = name::kOverflow;  // such as PROCESS_END_END, which must not end the process
+    ++state_.losses[kBadNames];
+  }
+  event.step = steps_.assign(kind, event.name, event.step, static_cast<uint32_t>(event.track));
+  event.attributes = attributes.bytes();
+  latest_ns_ = std::max(latest_ns_, event.time_ns);
+  ended_ |= ends_process(event);
+  encoder().add(event, index_.names());
+  if (encoder_->full()) write(0);
+}
+
+void Appender::skip_to(uint64_t sequence) {
+  if (sequence <= cursor()) return;
+  if (encoder_) write(0);
+  first_ = sequence;
+}
+
+void Appender::commit(int64_t alive_ns, bool sync) {
+  write(alive_ns);
+  if (sync) writer_->sync();
+}
+
+ChunkEncoder& Appender::encoder() {
+  if (!encoder_) {
+    encoder_ = std::make_unique<ChunkEncoder>();
+    encoder_->begin(latest_ns_);
+  }
+  return *encoder_;
+}
+
+void Appender::write(int64_t alive_ns) {
+  // A chunk's own time is the base of its events' times, so a later one takes a chunk of its own.
+  const uint64_t count = encoder().count();
+  if (count == 0) encoder_->begin(std::max(alive_ns, latest_ns_));
+  const std::string_view chunk = encoder_->finish(first_, state_);
+  const Position end = writer_->prepare(end_, chunk.size());
+  writer_->append(chunk);
+  end_ = end;
+  first_ += count;
+  encoder_.reset();
+  if (count > 0 && alive_ns > 0) write(alive_ns);
+}
+
+}  // namespace stepring::journal

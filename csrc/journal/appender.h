@@ -1,0 +1,57 @@
+// Writes a stream from events that come from elsewhere: a file that is imported, or the network.
+#pragma once
+
+#include <memory>
+
+#include "journal/chunk.h"
+#include "journal/writer.h"
+#include "spans/steps.h"
+
+namespace stepring::journal {
+
+// The caller sees to it that a stream has one at a time. After a std::system_error it is of no more
+// use: a new one takes up the stream after what was stored.
+class Appender {
+ public:
+  // `about` is used if the stream is new.
+  Appender(const std::string& run_path, const std::string& stream, const About& about,
+           uint64_t max_bytes);
+
+  // The number of the next event, and the latest time of any so far.
+  uint64_t cursor() const { return first_ + (encoder_ ? encoder_->count() : 0); }
+  int64_t latest_ns() const { return latest_ns_; }
+  bool ended() const { return ended_; }
+
+  // What the next chunk will say of the process.
+  State& state() { return state_; }
+
+  // Nothing if `text` is not a valid key, or there are too many.
+  std::optional<NameId> key(std::string_view text);
+
+  // `name` is valid UTF-8, with its suffix. An event with no step gets one as a recorder's would.
+  // `event.attributes` is ignored in favour of `attributes`.
+  void add(std::string_view name, Event event, AttributeBuilder& attributes);
+
+  // Leaves a gap, which readers count as missing events.
+  void skip_to(uint64_t sequence);
+
+  // Writes what has been added, and says that the process was alive at `alive_ns`.
+  void commit(int64_t alive_ns, bool sync);
+
+ private:
+  ChunkEncoder& encoder();
+  void write(int64_t alive_ns);
+
+  NameIndex index_;
+  spans::StepCounter steps_;
+  State state_;
+  uint64_t first_ = 0;
+  int64_t latest_ns_ = 0;
+  bool ended_ = false;
+  std::optional<Writer> writer_;
+  Position end_;
+  std::unique_ptr<ChunkEncoder>
+      encoder_;  // only between add() and commit(): there may be thousands
+};
+
+}  // namespace stepring::journal

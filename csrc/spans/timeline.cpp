@@ -1,0 +1,138 @@
+#include "spans/timeline.h"
+
+namespace stepring::spans {
+
+void StepSet::add(int64_t step) {
+  auto next = ranges_.empty() || step > highest() ? ranges_.end() : ranges_.upper_bound(step);
+  auto range = next == ranges_.begin() ? ranges_.end() : std::prev(next);
+  if (range == ranges_.end() || range->second < step - 1) {
+    range = ranges_.emplace_hint(next, step, step);
+  }
+  range->second = std::max(range->second, step);
+  if (next != ranges_.end() && next->first == range->second + 1) {
+    range->second = next->second;
+    ranges_.erase(next);
+  }
+}
+
+uint64_t StepSet::count_from(int64_t step) const {
+  uint64_t count = 0;
+  for (const auto& [first, last] : ranges_) {
+    if (last >= step) count += static_cast<uint64_t>(last - std::max(first, step) + 1);
+  }
+  return count;
+}
+
+void Timeline::update(uint64_t cursor) {
+  while (pass_.reader().cursor() < cursor && pass_.advance()) {
+  }
+}
+
+void Timeline::on_chunk() {
+  const Losses& losses = pass_.reader().state().losses;
+  incomplete_ = pass_.had_gap() || losses[kDropped] > 0 || losses[kDamaged] > 0;
+}
+
+Timeline::Cover Timeline::cover_of(const Span& span) {
+  switch (span.name) {
+    case name::kTraining:
+    case name::kEpoch:
+    case name::kCheckpointAsync:
+      return kNone;
+    case name::kCheckpoint:
+      return kCheckpoint;
+    case name::kValidation:
+      return kValidation;
+    case name::kData:
+      return kInput;
+    case name::kBatch:
+      return span.step == kNoStep || span.in_validation ? kAnother : kBatch;
+    default:
+      return kAnother;
+  }
+}
+
+inline Timeline::Depths& Timeline::depths_of(const Span& span) {
+  const auto thread = static_cast<uint32_t>(span.track);
+  return thread == thread_ ? depths_ : other_threads_[thread];
+}
+
+// An event that is out of order takes no time, so no bucket is ever negative.
+inline void Timeline::advance(int64_t time_ns) {
+  time_ns = std::min(time_ns, until_ns_);
+  if (!first_batch_ || time_ns <= tally_.time_ns) return;
+  const int64_t elapsed = wrapping_sub(time_ns, std::exchange(tally_.time_ns, time_ns));
+  int64_t* const bucket = depths_[kCheckpoint] > 0   ? &tally_.checkpoint
+                          : depths_[kValidation] > 0 ? &tally_.validation
+                          : depths_[kInput] > 0      ? &tally_.input
+                          : depths_[kBatch] > 0      ? &in_batch_
+                          : depths_[kAnother] == 0   ? &in_gaps_
+                                                     : nullptr;
+  if (bucket != nullptr) *bucket = wrapping_add(*bucket, elapsed);
+}
+
+inline void Timeline::on_event(const Event& event, const Span* span) {
+  advance(event.time_ns);
+  if (event.kind != Kind::kStart) return;
+  const Cover cover = cover_of(*span);
+  if (cover == kBatch) begin_batch(*span);
+  if (cover != kNone) ++depths_of(*span)[cover];
+}
+
+inline void Timeline::begin_batch(const Span& span) {
+  if (const auto thread = static_cast<uint32_t>(span.track); thread != thread_) {
+    if (depths_ != Depths{}) other_threads_[thread_] = depths_;
+    depths_ = other_threads_[thread];
+    other_threads_.erase(thread_ = thread);
+  }
+  if (!first_batch_) {
+    first_batch_ = FirstBatch{span.start_ns};
+    first_batch_id_ = span.id;
+    tally_.time_ns = span.start_ns;
+    redone_ = completed_ = tally_;
+  }
+  // Training goes on, so a wait or a save that is still open has lost its END.
+  depths_[kInput] = depths_[kCheckpoint] = 0;
+  batch_start_ns_ = span.start_ns;
+  if (span.step > done_before_) redoing_ = false;
+}
+
+inline void Timeline::on_span(const Span& span, const Ending& ending) {
+  const Cover cover = cover_of(span);
+  if (cover == kNone) return;
+  advance(ending.time_ns);
+  Depths& depths = depths_of(span);
+  const bool blocks_training = &depths == &depths_;
+  const bool written_off = blocks_training && (cover == kInput || cover == kCheckpoint) &&
+                           span.start_ns < batch_start_ns_;
+  if (depths[cover] > 0 && !written_off) --depths[cover];
+  if (!blocks_training && depths == Depths{}) {
+    other_threads_.erase(static_cast<uint32_t>(span.track));
+  }
+
+  if (cover == kBatch) end_batch(span, ending);
+  const bool progress = cover == kBatch || cover == kCheckpoint || cover == kValidation;
+  if (progress && ending.status == Status::kOk && ending.time_ns <= until_ns_) completed_ = tally_;
+}
+
+inline void Timeline::end_batch(const Span& span, const Ending& ending) {
+  const int64_t own = std::exchange(in_batch_, 0);
+  if (ending.status != Status::kOk) return;
+  const int64_t duration = wrapping_sub(ending.time_ns, span.start_ns);
+  steps_.add(span.step);
+  batches_.add(static_cast<uint64_t>(duration));
+
+  // Where whole batches are absent from the record, nobody knows what filled the gap.
+  const bool skipped = incomplete_ && span.step > last_step_ + 1;
+  const int64_t gaps = last_step_ == kNoStep || skipped ? 0 : in_gaps_;
+  in_gaps_ = 0;
+  last_step_ = span.step;
+  if (ending.time_ns > until_ns_) return;
+
+  tally_.productive = wrapping_add(tally_.productive, wrapping_add(own, gaps));
+  if (span.id == first_batch_id_) *first_batch_ = {first_batch_->start_ns, duration, own};
+  if (redoing_ && span.step <= done_before_) redone_ = tally_;
+  if (span.step >= done_before_) redoing_ = false;
+}
+
+}  // namespace stepring::spans

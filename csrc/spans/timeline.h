@@ -1,0 +1,90 @@
+// Sorts each instant of one rank's training into a bucket, in memory that does not grow with it.
+#pragma once
+
+#include <map>
+
+#include "spans/durations.h"
+#include "spans/pass.h"
+
+namespace stepring::spans {
+
+// The time in each bucket from the start of the first batch up to `time_ns`.
+struct Tally {
+  int64_t time_ns = 0;
+  int64_t checkpoint = 0;
+  int64_t validation = 0;
+  int64_t input = 0;
+  int64_t productive = 0;
+};
+
+// A set of steps, as ranges.
+class StepSet {
+ public:
+  void add(int64_t step);
+  uint64_t count_from(int64_t step) const;
+  int64_t highest() const { return ranges_.empty() ? kNoStep : ranges_.rbegin()->second; }
+
+ private:
+  std::map<int64_t, int64_t> ranges_;  // first to last
+};
+
+// Only the spans of the thread that runs the batches count: those of others do not block training.
+class Timeline {
+ public:
+  // Time after `until_ns` is in no tally. Earlier attempts completed steps up to `done_before`.
+  Timeline(const std::string& run_path, const std::string& stream, int64_t until_ns,
+           int64_t done_before)
+      : pass_(run_path, stream, *this), until_ns_(until_ns), done_before_(done_before) {}
+
+  // Reads on until it has the events before `cursor`.
+  void update(uint64_t cursor);
+
+  struct FirstBatch {
+    int64_t start_ns = 0;
+    int64_t duration = 0;  // 0 unless it was completed
+    int64_t productive = 0;
+  };
+  const std::optional<FirstBatch>& first_batch() const { return first_batch_; }
+  const Tally& redone() const { return redone_; }        // at the end of the last step done before
+  const Tally& completed() const { return completed_; }  // at the last batch, validation or save
+  const Tally& latest() const { return tally_; }
+
+  // These two are of all completed training batches, whenever they ended.
+  const StepSet& steps() const { return steps_; }
+  const Durations& batches() const { return batches_; }
+
+  void on_chunk();
+  void on_event(const Event& event, const Span* span);
+  void on_span(const Span& span, const Ending& ending);
+
+ private:
+  enum Cover { kCheckpoint, kValidation, kInput, kBatch, kAnother, kNone };
+  using Depths = std::array<uint32_t, kNone>;
+
+  static Cover cover_of(const Span& span);
+  Depths& depths_of(const Span& span);
+  void advance(int64_t time_ns);
+  void begin_batch(const Span& span);
+  void end_batch(const Span& span, const Ending& ending);
+
+  Pass<Timeline> pass_;
+  const int64_t until_ns_;
+  const int64_t done_before_;
+
+  uint32_t thread_ = 0;  // that runs the batches
+  Depths depths_{};      // of its open spans
+  std::unordered_map<uint32_t, Depths> other_threads_;
+  std::optional<FirstBatch> first_batch_;
+  uint64_t first_batch_id_ = 0;
+  int64_t batch_start_ns_ = INT64_MIN;
+  int64_t in_batch_ = 0;  // productive if the batch is completed
+  int64_t in_gaps_ = 0;   // productive if one more is
+  int64_t last_step_ = kNoStep;
+  bool incomplete_ = false;
+  bool redoing_ = true;
+  Tally tally_, redone_, completed_;
+  StepSet steps_;
+  Durations batches_;
+};
+
+}  // namespace stepring::spans

@@ -1,0 +1,87 @@
+"""Reads a run directory as it grows, without NumPy. Live and stored runs both use it."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+from collections import Counter
+
+from stepring import _core
+from stepring.analysis._attempts import Use, split_uses
+from stepring.analysis._ledger import make_ledger
+from stepring.analysis._processes import Process, arrange
+from stepring.analysis._report import Reading
+
+_LONGEST_CURSOR = 4096
+
+
+class RunError(ValueError):
+    """A path is not a run that can be read. The message says why, and what to do."""
+
+
+class Follower:
+    """For one thread at a time. What it returns is good until the next call."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._summaries: dict[str, _core.Summary] = {}
+        self._timelines: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
+
+    def snapshots(self, prefix: str = "") -> dict[str, _core.Snapshot]:
+        """Of each stream whose name begins with `prefix`, brought up to date."""
+        try:
+            streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
+            for stream in streams:
+                if stream not in self._summaries:
+                    self._summaries[stream] = _core.Summary(self._path, stream)
+                self._summaries[stream].update()
+        except _core.NewerFormatError as error:
+            raise RunError(str(error)) from None
+        except OSError as error:
+            raise RunError(f"cannot read {error.strerror}") from error
+        return {stream: self._summaries[stream].snapshot() for stream in streams}
+
+    def use(self, snapshots: dict[str, _core.Snapshot], number: int | None) -> tuple[Use, int]:
+        """Use `number`, counted from 1, or the latest; and how many there are."""
+        uses = split_uses(arrange(snapshots.items()))
+        if number is not None and not 1 <= number <= len(uses):
+            raise RunError(f"{self._path} has uses 1 to {len(uses)}, and no use {number}")
+        return uses[(number or len(uses)) - 1], len(uses)
+
+    def reading(self, snapshots: dict[str, _core.Snapshot], number: int | None = None) -> Reading:
+        use, uses = self.use(snapshots, number)
+        names = (facts["about"].get("stepring.run") for facts in snapshots.values())
+        return Reading(
+            name=next(filter(None, names), os.path.basename(self._path)),
+            number=number or uses,
+            uses=uses,
+            use=use,
+            ledger=make_ledger(use.attempts, self._timeline),
+            unreadable_bytes=sum(
+                facts["losses"]["skipped_bytes"] + facts["trailing_bytes"]
+                for facts in snapshots.values()
+                if facts["first_ns"] is None
+            ),
+            rejected=self._rejected(),
+        )
+
+    def _timeline(self, process: Process, until_ns: int, done_before: int) -> _core.Timeline:
+        terms, timeline = self._timelines.get(process.stream, (None, None))
+        if timeline is None or terms != (until_ns, done_before):
+            timeline = _core.Timeline(self._path, process.stream, until_ns, done_before)
+            self._timelines[process.stream] = (until_ns, done_before), timeline
+        timeline.update(process.facts["cursor"])  # no further, or it would outrun the summary
+        return timeline
+
+    def _rejected(self) -> Counter[str]:
+        """What export could not deliver of each stream, by the cursors that it has stored."""
+        counts: Counter[str] = Counter()
+        for name in glob.glob("export/*/*.json", root_dir=self._path):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+                with open(os.path.join(self._path, name), "rb") as file:
+                    cursor = json.loads(file.read(_LONGEST_CURSOR))
+                if cursor["version"] == 1 and type(cursor["rejected"]) is int:
+                    counts[os.path.basename(name).rsplit(".", 2)[0]] += max(cursor["rejected"], 0)
+        return counts
