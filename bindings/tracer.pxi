@@ -104,6 +104,9 @@ cdef class Tracer:
     def _next(self, iterator):
         return timed_next(self, iterator, 0)
 
+    def _names_used(self):
+        return self.names
+
     def _step_or_latest(self, step):
         cdef int64_t number = to_step(self, <PyObject*>step)
         if number == kNoStep:

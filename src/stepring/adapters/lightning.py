@@ -221,7 +221,7 @@ def _adopt_bases(*, required: bool) -> None:
         installed = [name for name in _PACKAGES if find_spec(name.partition(".")[0])]
         if not installed:
             raise ModuleNotFoundError(
-                "StepringCallback needs Lightning: pip install 'stepring[lightning]'"
+                "StepringCallback needs the `lightning` extra: pip install lightning"
             )
         import_module(installed[0])
     for name in _PACKAGES:

@@ -1,6 +1,5 @@
 """The recorder, and `start()`, which opens or joins the one that a process has."""
 
-import gc
 import os
 import sys
 import threading
@@ -108,7 +107,7 @@ class Recorder(Tracer):
         status = self._status()
         if status is None:
             return dict(self._final_stats)
-        exports = bool(self._settings.destinations)
+        exports = self._link is not None and self._link.exports
         return {
             "recorded": status["recorded"],
             "unsent": max(status["recorded"] - status["exported"], 0) if exports else 0,
@@ -218,8 +217,8 @@ class Recorder(Tracer):
             except Exception as failure:
                 warn_once("close", f"could not close cleanly: {failure!r}")
             finally:
-                self._link = None
                 self._final_stats = self.stats()
+                self._link = None
                 self._close()
                 if _current is self:
                     _current = None
@@ -270,11 +269,6 @@ class Recorder(Tracer):
         except Exception as failure:
             warn_once("exception", f"could not record an exception: {type(failure).__name__}")
         return FAILED
-
-    def _names_used(self) -> dict[str, object]:
-        """The native code's own table of the names that it has been given. Only read it."""
-        tables = (each for each in gc.get_referents(self) if type(each) is dict)
-        return next(each for each in tables if each is not self._final_stats)
 
     def _mark_stopped(self) -> None:
         """Training was told to stop early, so the run ends `stopped` and not `finished`."""

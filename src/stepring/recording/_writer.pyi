@@ -57,6 +57,8 @@ class Tracer:
         The time is never put before that of the thread's previous event.
         """
     def _next(self, iterator: Iterator[_T]) -> _T: ...
+    def _names_used(self) -> dict[str, object]:
+        """The table of the names that have been given. Only read it."""
     def _step_or_latest(self, step: object) -> int | None: ...
     def _open(
         self,
