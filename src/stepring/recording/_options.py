@@ -4,7 +4,9 @@ import json
 import math
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from stepring.recording._destinations import (
@@ -166,6 +168,16 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }
+
+
+def require_prometheus() -> None:
+    """Raise ImportError if the `prometheus` extra is missing. Imports nothing."""
+    if "prometheus_client" not in sys.modules and find_spec("prometheus_client") is None:
+        raise ImportError(
+            "metrics for Prometheus need stepring's `prometheus` extra:"
+            " pip install prometheus-client",
+            name="prometheus_client",
+        )
 
 
 def shown(name: str, value: object) -> str:

@@ -1,0 +1,206 @@
+"""A run's metrics as they stand, in a form that suits both OTLP and Prometheus.
+
+docs/metrics.md lists them. Names and labels are frozen once released.
+"""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from stepring import _core
+from stepring.analysis._attempts import Use
+from stepring.analysis._follower import Follower
+from stepring.analysis._ledger import BUCKETS, Ledger
+from stepring.analysis._metrics import RAY_METRICS, job_metrics
+from stepring.analysis._processes import SECOND, Process
+
+MAX_RANKS = 1024
+MAX_SPAN_NAMES = 32
+BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+_STANDARD_SPANS = ("BATCH", "DATA", "VALIDATION", "CHECKPOINT")
+_LOSSES = ("dropped", "damaged", "missing", "trimmed")
+_RAY_TAGS = (
+    *("ray_train_run_name", "ray_train_run_id"),
+    *("ray_train_worker_world_rank", "ray_train_worker_actor_id"),
+)
+# These parts of a process's description would start new series at each restart.
+_NOT_OF_THE_JOB = (".", "process.", "service.instance.", "stepring.", "ray_train_")
+
+Kind = Literal["gauge", "counter", "histogram"]
+
+_OURS: dict[str, tuple[Kind, str]] = {
+    "stepring_goodput_ratio": ("gauge", "Productive time over wall time."),
+    "stepring_time_seconds": ("gauge", "The job's wall time, by where it went."),
+    "stepring_attempts": ("gauge", "How many times the job has started."),
+    "stepring_omitted_ranks": ("gauge", "Ranks past the limit, which have no series."),
+    "stepring_running": ("gauge", "1 while the rank is running."),
+    "stepring_step": ("gauge", "The rank's latest step."),
+    "stepring_spans_total": ("counter", "Spans that ended ok."),
+    "stepring_span_seconds_total": ("counter", "The time of spans that ended ok."),
+    "stepring_omitted_span_names": ("gauge", "Span names past the limit, which have no series."),
+    "stepring_batch_duration_seconds": ("histogram", "The times of batches that ended ok."),
+    "stepring_events_total": ("counter", "Events in the journal."),
+    "stepring_events_lost_total": ("counter", "Events that are absent from the journal."),
+    "stepring_export_lag_events": ("gauge", "Events in the journal that OTLP has yet to send."),
+    "stepring_export_rejected_total": ("counter", "Log records and spans that were given up."),
+    "stepring_export_metric_failures_total": ("counter", "Rounds of OTLP metrics that failed."),
+}
+_HYPERPODS: tuple[Kind, str] = ("gauge", "The job's total, as SageMaker HyperPod names it.")
+_RAYS: tuple[Kind, str] = ("gauge", "The worker's total, as Ray Train names it.")
+
+
+class Histogram(NamedTuple):
+    up_to: list[int]  # how many are at most each of BOUNDS_S, and then how many there are
+    total_s: float
+
+
+class Point(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float | Histogram
+
+    @property
+    def kind_and_help(self) -> tuple[Kind, str]:
+        return _OURS.get(self.name) or (_RAYS if self.name in RAY_METRICS.values() else _HYPERPODS)
+
+
+class Collection(NamedTuple):
+    points: list[Point]
+    start_ns: int  # when the counters began
+    resource: dict[str, str]
+
+
+class RunSeries:
+    """The series of the streams whose names begin with `prefix`. For any thread.
+
+    With a prefix, the job's figures are included only if its lead rank is among those streams.
+    """
+
+    def __init__(self, run_path: str, prefix: str = "") -> None:
+        self.metric_failures: int | None = None  # set by whoever sends these over OTLP
+        self._path = run_path
+        self._prefix = prefix
+        self._follower = Follower(run_path)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._exported: dict[str, tuple[int, int]] = {}
+        self._span_names = set(_STANDARD_SPANS)  # once in, always in, so that no series vanishes
+
+    def note_export(self, stream: str, cursor: int, rejected: int) -> None:
+        self._exported[stream] = cursor, rejected
+
+    def collect(self) -> Collection:
+        """Read what is new. Raises RunError if the run cannot be read."""
+        with self._lock:
+            return Collection([], 0, {}) if self._closed else self._collect()
+
+    def close(self, timeout: float) -> None:
+        """Read no more, and let a read that is under way end: see `Pump.close`."""
+        self._closed = True
+        if self._lock.acquire(timeout=timeout):
+            self._lock.release()
+
+    def _collect(self) -> Collection:
+        use, ledger = self._read()
+        own = [each for each in use.processes if each.stream.startswith(self._prefix)]
+        own.sort(key=lambda process: (process.is_rank, process.first_ns))
+        about = own[-1].facts["about"] if own else {}
+        job = about.get("stepring.run") or os.path.basename(self._path)
+        by_rank: dict[int, list[Process]] = defaultdict(list)
+        for process in own:
+            by_rank[process.rank].append(process)
+        ranks = sorted(by_rank)
+
+        points = []
+        if ledger is not None:
+            points += _job_points(ledger)
+            points.append(Point("stepring_omitted_ranks", {}, len(ranks[MAX_RANKS:])))
+        for rank in ranks[:MAX_RANKS]:
+            for point in self._rank_points(by_rank[rank]):
+                point.labels["rank"] = str(rank)
+                points.append(point)
+        if ranks and self.metric_failures is not None:
+            first = {"rank": str(ranks[0])}  # which tells one flusher's count from another's
+            points.append(
+                Point("stepring_export_metric_failures_total", first, self.metric_failures)
+            )
+        for point in points:
+            point.labels["job_name"] = job
+        resource = {k: v for k, v in about.items() if not k.startswith(_NOT_OF_THE_JOB)}
+        start_ns = min((process.first_ns for process in own), default=0)
+        return Collection(points, start_ns, resource | {"stepring.run": job})
+
+    def _read(self) -> tuple[Use, Ledger | None]:
+        if self._prefix:
+            use, _ = self._follower.use(self._follower.snapshots(self._prefix), None)
+            if not use.attempts or 0 not in use.attempts[-1].ranks:
+                return use, None
+        reading = self._follower.reading(self._follower.snapshots())
+        # Rank 0 may have started again on another node since.
+        leads = all(each.lead.stream.startswith(self._prefix) for each in reading.use.attempts[-1:])
+        return reading.use, reading.ledger if leads else None
+
+    def _rank_points(self, processes: list[Process]) -> Iterator[Point]:
+        """`processes` are a rank's children, and then its lives in order."""
+        latest = processes[-1]
+        if latest.is_rank:
+            yield Point("stepring_running", {}, int(latest.running))
+            if (step := latest.facts["latest_step"]) is not None:
+                yield Point("stepring_step", {}, step)
+            yield from _ray_points(latest)
+        yield from self._span_points(processes)
+
+        losses: Counter[str] = Counter()
+        for process in processes:
+            losses.update(process.facts["losses"])
+        yield Point("stepring_events_total", {}, sum(each.facts["events"] for each in processes))
+        for reason in _LOSSES:
+            yield Point("stepring_events_lost_total", {"reason": reason}, losses[reason])
+
+        followed = [each for each in processes if each.stream in self._exported]
+        if followed:
+            lag = (each.facts["cursor"] - self._exported[each.stream][0] for each in followed)
+            rejected = sum(self._exported[each.stream][1] for each in followed)
+            yield Point("stepring_export_lag_events", {}, sum(max(each, 0) for each in lag))
+            yield Point("stepring_export_rejected_total", {}, rejected)
+
+    def _span_points(self, processes: list[Process]) -> Iterator[Point]:
+        spans = defaultdict(_core.Durations, {name: _core.Durations() for name in _STANDARD_SPANS})
+        for process in processes:
+            for name, (_, ok) in process.facts["spans"].items():
+                spans[name].merge(ok)
+        for name, ok in sorted(spans.items(), key=lambda item: item[0]):
+            if len(self._span_names) < MAX_SPAN_NAMES:
+                self._span_names.add(name)
+            if name in self._span_names:
+                yield Point("stepring_spans_total", {"span": name}, ok.count)
+                yield Point("stepring_span_seconds_total", {"span": name}, ok.total / SECOND)
+        yield Point("stepring_omitted_span_names", {}, len(spans.keys() - self._span_names))
+        batches = spans["BATCH"]
+        up_to = [batches.count_up_to(round(bound * SECOND)) for bound in BOUNDS_S]
+        histogram = Histogram([*up_to, batches.count], batches.total / SECOND)
+        yield Point("stepring_batch_duration_seconds", {}, histogram)
+
+
+def _job_points(ledger: Ledger) -> Iterator[Point]:
+    # All gauges: time moves between buckets as later events show what it was.
+    for name, value in job_metrics(ledger).items():
+        if value is not None and name not in RAY_METRICS.values():
+            yield Point(name, {}, value)
+    if ledger.goodput is not None:
+        yield Point("stepring_goodput_ratio", {}, ledger.goodput)
+    for bucket in BUCKETS:
+        yield Point("stepring_time_seconds", {"bucket": bucket}, ledger.total(bucket) / SECOND)
+    yield Point("stepring_attempts", {}, len(ledger.entries))
+
+
+def _ray_points(worker: Process) -> Iterator[Point]:
+    """Of the latest worker alone, as in Ray: its tags are not those of the one before."""
+    about, spans = worker.facts["about"], worker.facts["spans"]
+    tags = {tag: about[tag] for tag in _RAY_TAGS if tag in about}
+    if tags or spans.keys() & RAY_METRICS.keys():
+        for name, metric in RAY_METRICS.items():
+            yield Point(metric, dict(tags), spans[name][1].total / SECOND if name in spans else 0.0)
