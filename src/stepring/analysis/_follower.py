@@ -14,6 +14,7 @@ from stepring.analysis._ledger import make_ledger
 from stepring.analysis._processes import Process, arrange
 from stepring.analysis._report import Reading
 
+IMPORT_NOTES = "import.json"  # counts of what was amiss in the lines that a run was made from
 _LONGEST_CURSOR = 4096
 
 
@@ -65,6 +66,7 @@ class Follower:
                 if facts["first_ns"] is None
             ),
             rejected=self._rejected(),
+            import_notes=self._import_notes(),
         )
 
     def _timeline(self, process: Process, until_ns: int, done_before: int) -> _core.Timeline:
@@ -74,6 +76,14 @@ class Follower:
             self._timelines[process.stream] = (until_ns, done_before), timeline
         timeline.update(process.facts["cursor"])  # no further, or it would outrun the summary
         return timeline
+
+    def _import_notes(self) -> dict[str, int]:
+        try:
+            with open(os.path.join(self._path, IMPORT_NOTES), "rb") as file:
+                notes = json.loads(file.read(_LONGEST_CURSOR))
+            return {key: count for key, count in notes.items() if type(count) is int}
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return {}
 
     def _rejected(self) -> Counter[str]:
         """What export could not deliver of each stream, by the cursors that it has stored."""

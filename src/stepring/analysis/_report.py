@@ -16,7 +16,7 @@ from stepring.recording._status import ABORTED, FAILED, SKIPPED
 SCHEMA = "stepring.report/1"
 
 # If any of these is not 0, events are absent from the record.
-_GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes")
+_GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes", "bad_records")
 _FLAWS = ("bad_names", "bad_steps", "bad_attributes", "excess_names", "unpaired", "out_of_order")
 
 
@@ -30,6 +30,7 @@ class Reading(NamedTuple):
     ledger: Ledger
     unreadable_bytes: int  # of streams with no event left
     rejected: Mapping[str, int]  # by stream
+    import_notes: Mapping[str, int]
 
 
 def build_report(reading: Reading) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def build_report(reading: Reading) -> dict[str, Any]:
     attempts, entries = use.attempts, ledger.entries
     events = _event_counts(use.processes, reading.unreadable_bytes)
     events["rejected"] = sum(reading.rejected.get(each.stream, 0) for each in use.processes)
+    for kind in ("doubled", "out_of_order", "bad_records"):
+        events[kind] = events.get(kind, 0) + reading.import_notes.get(kind, 0)
     spans = _span_totals(use.processes)
     return {
         "schema": SCHEMA,

@@ -10,12 +10,13 @@ import numpy.typing as npt
 
 from stepring import _core
 from stepring.analysis._follower import Follower, RunError
+from stepring.analysis._processes import Process, arrange
 from stepring.analysis._report import build_report
 from stepring.recording import _writer
 from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
 
-__all__ = ["Run", "RunError", "find_run", "open_run"]
+__all__ = ["Run", "RunError", "find_run", "open_run", "span_rows"]
 
 _SWEEP_TIMEOUT_S = 30.0
 _ROW = np.dtype(
@@ -56,9 +57,7 @@ class Run:
             use, _ = self._follower.use(self._read(), self._use)
         tables, ranks, names = [np.empty(0, _ROW)], [np.empty(0, np.int64)], [np.empty(0, object)]
         for process in use.processes:
-            data, texts = _core.read_table(self._path, process.stream)
-            rows = np.frombuffer(data, _ROW).copy()
-            rows["start_ns"] += process.shift_ns
+            rows, texts = span_rows(self._path, process)
             tables.append(rows)
             ranks.append(np.full(len(rows), process.rank))
             names.append(np.array(texts, object)[rows["name"]])
@@ -73,10 +72,10 @@ class Run:
             "status": np.array(STATUS_NAMES, object)[table["status"][order]],
         }
 
-    def _event_counts(self) -> dict[str, int]:
-        """How many events each stream has had."""
+    def _processes(self) -> list[Process]:
+        """Those of every use."""
         with self._lock:
-            return {stream: facts["cursor"] for stream, facts in self._read().items()}
+            return arrange(self._read().items())
 
     def _read(self) -> "dict[str, _core.Snapshot]":
         snapshots = self._follower.snapshots()
@@ -89,6 +88,14 @@ class Run:
             _writer.sweep(os.fsencode(directory), "", _SWEEP_TIMEOUT_S)
         changed = unended or _core.list_streams(self._path) != list(snapshots)
         return self._follower.snapshots() if changed else snapshots
+
+
+def span_rows(run_path: str, process: Process) -> tuple[npt.NDArray[Any], list[str]]:
+    """One process's spans, and the names that their `name` column numbers."""
+    data, names = _core.read_table(run_path, process.stream)
+    rows = np.frombuffer(data, _ROW).copy()
+    rows["start_ns"] += process.shift_ns
+    return rows, names
 
 
 def open_run(path: str | os.PathLike[str] | None = None, *, use: int | None = None) -> Run:

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from stepring._version import VERSION
+from stepring.cli._serve import serve
 from stepring.views._words import plain
 
 app = typer.Typer(
@@ -72,6 +73,12 @@ def report(
 @app.command()
 def export(
     run: RunArgument = None,
+    form: Annotated[
+        str | None, typer.Option("--format", help="jsonl or parquet. By default, the suffix of -o.")
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", help="The file, or - for standard output.")
+    ] = None,
     otlp: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="Send it to this collector.")
     ] = None,
@@ -80,12 +87,31 @@ def export(
         bool, typer.Option("--again", help="Also send what the collector has already had.")
     ] = False,
 ) -> None:
-    """Send a stored run to a collector."""
-    from stepring.cli._send import send_with_progress
+    """Write a run to a file, or send it to a collector."""
+    if otlp is not None and output is None and form is None:
+        from stepring.cli._send import send_with_progress
 
-    if otlp is None:
-        raise ValueError("say where to export to: --otlp ENDPOINT")
-    send_with_progress(run, otlp, protocol, again)
+        send_with_progress(run, otlp, protocol, again)
+    elif output is not None and otlp is None:
+        from stepring.cli._files import export_file
+
+        export_file(run, form, output)
+    else:
+        raise ValueError("give either --format jsonl|parquet with -o PATH, or --otlp ENDPOINT")
+
+
+@app.command("import")
+def import_(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files of event lines.")],
+    output: Annotated[str, typer.Option("-o", "--output", help="The run directory to make.")],
+) -> None:
+    """Make a run out of event lines."""
+    from stepring.cli._files import import_files
+
+    import_files(paths, output)
+
+
+app.command()(serve)
 
 
 @app.command()

@@ -14,7 +14,7 @@ def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, a
     destinations = resolve_destinations(endpoint, protocol, os.environ)
     require_transport(destinations)
     run = open_run(path)
-    sizes = run._event_counts()
+    sizes = {process.stream: process.facts["cursor"] for process in run._processes()}
     sent = dict.fromkeys(sizes, 0)
     with progress_bar() as bar:
         task = bar.add_task("Sending", total=sum(sizes.values()))

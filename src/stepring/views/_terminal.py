@@ -30,6 +30,8 @@ _LOSSES = {
     "missing": "missing from a damaged or deleted journal",
     "trimmed": "removed to stay under max_journal_mb",
     "skipped_bytes": "unreadable bytes skipped",
+    "bad_records": "bad lines left out of the import",
+    "doubled": "doubled, and counted once",
     "bad_names": "bad names",
     "bad_steps": "bad steps",
     "bad_attributes": "attributes cut or left out",

@@ -1,0 +1,1 @@
+"""Writes a run out as files, and reads one in. Private."""

@@ -1,0 +1,85 @@
+"""Writes a run as event lines or as Parquet."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from stepring import _core
+from stepring.analysis._attempts import split_uses
+from stepring.analysis._processes import Process
+from stepring.analysis._run import span_rows
+from stepring.recording._status import STATUS_NAMES
+
+Advance = Callable[[int], None]  # by a number of events
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(path: str) -> Iterator[BinaryIO]:
+    if path == "-":
+        yield sys.stdout.buffer
+        return
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device is not replaced
+        with open(path, "wb") as file:
+            yield file
+        return
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise FileNotFoundError(f"cannot write {path}: its directory does not exist")
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(partial, "wb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def write_lines(run_path: str, processes: list[Process], output: str, advance: Advance) -> None:
+    """Every event, a process at a time."""
+    with _whole_or_nothing(output) as file:
+        for process in processes:
+            feed = _core.LineFeed(run_path, process.stream)
+            while (lines := feed.next()) is not None:
+                file.write(lines)
+                advance(lines.count(b"\n"))
+
+
+def write_parquet(run_path: str, processes: list[Process], output: str, advance: Advance) -> None:
+    """A row for each span."""
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise ImportError("Parquet needs stepring's `parquet` extra: pip install pyarrow") from None
+
+    place: dict[Process, tuple[int, int | None]] = {}
+    for use_number, use in enumerate(split_uses(processes), 1):
+        place |= dict.fromkeys(use.others, (use_number, None))
+        for number, attempt in enumerate(use.attempts, 1):
+            place |= dict.fromkeys(attempt.ranks.values(), (use_number, number))
+    schema = pa.schema(
+        {"rank": pa.int64(), "name": pa.string(), "step": pa.int64(), "start_ns": pa.int64()}
+        | {"duration_ns": pa.int64(), "status": pa.string(), "process": pa.string()}
+        | {"use": pa.int64(), "attempt": pa.int64()}
+    )
+    with _whole_or_nothing(output) as file, pq.ParquetWriter(file, schema) as writer:
+        for process in processes:
+            rows, names = span_rows(run_path, process)
+            rows = rows[np.argsort(rows["start_ns"], kind="stable")]
+            same: dict[str, object] = {"rank": process.rank, "process": process.facts["process"]}
+            same |= dict(zip(("use", "attempt"), place[process], strict=True))
+            columns = {
+                "name": pa.array(names).take(rows["name"]),
+                "step": pa.array(rows["step"], mask=rows["step"] < 0),
+                "start_ns": rows["start_ns"],
+                "duration_ns": rows["duration_ns"],
+                "status": pa.array(STATUS_NAMES).take(rows["status"]),
+            }
+            for key, value in same.items():
+                columns[key] = pa.repeat(pa.scalar(value, schema.field(key).type), len(rows))
+            writer.write_table(pa.Table.from_pydict(columns, schema))
+            advance(process.facts["events"])

@@ -1,0 +1,156 @@
+"""Makes a run directory out of event lines."""
+
+import contextlib
+import json
+import marshal
+import os
+import shutil
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stepring import _core
+from stepring.analysis._follower import IMPORT_NOTES
+from stepring.files._event_lines import BadLine, Record, read_lines
+
+_NO_BOUND = 1 << 60
+
+
+@dataclass
+class _Source:
+    """The lines of one process or, where they name none, of one rank."""
+
+    number: int
+    name: str | None
+    exports: int = 0  # how many times a description that stepring wrote came up
+    has_span_ids: bool = False
+    latest_ns: int = 0
+    about: dict[str, str] = field(default_factory=dict)
+
+
+def import_run(
+    paths: Sequence[str],
+    output: str,
+    complain: Callable[[str], None],
+    advance: Callable[[int], None],
+) -> Counter[str]:
+    """Return the counts `events`, `doubled`, `out_of_order`, `bad_records` and `other_lines`.
+
+    `complain` gets each bad line's place and cause, and `advance` the bytes read so far.
+    """
+    output = os.path.abspath(output)
+    if os.path.lexists(output) and not (os.path.isdir(output) and not os.listdir(output)):
+        raise FileExistsError(f"{output} exists, and is never overwritten: give -o a new path")
+    if missing := [path for path in paths if not os.path.exists(path) or os.path.isdir(path)]:
+        raise FileNotFoundError(f"{missing[0]} is not a file")
+    scratch = os.path.join(os.path.dirname(output), f".import-{os.urandom(6).hex()}")
+    os.makedirs(scratch)
+    try:
+        counts: Counter[str] = Counter()
+        # Lines may come in any order, and there may be more of them than memory holds.
+        with contextlib.closing(sqlite3.connect("")) as sorter:
+            sorter.execute("create table lines (source, time_ns, record)")
+            sources: dict[tuple[str | None, int | None], _Source] = {}
+            records = _records(paths, counts, complain, advance)
+            sorter.executemany("insert into lines values (?,?,?)", _file(records, sources, counts))
+            if not sources:
+                raise ValueError('no event was found: each line needs "time_ns" and "event"')
+            sorter.execute("create index in_order on lines (source, time_ns)")
+            query = "select record from lines where source = ? order by time_ns, rowid"
+            for source in sources.values():
+                rows = sorter.execute(query, (source.number,))
+                in_order = (Record(*marshal.loads(row)) for (row,) in rows)
+                _write(scratch, source, _distinct(in_order, source, counts))
+        with open(os.path.join(scratch, IMPORT_NOTES), "w") as notes:
+            json.dump({k: counts[k] for k in ("doubled", "out_of_order", "bad_records")}, notes)
+        os.rename(scratch, output)
+    except sqlite3.Error as error:
+        raise OSError(f"cannot sort the lines: {error}. Point TMPDIR at more space") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return counts
+
+
+def _records(
+    paths: Sequence[str],
+    counts: Counter[str],
+    complain: Callable[[str], None],
+    advance: Callable[[int], None],
+) -> Iterator[Record]:
+    before = 0
+    for path in paths:
+        with open(path, "rb") as file:
+
+            def tell(before: int = before) -> None:
+                advance(before + file.tell() if file.seekable() else before)
+
+            for line in read_lines(file, tell):
+                if isinstance(line, BadLine):
+                    counts["bad_records" if line.was_event else "other_lines"] += 1
+                    complain(f"{path}:{line.number}: {line.cause}")
+                else:
+                    yield line
+        before += os.path.getsize(path)
+
+
+def _file(
+    records: Iterable[Record],
+    sources: dict[tuple[str | None, int | None], _Source],
+    counts: Counter[str],
+) -> Iterator[tuple[int, int, bytes]]:
+    for record in records:
+        # Our own names of processes are unique, and such a process's rank may have been corrected.
+        exported = record.process is not None and bool(record.state) and bool(record.about)
+        ours = record.process is not None and (exported or (record.process, None) in sources)
+        key = (record.process, None if ours else record.rank)
+        if key not in sources:
+            sources[key] = _Source(len(sources), record.process)
+        source = sources[key]
+        source.exports += exported
+        source.has_span_ids |= record.span_id != 0
+        source.about |= record.about
+        counts["out_of_order"] += not ours and record.time_ns < source.latest_ns
+        source.latest_ns = record.time_ns
+        yield source.number, record.time_ns, marshal.dumps(tuple(record))
+
+
+def _distinct(records: Iterable[Record], source: _Source, counts: Counter[str]) -> Iterator[Record]:
+    seen: set[str] = set()
+    now = None
+    for record in records:
+        if record.time_ns != now:
+            now, seen = record.time_ns, set()
+        # A recorder can truly give one single event twice in a tick of its clock.
+        may_repeat = source.exports == 1 and record.span_id == 0
+        if (text := repr(record)) in seen and not may_repeat:
+            counts["doubled"] += 1
+        else:
+            seen.add(text)
+            counts["events"] += 1
+            yield record
+
+
+def _write(run_path: str, source: _Source, records: Iterable[Record]) -> None:
+    appender: _core.Appender | None = None
+    for index, record in enumerate(records):
+        if appender is None or (source.name is None and record.event == "PROCESS_START"):
+            if appender is not None:
+                appender.commit()
+            stream = f"{source.number:08x}{index:012x}"
+            about = source.about | record.about | {".imported": ""}
+            about["service.instance.id"] = ascii(source.name or stream)[1:-1]
+            appender = _core.Appender(run_path, stream, about, _NO_BOUND)
+        appender.describe(rank=record.rank)
+        if state := record.state:
+            child, given = bool(state.get("child")), bool(state.get("steps_given"))
+            appender.describe(child=child, steps_given=given, losses=state)
+        elif not source.exports and record.event == "BATCH_START" and record.step is not None:
+            appender.describe(steps_given=True)
+        appender.skip_to(appender.cursor + record.missing_before)
+        # With neither threads nor ids, the order of the lines is all that shows their nesting.
+        track = record.track or (0 if source.has_span_ids else 1)
+        time_ns, event, _, _, step, span_id, _, status, attributes, *_ = record
+        appender.add(time_ns, event, step, attributes, track, span_id, status)
+    if appender is not None:
+        appender.commit()
