@@ -59,6 +59,7 @@ def test_a_trainer_is_made_even_if_stepring_cannot_be_imported(monkeypatch, caps
 
 
 LIGHTNING = """
+    import os; __import__(os.environ["TEST_LIGHTNING_PACKAGE"])
     import torch
     from support import lightning_job as job
     torch.manual_seed(0)

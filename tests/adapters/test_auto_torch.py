@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import stepring
+from stepring.adapters import _auto
 from support.journal import spans
 from support.processes import run_command, torchrun, write_script
 
@@ -62,6 +63,24 @@ def test_evaluation_is_validation_and_takes_no_step(recorder, grad, with_loader)
     expected = Counter(BATCH=8, FORWARD=8, BACKWARD=8, OPTIMIZER=4, VALIDATION=2, CHECKPOINT=2)
     assert counts(recorder) == expected + Counter(DATA=8 * with_loader)
     assert [step for name, step, _ in spans(recorder.path) if name == "BATCH"] == list(range(8))
+
+
+def test_recording_goes_on_after_a_step_that_raised(recorder):
+    model, optimizer = new_model()
+    model(ROWS).sum().backward()
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    train(model, optimizer, ROWS.split(2))
+    recorder.close()
+    batches = [status for name, _, status in spans(recorder.path) if name == "BATCH"]
+    assert batches == ["aborted", *["ok"] * 4]
+
+
+def test_a_plain_loop_after_an_adapters_fit_is_recorded(recorder):
+    with _auto._hooks.resting(), recorder.span("BATCH"), recorder.span("FORWARD"):
+        pass
+    train(*new_model())
+    assert counts(recorder)["BATCH"] == 5
 
 
 def test_two_optimizers_share_a_batch(recorder):

@@ -6,7 +6,7 @@ That may be any Python 3, with or without stepring, so nothing is imported until
 import os
 import sys
 
-_FRAMEWORKS = ("torch", "keras", "transformers")
+_FRAMEWORKS = ("torch", "keras", "transformers", "lightning", "pytorch_lightning")
 
 
 class _FirstFramework:

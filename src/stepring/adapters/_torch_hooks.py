@@ -138,6 +138,8 @@ class Hooks:
 
         self._replace(torch.optim.Optimizer, "__init__", __init__)
         self._replace(torch.autograd, "backward", backward)
+        # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
+        torch.jit._builtins._register_builtin(backward, "aten::backward")
 
     def _hook_save(self, loop: Loop, module: str, name: str, position: Any, keyword: Any) -> None:
         original = getattr(sys.modules[module], name)

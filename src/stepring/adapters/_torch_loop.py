@@ -11,15 +11,17 @@ from contextvars import Context
 from functools import partial
 from threading import get_ident
 from time import monotonic_ns
+from types import FrameType
 from typing import Any
 
 from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._recorder import Recorder
+from stepring.recording._recorder import Recorder, current_recorder
 from stepring.recording._status import ABORTED, OK, SKIPPED
 
 __all__ = ["Loop"]
 
 _BATCH_SPANS = frozenset(("BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"))
+_OTHER_SPANS = ("DATA", "VALIDATION", "CHECKPOINT")
 _MOST_REMEMBERED = 4096
 
 
@@ -43,6 +45,7 @@ class Loop:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._trainable: dict[int, tuple[weakref.ref[Any], bool]] = {}
         self._resting = 0
+        self._had_own_spans = False
         self.busy = 0  # inside a call whose own calls are not phases
         self.forget()
 
@@ -62,6 +65,7 @@ class Loop:
         self._in_batch = self._in_forward = self._learned = False
         self._stepped: set[int] = set()
         self._step_depth = 0
+        self._step_frame: FrameType | None = None
         self._pass_since = self._wait_since = self._wait_until = 0  # a wait not yet recorded
         self._calls_since = 0  # module calls not yet recorded
         self._ran_model = self._in_eval_mode = False  # what those were
@@ -71,14 +75,23 @@ class Loop:
         if not self._resting:
             self._settle()
             self._unwatch()
+            recorder = current_recorder()
+            self._had_own_spans = recorder is not None and any(
+                name in recorder._names_used() for name in (*_BATCH_SPANS, *_OTHER_SPANS)
+            )
         self._resting += 1
         self.busy += 1
 
     def resume(self) -> None:
         self._resting -= 1
         self.busy -= 1
-        if self._recorder is not None:
-            self._latest = self._recorder._step_or_latest(None)
+        if (recorder := current_recorder()) is None:
+            return
+        # An adapter's steps and names must not be taken for the program's own.
+        self._latest = recorder._step_or_latest(None)
+        if not self._resting and not self._had_own_spans:
+            recorder._forget_names()
+            self._names = recorder._names_used()
 
     # The recorder.
 
@@ -239,8 +252,8 @@ class Loop:
 
     def _count_as_validation(self) -> None:
         """No backward pass came for the latest calls."""
-        ours = not self._retired and "VALIDATION" not in self._names
-        if self._ran_model and ours and not self._validating:
+        ours = self._ran_model and not self._retired and self._connect()
+        if ours and "VALIDATION" not in self._names and not self._validating:
             self._validating = True
             self._record("VALIDATION_START", None, None, OK, self._wait_since or self._calls_since)
         if self._fetched:
@@ -290,7 +303,17 @@ class Loop:
         self.busy += 1
         return True
 
+    def _leave_step_that_raised(self) -> None:
+        """No hook says so, but its frame is no longer on the stack."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._step_frame:
+            frame = frame.f_back
+        if frame is None and get_ident() == self.thread:
+            self._end_batch(ABORTED)
+
     def begin_backward(self) -> bool:
+        if self._step_depth:
+            self._leave_step_that_raised()
         if self.busy or (self._in_batch and get_ident() != self.thread):
             return False
         if not self._begin_learning(after_forward=True):
@@ -308,12 +331,14 @@ class Loop:
         self._watch()
 
     def begin_step(self, optimizer: object) -> None:
+        if self._step_depth:
+            self._leave_step_that_raised()
         if self._step_depth:  # one optimizer inside another
             self._step_depth += get_ident() == self.thread
         elif self.busy or (self._in_batch and get_ident() != self.thread):
             return
         elif self._begin_learning(after_forward=False):
-            self._step_depth = 1
+            self._step_depth, self._step_frame = 1, sys._getframe(2)  # the hook's caller
             self._unwatch()
             self._record("OPTIMIZER_START")
 
@@ -329,7 +354,7 @@ class Loop:
             self._end_batch()
 
     def _leave_step(self, status: int) -> None:
-        self._step_depth = 0
+        self._step_depth, self._step_frame = 0, None
         self.busy -= 1
         self._record("OPTIMIZER_END", None, None, status)
         self._last = monotonic_ns()

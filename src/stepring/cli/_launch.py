@@ -39,14 +39,16 @@ def launch(command: list[str]) -> NoReturn:
     if path is not None and not launcher_rank(os.environ):
         try:
             _report(path, earlier, code)
-        except (Exception, KeyboardInterrupt) as error:
+        except BaseException as error:  # Rich answers a closed pipe with SystemExit
             warn_once("report", f"cannot print the report of {path}: {error!r}")
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the command's
         with contextlib.suppress(OSError):  # SIGKILL
             signal.signal(-code, signal.SIG_DFL)
         signal.raise_signal(-code)
-    sys.exit(code if code >= 0 else 128 - code)
+    with contextlib.suppress(Exception):
+        sys.stderr.flush()
+    os._exit(code if code >= 0 else 128 - code)  # a failed flush at shutdown would change it
 
 
 def _prepare(command: list[str]) -> tuple[str | None, dict[str, str]]:

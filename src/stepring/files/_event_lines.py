@@ -113,7 +113,7 @@ def _whole(fields: dict[str, Any], key: str, most: int) -> int | None:
         value = int(value)
     if value is None or (type(value) is int and 0 <= value <= most):
         return value
-    raise ValueError(f'"{key}" must be a whole number from 0 to {most}, not {str(value)[:40]!r}')
+    raise ValueError(f'"{key}" must be a whole number from 0 to {most:,}, not {str(value)[:40]!r}')
 
 
 def _object(fields: dict[str, Any], key: str) -> dict[str, Any]:

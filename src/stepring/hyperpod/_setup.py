@@ -98,6 +98,9 @@ def _joins_another_format() -> bool:
     recorder = current_recorder()
     if recorder is None or HYPERPOD_RANKS in recorder._settings.resource:
         return False
+    if recorder._kept and recorder._holders == 1:
+        recorder._release(None)  # the program never asked for it, so it gives way
+        return False
     warn_once(
         "hyperpod",
         "a recorder is already open, so the HyperPod configuration and wire format are not used."
