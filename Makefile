@@ -25,12 +25,16 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
 .PHONY: stress fuzz
+MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:  # two pips in one environment would corrupt it
 
 demo: $(VENV)/.stepring
 	"$(BIN)/stepring" demo
 
-test: lint test-native test-python
+# Installing and type-checking use one core, so the C++ tests are built beside them.
+test: $(VENV)/.build-tools
+	@$(MAKE) test-native & native=$$!; $(MAKE) lint; linted=$$?; wait $$native && exit $$linted
+	@$(MAKE) test-python
 
 lint: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/ruff" check
