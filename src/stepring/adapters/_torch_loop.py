@@ -104,7 +104,8 @@ class Loop:
             recorder._before_close = self._close
             if recorder._holders > recorder._kept:
                 # The program's own spans would cut across ours, so ours nest apart.
-                self._record = partial(Context().run, recorder._record)
+                run: Callable[..., None] = Context().run
+                self._record = partial(run, recorder._record)
         return True
 
     def _close(self, error: BaseException | None) -> None:

@@ -98,7 +98,7 @@ def _time(report: dict[str, Any]) -> Iterator[RenderableType]:
         return
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for justify in ("left", "right", "right", "left"):
-        table.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+        table.add_column(justify=justify, no_wrap=True)
     for bucket, seconds in sorted(report["time_s"].items(), key=lambda item: -item[1]):
         if seconds:
             share = seconds / report["wall_s"]
