@@ -31,7 +31,7 @@ print("grpc" in sys.modules)
 def launch(script, environ):
     return subprocess.Popen(
         [sys.executable, "-c", script],
-        env=os.environ | environ,
+        env=os.environ | {"OTEL_METRICS_EXPORTER": "none"} | environ,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -130,7 +130,7 @@ def test_a_hanging_collector_changes_neither_the_exit_nor_its_code(protocol):
     )
     with Collector(protocol) as collector:
         collector.default = Hang()
-        process = launch(script, collector.environ)
+        process = launch(script, collector.environ | {"OTEL_METRICS_EXPORTER": "otlp"})
         output, errors = process.communicate()
         assert time.monotonic() - float(output) < 0.7 + 1
         assert collector.requests

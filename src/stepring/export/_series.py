@@ -3,7 +3,9 @@
 docs/metrics.md lists them. Names and labels are frozen once released.
 """
 
+import contextlib
 import os
+import resource
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from stepring import _core
 from stepring.analysis._attempts import Use
-from stepring.analysis._follower import Follower
+from stepring.analysis._follower import Follower, RunError
 from stepring.analysis._ledger import BUCKETS, Ledger
 from stepring.analysis._metrics import RAY_METRICS, job_metrics
 from stepring.analysis._processes import SECOND, Process
@@ -20,6 +22,7 @@ MAX_RANKS = 1024
 MAX_SPAN_NAMES = 32
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
+_FILES_FOR_A_STREAM = 4
 _STANDARD_SPANS = ("BATCH", "DATA", "VALIDATION", "CHECKPOINT")
 _LOSSES = ("dropped", "damaged", "missing", "trimmed")
 _RAY_TAGS = (
@@ -114,7 +117,7 @@ class RunSeries:
             by_rank[process.rank].append(process)
         ranks = sorted(by_rank)
 
-        points = []
+        points: list[Point] = []
         if ledger is not None:
             points += _job_points(ledger)
             points.append(Point("stepring_omitted_ranks", {}, len(ranks[MAX_RANKS:])))
@@ -129,19 +132,32 @@ class RunSeries:
             )
         for point in points:
             point.labels["job_name"] = job
-        resource = {k: v for k, v in about.items() if not k.startswith(_NOT_OF_THE_JOB)}
+        lasting = {k: v for k, v in about.items() if not k.startswith(_NOT_OF_THE_JOB)}
         start_ns = min((process.first_ns for process in own), default=0)
-        return Collection(points, start_ns, resource | {"stepring.run": job})
+        return Collection(points, start_ns, lasting | {"stepring.run": job})
 
     def _read(self) -> tuple[Use, Ledger | None]:
         if self._prefix:
-            use, _ = self._follower.use(self._follower.snapshots(self._prefix), None)
+            use, _ = self._follower.use(self._snapshots(self._prefix), None)
             if not use.attempts or 0 not in use.attempts[-1].ranks:
                 return use, None
-        reading = self._follower.reading(self._follower.snapshots())
+        reading = self._follower.reading(self._snapshots(""))
         # Rank 0 may have started again on another node since.
         leads = all(each.lead.stream.startswith(self._prefix) for each in reading.use.attempts[-1:])
         return reading.use, reading.ledger if leads else None
+
+    def _snapshots(self, prefix: str) -> "dict[str, _core.Snapshot]":
+        """Each stream keeps a file open, and the drain, or the trainer, must never lack one."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        count = 0
+        with contextlib.suppress(OSError):  # the follower says what is wrong
+            count = sum(each.startswith(prefix) for each in _core.list_streams(self._path))
+        if 0 <= limit < count * _FILES_FOR_A_STREAM:
+            raise RunError(
+                f"{self._path} has {count} processes, too many to follow with a limit of {limit}"
+                f" open files. Raise it (ulimit -n) to at least {count * _FILES_FOR_A_STREAM}."
+            )
+        return self._follower.snapshots(prefix)
 
     def _rank_points(self, processes: list[Process]) -> Iterator[Point]:
         """`processes` are a rank's children, and then its lives in order."""

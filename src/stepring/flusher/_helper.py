@@ -1,7 +1,9 @@
 """The helper process: one for all the ranks of a run on a node."""
 
+import contextlib
 import json
 import os
+import resource
 
 from stepring import _core
 from stepring.flusher._host import serve_until_unneeded
@@ -12,6 +14,9 @@ def main() -> None:
     """Signals stay blocked, as the keeper left them: the job's end is what a helper is for."""
     assignment: Assignment = json.loads(os.environ.pop(ASSIGNMENT_VARIABLE))
     os.chdir("/")
+    with contextlib.suppress(OSError, ValueError):  # the job's figures take a file for each rank
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     flusher = _core.Flusher.serve(assignment["directory"], assignment["key"], CLAIM_DESCRIPTOR)
     if flusher is not None:
         serve_until_unneeded(flusher, assignment)

@@ -11,8 +11,10 @@ from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
     from stepring.export._delivery import Delivery
+    from stepring.export._publisher import Publisher
 
 _STOP_TIMEOUT_S = 0.3
+_LEAST_METRICS_WAIT_S = 0.1
 
 
 class _NoDelivery:
@@ -37,22 +39,43 @@ class _NoDelivery:
         pass
 
 
+def _start_publisher(assignment: Assignment) -> "Publisher | None":
+    if assignment["metrics"] is None:
+        return None
+    try:
+        from stepring.export._publisher import Publisher
+
+        return Publisher(assignment, assignment["metrics"])
+    except Exception as error:  # the journal must go on
+        warn_once("metrics", f"there are no live metrics: {type(error).__name__}")
+        return None
+
+
 def _start_delivery(
-    flusher: _core.Flusher, assignment: Assignment
+    flusher: _core.Flusher, assignment: Assignment, publisher: "Publisher | None"
 ) -> "Delivery | _NoDelivery | None":
     if not assignment["destinations"]:
         return None
+
+    def report(stream: str, cursor: int, rejected: int, error: str) -> None:
+        if publisher is not None:
+            publisher.series.note_export(stream, cursor, rejected)
+        flusher.report_export(stream, cursor, rejected, error)
+
     try:
         from stepring.export._delivery import Delivery
 
-        return Delivery(assignment["run_path"], assignment["destinations"], flusher.report_export)
+        return Delivery(assignment["run_path"], assignment["destinations"], report)
     except Exception as error:  # the journal must go on
         # Not the message, which could quote a header.
         return _NoDelivery(flusher, f"the exporter could not start: {type(error).__name__}")
 
 
 def _relay(
-    flusher: _core.Flusher, delivery: "Delivery | _NoDelivery | None", timeout: float
+    flusher: _core.Flusher,
+    delivery: "Delivery | _NoDelivery | None",
+    publisher: "Publisher | None",
+    timeout: float,
 ) -> None:
     streams, urgent = flusher.wait(timeout)
     if delivery is not None:
@@ -60,31 +83,46 @@ def _relay(
             delivery.follow(stream)
         if urgent:
             delivery.wake()
+    if publisher is not None and urgent:
+        publisher.wake()
 
 
 def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
-    delivery = _start_delivery(flusher, assignment)
+    publisher = _start_publisher(assignment)
+    delivery = _start_delivery(flusher, assignment, publisher)
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
             for stream in _core.list_streams(assignment["run_path"]):
                 if stream.startswith(assignment["key"][:8]):  # an earlier flusher's on this node
                     delivery.follow(stream)
     idle_since: float | None = None
+    last_round_since: float | None = None
     while True:
         if not flusher.idle():
-            idle_since = None
-            _relay(flusher, delivery, 5.0)
+            idle_since = last_round_since = None
+            _relay(flusher, delivery, publisher, 5.0)
             continue
-        _relay(flusher, delivery, 0.0 if idle_since is None else 0.02)
+        _relay(flusher, delivery, publisher, 0.0 if idle_since is None else 0.02)
         if idle_since is None:
             idle_since = time.monotonic()
         if delivery is not None and not delivery.caught_up():
             waited = time.monotonic() - max(idle_since, delivery.last_success)
             if waited < assignment["linger"]:
                 continue
+        if publisher is not None:  # after the delivery, so that the last lag is the true one
+            if last_round_since is None:
+                last_round_since = time.monotonic()
+                publisher.wake(at_once=True)
+            waited = time.monotonic() - last_round_since
+            # A collector that has just used up the delivery's time gets little more.
+            hopeful = delivery is None or delivery.caught_up()
+            if not publisher.wait(0.02) and waited < max(assignment["linger"] * hopeful, 0.5):
+                continue
         if flusher.retire():
             break
+    if publisher is not None:
+        publisher.stop()
     if delivery is not None:
         delivery.stop()
 
@@ -101,19 +139,23 @@ class InlineHost:
     def __init__(self, flusher: _core.Flusher, assignment: Assignment) -> None:
         self._flusher = flusher
         self._stopping = False
-        self._delivery = _start_delivery(flusher, assignment)
-        if self._delivery is not None:
+        self._publisher = _start_publisher(assignment)
+        self._delivery = _start_delivery(flusher, assignment, self._publisher)
+        if self._delivery is not None or self._publisher is not None:
             threading.Thread(target=self._run, name="stepring-host", daemon=True).start()
 
     def _run(self) -> None:
         while not self._stopping:
             try:
-                _relay(self._flusher, self._delivery, 1.0)
+                _relay(self._flusher, self._delivery, self._publisher, 1.0)
             except Exception as error:
                 warn_once("inline host", f"the export is held up: {error!r}")
 
-    def stop(self) -> None:
+    def stop(self, timeout: float) -> None:
+        """`timeout` is what is left of `shutdown_timeout`, for the last metrics."""
         self._stopping = True
+        if self._publisher is not None:
+            self._publisher.finish(max(timeout, _LEAST_METRICS_WAIT_S))
         if self._delivery is not None:
             self._delivery.stop()
         self._flusher.stop(_STOP_TIMEOUT_S)

@@ -6,6 +6,7 @@ import sys
 from typing import TypedDict
 
 from stepring.recording._destinations import Destination
+from stepring.recording._metrics_plan import MetricsPlan
 from stepring.recording._places import absolute
 
 # Not an argument, since it holds the export's headers and anyone can list a process's arguments.
@@ -28,6 +29,7 @@ class Assignment(TypedDict):
     key: str
     run_path: str
     destinations: dict[str, Destination]
+    metrics: MetricsPlan | None
     linger: float  # how long to keep trying to export once the writers are gone
 
 

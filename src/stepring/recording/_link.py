@@ -10,6 +10,7 @@ from stepring.recording import _writer
 from stepring.recording._destinations import describe, resource_attributes
 from stepring.recording._helper_command import Assignment, helper_command
 from stepring.recording._identity import Identity, boot_id, digest, namespace
+from stepring.recording._metrics_plan import MetricsPlan, note_path, plan_metrics, relay_note
 from stepring.recording._options import Settings
 from stepring.recording._places import require_room, ring_directories
 from stepring.recording._warn import warn_once
@@ -26,6 +27,7 @@ _SWEEP_TIMEOUT_S = 3.0
 _ATTACH_TIMEOUT_S = 15.0
 _LEAST_PATIENCE_S = 5.0
 _CHILD_WAIT_S = 0.5
+_NOTE_TIMEOUT_S = 5.0
 _MAX_RESOURCE_BYTES = 16 << 10
 
 
@@ -53,6 +55,7 @@ class Link:
         opened = forked is not None and self._follow(forked)
         if not opened and (settings.options.flusher == "inline" or not self._open_with_helper()):
             self._open_inline()
+        self._hear_of_metrics(_NOTE_TIMEOUT_S)
         tracer._begin()
         if "stdout" in settings.options.exporters:
             self._print_events()
@@ -69,6 +72,16 @@ class Link:
 
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
+    def _hear_of_metrics(self, timeout: float) -> None:
+        """Warn if the flusher could not have its port or its directory."""
+        plan = self._assignment["metrics"]
+        if plan is None or not (plan["port"] or plan["textfile"]) or self._identity.child:
+            return
+        path = note_path(self._identity.path, self._assignment["key"])
+        deadline = time.monotonic() + timeout
+        while not relay_note(path) and time.monotonic() < deadline:
+            _pause(0.005)
+
     def _follow(self, parent: "Link") -> bool:
         """Join the parent's flusher without waiting: this happens inside a recording call."""
         self.helped: bool = parent.helped
@@ -82,19 +95,21 @@ class Link:
 
     def _host_unless_hosted(self) -> None:
         # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
-        self._host({**self._assignment, "destinations": {}})
+        self._host({**self._assignment, "destinations": {}, "metrics": None})
         self._has_exporter &= self._inline is None
 
     def _open_with_helper(self) -> bool:
         self.helped = True
         status = os.stat(self._identity.path)
+        metrics = plan_metrics(self._settings, self._identity, shared=True)
         # All that must be the same for two processes to share a flusher.
         key = digest(
             VERSION, boot_id(), os.uname().nodename, os.geteuid(), namespace("time"),
             self._identity.path, status.st_dev, status.st_ino, self._settings.destinations,
+            metrics,
         )  # fmt: skip
         try:
-            self._open_anywhere(key)
+            self._open_anywhere(key, metrics)
         except OSError:
             return False
         if self._await_flusher():
@@ -109,7 +124,8 @@ class Link:
 
     def _open_inline(self) -> None:
         self.helped = False
-        self._open_anywhere(os.urandom(8).hex())
+        metrics = plan_metrics(self._settings, self._identity, shared=False)
+        self._open_anywhere(os.urandom(8).hex(), metrics)
         self._host(self._assignment)
         self._await_flusher()
 
@@ -118,7 +134,7 @@ class Link:
 
         self._inline = InlineHost.start(assignment)
 
-    def _open_anywhere(self, shared: str) -> None:
+    def _open_anywhere(self, shared: str, metrics: MetricsPlan | None) -> None:
         options = self._settings.options
         failure: OSError | None = None
         for directory in ring_directories(options.shm_dir):
@@ -131,6 +147,7 @@ class Link:
                         key=key,
                         run_path=self._identity.path,
                         destinations=self._settings.destinations,
+                        metrics=metrics,
                         linger=options.shutdown_timeout,
                     )
                 )
@@ -245,17 +262,19 @@ class Link:
 
     def close(self) -> bool:
         """Deliver what can be within `shutdown_timeout`, and warn of the rest. True if none."""
+        timeout = self._settings.options.shutdown_timeout
+        deadline = time.monotonic() + timeout
         try:
             if not self.helped and self._inline is None:  # the parent may have closed since
                 self._host_unless_hosted()
             # A parent often waits for its workers to exit, and a flusher that is not their own
             # exports without them.
             export = not self._identity.child or self._inline is not None
-            timeout = self._settings.options.shutdown_timeout
             delivered = self.flush(
                 timeout if export else min(timeout, _CHILD_WAIT_S), export=export
             )
             self._tracer._report_journal_error()
+            self._hear_of_metrics(0)
             if export:
                 self._warn_of_undelivered()
             return delivered
@@ -263,7 +282,7 @@ class Link:
             if self._stdout is not None:
                 self._stdout.stop()
             if self._inline is not None:
-                self._inline.stop()
+                self._inline.stop(deadline - time.monotonic())
 
     def _warn_of_undelivered(self) -> None:
         import shlex

@@ -1,5 +1,6 @@
 """The options of `start()`: their values, and where each came from."""
 
+import contextlib
 import json
 import math
 import operator
@@ -41,6 +42,9 @@ class GivenOptions(TypedDict, total=False):
     shm_dir: str | os.PathLike[str] | None
     max_journal_mb: float | None
     shutdown_timeout: float | None
+    metrics_port: int | None
+    metrics_host: str | None
+    metrics_textfile_dir: str | os.PathLike[str] | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -60,6 +64,9 @@ class Options(NamedTuple):
     shm_dir: str = "/dev/shm"
     max_journal_mb: float = 2048
     shutdown_timeout: float = 5
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
+    metrics_textfile_dir: str | None = None
     auto_instrument: bool = False
     disabled: bool = False
 
@@ -150,6 +157,22 @@ def _endpoint(value: Any) -> str:
     return str(value).strip()
 
 
+def _port(value: Any) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 < (port := parse_rank(value)) < 1 << 16:
+            return port
+    raise ValueError("must be a whole number from 1 to 65,535")
+
+
+def _address(value: object) -> str:
+    import ipaddress
+
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return str(ipaddress.ip_address(value.strip().replace("localhost", "127.0.0.1")))
+    raise ValueError("must be an IP address of this machine, or 0.0.0.0 for all of them")
+
+
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "run": _run_name,
     "dir": _path,
@@ -165,6 +188,9 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "shm_dir": _path,
     "max_journal_mb": _number(1, 1 << 30),
     "shutdown_timeout": _number(0, 86_400),
+    "metrics_port": _port,
+    "metrics_host": _address,
+    "metrics_textfile_dir": _path,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }
@@ -289,6 +315,8 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
     values.setdefault("dir", absolute(Options().dir))
     values.setdefault("exporters", () if sources["endpoint"] == DEFAULT else ("otlp",))
     options = Options(**values)
+    if (options.metrics_port or options.metrics_textfile_dir) and not options.disabled:
+        require_prometheus()
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if "otlp" not in options.exporters or options.disabled or sdk_disabled:
         return Settings(options, sources, {})
