@@ -43,6 +43,7 @@ uint64_t Feed::take_skipped() {
 
 void Feed::on_chunk() {
   const journal::State& state = pass_.reader().state();
+  news_.on_chunk(state);
   if (state_ && state_->rank == state.rank && state_->flags == state.flags) return;
   if (items_ > 0) seal(pass_.reader().cursor());
   if (!state_) hyperpod_ = HyperPodWire::of(pass_.reader());
@@ -57,8 +58,9 @@ inline void Feed::on_event(const Event& event, const spans::Span* span) {
   if (hyperpod_) [[unlikely]] {
     return on_hyperpod_event(event, span);
   }
+  const journal::State* const news = news_.take();
   if (event.sequence < first_) return;
-  out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step));
+  out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step), news);
 }
 
 [[gnu::noinline]] void Feed::on_hyperpod_event(const Event& event, const spans::Span* span) {

@@ -5,6 +5,7 @@
 
 #include "otlp/hyperpod.h"
 #include "otlp/items.h"
+#include "spans/news.h"
 
 namespace stepring::otlp {
 
@@ -54,6 +55,7 @@ class Feed {
   uint64_t covered_;
   uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
   std::optional<journal::State> state_;
+  spans::News news_;
   std::string resource_;
   std::optional<HyperPodWire> hyperpod_;
   char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()

@@ -4,6 +4,21 @@
 
 namespace stepring::otlp {
 
+char* detail::put_state(char* out, const journal::State& state) {
+  const std::string prefix = "stepring.state.";
+  if ((state.flags & kStepsGiven) != 0) {
+    Attribute yes;
+    yes.type = Type::kTrue;
+    out = put_attribute(out, kLogAttributes, prefix + "steps_given", yes);
+  }
+  for (size_t i = 0; i < kLossCount; ++i) {
+    if (state.losses[i] == 0) continue;
+    out = put_integer_pair(out, kLogAttributes, prefix + std::string(kLossNames[i]),
+                           static_cast<int64_t>(state.losses[i]));
+  }
+  return out;
+}
+
 std::string encode_resource(const journal::Reader& reader) {
   About about = reader.about();
   about.emplace("service.instance.id", reader.process());

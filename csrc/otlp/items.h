@@ -66,11 +66,16 @@ inline char* put_time(char* out, int field, int64_t time_ns) {
   return put_message(out, 5, [&](char* at) { return put_text(at, 1, base, suffix); });
 }
 
+// The flags and counts of losses that are not 0. They never go back to it.
+char* put_state(char* out, const journal::State& state);
+
 }  // namespace detail
 
-// `span` is as Pairer gives it; `global_step` is for an event that is not a span's.
+// `span` is as Pairer gives it; `global_step` is for an event that is not a span's; `news` is as
+// News gives it.
 inline char* put_log_record(char* start, const Source& source, const Event& event,
-                            const spans::Span* span, int64_t global_step) {
+                            const spans::Span* span, int64_t global_step,
+                            const journal::State* news) {
   using namespace detail;
   return put_message(start, kItemField, [&](char* out) {
     const std::string_view base = source.names[event.name];
@@ -87,6 +92,7 @@ inline char* put_log_record(char* start, const Source& source, const Event& even
                     event.status);
     out = put_integer_pair(out, kLogAttributes, "stepring.sequence",
                            static_cast<int64_t>(event.sequence));
+    if (news != nullptr) out = put_state(out, *news);
 
     // A single event belongs to its step's trace, and to the span around it if that is there too.
     if (span != nullptr && step != kNoStep && span->step != step) span = nullptr;

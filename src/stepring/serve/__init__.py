@@ -1,0 +1,1 @@
+"""`stepring serve`: receives OTLP into run directories. Nothing here is public."""

@@ -1,0 +1,73 @@
+"""Tells new records from resent ones, for a sender that does not number them."""
+
+import contextlib
+import hashlib
+import os
+import struct
+
+from stepring.serve import _limits
+from stepring.serve._records import Record
+
+_PAIR = struct.Struct("<qq")
+
+
+class Recent:
+    """The times and hashes of a stream's latest records.
+
+    They are kept in a file, so that they take no memory between requests and outlive the server.
+    It begins with the stream's cursor, which shows whether it was written after the last commit.
+    """
+
+    def __init__(self, path: str, cursor: int, latest_ns: int) -> None:
+        self._path = path
+        self._marks: set[tuple[int, int]] = set()
+        self._forgotten_ns = latest_ns  # records up to this time may be stored but have no mark
+        with contextlib.suppress(FileNotFoundError, struct.error, ValueError):
+            with open(path, "rb") as file:
+                (written_at, forgotten_ns), *marks = _PAIR.iter_unpack(file.read())
+            if written_at == cursor:
+                self._marks, self._forgotten_ns = set(marks), forgotten_ns
+
+    def sift(self, records: list[Record]) -> tuple[list[Record], int]:
+        """The new ones in order, and how many are too old for anyone to tell."""
+        new, too_old = [], 0
+        for record in _in_order(records):
+            facts = (record.name, record.step, record.track, record.span_id)
+            text = ascii((facts, sorted(record.attributes.items()))).encode()
+            hashed = hashlib.blake2b(text, digest_size=8).digest()
+            mark = record.time_ns, int.from_bytes(hashed, signed=True)
+            if mark in self._marks:
+                continue
+            if record.time_ns <= self._forgotten_ns:
+                too_old += 1
+            else:
+                self._marks.add(mark)
+                new.append(record)
+        return new, too_old
+
+    def save(self, cursor: int) -> None:
+        marks = sorted(self._marks)
+        excess = max(len(marks) - _limits.REMEMBERED_RECORDS, 0)
+        forgotten_ns = marks[excess - 1][0] if excess else self._forgotten_ns
+        pairs = [(cursor, max(forgotten_ns, self._forgotten_ns)), *marks[excess:]]
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with open(f"{self._path}.new", "wb") as file:
+            file.write(b"".join(_PAIR.pack(*pair) for pair in pairs))
+        os.replace(file.name, self._path)
+
+
+def _in_order(records: list[Record]) -> list[Record]:
+    """By time and then as they came, but no END before the START that shares its id and time."""
+    starts = {
+        (record.time_ns, record.span_id): index
+        for index, record in enumerate(records)
+        if record.span_id and record.name.endswith("_START")
+    }
+
+    def place(index: int) -> tuple[int, int, bool]:
+        record = records[index]
+        ends = record.name.endswith("_END")
+        start = starts.get((record.time_ns, record.span_id), 0) if ends else 0
+        return record.time_ns, max(index, start), ends
+
+    return [records[index] for index in sorted(range(len(records)), key=place)]

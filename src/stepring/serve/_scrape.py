@@ -1,0 +1,20 @@
+"""The metrics of every run in a directory."""
+
+import threading
+
+from stepring.export._prometheus import exposition
+from stepring.export._series import RunSeries
+from stepring.serve._store import list_runs
+
+
+class Scrape:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._runs: dict[str, RunSeries] = {}
+        self._lock = threading.Lock()
+
+    def text(self) -> bytes:
+        with self._lock:
+            paths = list_runs(self._directory)
+            self._runs = {path: self._runs.get(path) or RunSeries(path) for path in paths}
+            return exposition(list(self._runs.values()))
