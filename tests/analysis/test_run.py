@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import stepring
+from support.jobs import Script
 from support.journal import events
+from support.processes import run_script
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 
@@ -86,6 +88,18 @@ def holds(actual, expected):
         return all(holds(*pair) for pair in zip(actual, expected, strict=True))
     assert actual == expected
     return True
+
+
+def test_a_run_of_more_processes_than_there_are_descriptors_opens():
+    for rank in range(200):
+        with Script("big", 0, rank) as process:
+            process.end(1)
+    script = """
+        import resource, stepring
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        print(len(stepring.open_run("big").report()["ranks"]))
+        """
+    assert run_script(script).stdout == "200\n"
 
 
 def test_threads_can_share_an_open_run():

@@ -28,21 +28,28 @@ class Follower:
     def __init__(self, path: str) -> None:
         self._path = path
         self._summaries: dict[str, _core.Summary] = {}
+        self._final: dict[str, _core.Snapshot] = {}
         self._timelines: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
 
     def snapshots(self, prefix: str = "") -> dict[str, _core.Snapshot]:
         """Of each stream whose name begins with `prefix`, brought up to date."""
         try:
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
-            for stream in streams:
-                if stream not in self._summaries:
-                    self._summaries[stream] = _core.Summary(self._path, stream)
-                self._summaries[stream].update()
+            return {stream: self._final.get(stream) or self._snapshot(stream) for stream in streams}
         except _core.NewerFormatError as error:
             raise RunError(str(error)) from None
         except OSError as error:
             raise RunError(f"cannot read {error.strerror}") from error
-        return {stream: self._summaries[stream].snapshot() for stream in streams}
+
+    def _snapshot(self, stream: str) -> _core.Snapshot:
+        if stream not in self._summaries:
+            self._summaries[stream] = _core.Summary(self._path, stream)
+        self._summaries[stream].update()
+        facts = self._summaries[stream].snapshot()
+        if facts["ended"]:  # a summary keeps a file open, and there may be thousands
+            self._final[stream] = facts
+            del self._summaries[stream]
+        return facts
 
     def use(self, snapshots: dict[str, _core.Snapshot], number: int | None) -> tuple[Use, int]:
         """Use `number`, counted from 1, or the latest; and how many there are."""

@@ -1,6 +1,7 @@
 """The commands. Each parses its arguments and calls one library function."""
 
 import json
+import resource
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -135,6 +136,9 @@ def demo() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["run"]:  # whose command must keep the limit that it was given
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a file for each live rank
     try:
         app(prog_name="stepring")
     except (ValueError, OSError, ImportError) as error:
