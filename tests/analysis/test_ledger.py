@@ -195,6 +195,17 @@ def test_an_exception_followed_by_silence_is_the_fault(run):
     ]
 
 
+def test_a_sender_with_no_process_end_has_finished_once_training_has(run):
+    for start in (0, 10):
+        with Script(run, start, **{".received": "unnumbered"}) as job:
+            job.emit(start, "TRAINING_START")
+            job.batches(start, start, start + 1)
+            job.emit(start + 1, "TRAINING_END")
+    report = report_of(run)
+    assert (report["state"], report["faults"]) == ("finished", [])
+    assert report["metrics"]["training_manual_downtime_ms"] == 9000
+
+
 def faulty_job(path, faults):
     """Attempts of 1,000 one-second steps, with a save of 2 s after 500."""
     for attempt in range(faults + 1):

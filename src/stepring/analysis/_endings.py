@@ -47,6 +47,11 @@ def ending_of(process: Process) -> Ending:
         if final["time_ns"] > (process.facts["latest_batch_ns"] or 0):
             return Ending(process, "exception", final, process.time_of(final))
     if not process.facts["ended"]:
+        # HyperPod's format has no PROCESS_END, and the end of training is the nearest thing.
+        _, trained = process.facts["spans"].get("TRAINING", (None, None))
+        unnumbered = process.facts["about"].get(".received") == "unnumbered"
+        if unnumbered and trained is not None and trained.count and not last["open_spans"]:
+            return Ending(process, "finished", last, process.last_ns)
         return Ending(process, "unknown", last, process.alive_ns + _SILENT_NS, silent=True)
     if last["name"] == "PROCESS_LOST":
         if last["attributes"].get("stepring.seen") is False:
