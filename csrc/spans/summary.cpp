@@ -21,7 +21,7 @@ inline void Summary::on_event(const Event& event, const Span*) {
   if (!first_ns_ || event.time_ns < *first_ns_) first_ns_ = event.time_ns;
   last_ns_ = std::max(last_ns_, event.time_ns);
   if (event.kind != Kind::kInstant) {
-    if (event.name == name::kBatch && event.step != kNoStep) {
+    if (event.kind == Kind::kStart && event.name == name::kBatch && event.step != kNoStep) {
       latest_step_ = event.step;
       latest_batch_ns_ = event.time_ns;
       if (first_step_ == kNoStep) first_step_ = event.step;

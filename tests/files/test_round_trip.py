@@ -84,6 +84,12 @@ def test_a_bad_record_is_named_and_the_rest_is_kept_and_no_run_is_overwritten():
     assert stepring.open_run("run").report() == report
 
 
+def test_a_time_in_the_wrong_unit_is_a_bad_record(capsys):
+    report = imported([*EXAMPLE, '{"time_ns": 1700000001, "event": "E"}']).report()
+    assert (report["wall_s"], report["events"]["bad_records"]) == (49, 1)
+    assert f"in.jsonl:{len(EXAMPLE) + 1}: " in capsys.readouterr().err
+
+
 def test_a_file_with_no_event_leaves_no_run():
     Path("in.jsonl").write_bytes(b"\x00\xff")
     with pytest.raises(ValueError, match="no event"):

@@ -46,7 +46,9 @@ class Follower:
             self._summaries[stream] = _core.Summary(self._path, stream)
         self._summaries[stream].update()
         facts = self._summaries[stream].snapshot()
-        if facts["ended"]:  # a summary keeps a file open, and there may be thousands
+        # A summary keeps a file open, and there may be thousands. Only a sender that does not
+        # number its records can have any come after its end.
+        if facts["ended"] and facts["about"].get(".received") != "unnumbered":
             self._final[stream] = facts
             del self._summaries[stream]
         return facts

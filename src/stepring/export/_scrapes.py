@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler
 from stepring.export._prometheus import CONTENT_TYPE, format_points
 from stepring.export._series import RunSeries
 
+_MAX_CONNECTIONS = 16
+
 
 class ScrapeServer(socketserver.ThreadingTCPServer):
     """Answers on daemon threads until `stop`. Raises OSError if it cannot listen.
@@ -23,6 +25,7 @@ class ScrapeServer(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
         self.series = series
+        self._open: list[socket.socket] = []
         self._stopping = threading.Event()
         threading.Thread(target=self._accept, name="stepring-scrapes", daemon=True).start()
 
@@ -39,7 +42,14 @@ class ScrapeServer(socketserver.ThreadingTCPServer):
         with self.socket:
             while not self._stopping.is_set():
                 try:
-                    self.process_request(*self.get_request())
+                    request, address = self.get_request()
+                    # With the inline flusher, each connection takes one of the trainer's files.
+                    self._open = [each for each in self._open if each.fileno() >= 0]
+                    if len(self._open) >= _MAX_CONNECTIONS:
+                        request.close()
+                        continue
+                    self._open.append(request)
+                    self.process_request(request, address)
                 except (OSError, RuntimeError):  # stopped, or out of descriptors or threads
                     self._stopping.wait(0.1)
 

@@ -32,13 +32,14 @@ class Record(NamedTuple):
 
 
 class BadLine(NamedTuple):
-    number: int
     cause: str
     was_event: bool  # and not just something else that the program printed
 
 
-def read_lines(raw: io.BufferedReader, advance: Callable[[], None]) -> Iterator[Record | BadLine]:
-    """Plain or gzipped; UTF-8, or UTF-16 with its mark. `advance` is called now and then."""
+def read_lines(
+    raw: io.BufferedReader, advance: Callable[[], None]
+) -> Iterator[tuple[int, Record | BadLine]]:
+    """Each line with its number. `advance` is called now and then."""
     number = 0
     try:
         text = _as_text(raw)
@@ -49,17 +50,18 @@ def read_lines(raw: io.BufferedReader, advance: Callable[[], None]) -> Iterator[
             if len(line) == _MAX_LINE and not line.endswith("\n"):
                 while line and not line.endswith("\n"):
                     line = text.readline(_MAX_LINE)
-                yield BadLine(number, "the line is over 1 MiB", True)
+                yield number, BadLine("the line is over 1 MiB", True)
             elif (line := line.strip("\ufeff \t\r\n").removesuffix(",")) not in ("", "[", "]"):
                 try:
-                    yield _parse(line)
+                    yield number, _parse(line)
                 except (ValueError, RecursionError) as error:
-                    yield BadLine(number, str(error), "{" in line or "}" in line)
+                    yield number, BadLine(str(error), "{" in line or "}" in line)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        yield BadLine(number + 1, f"the rest of the file is cut off or damaged ({error})", True)
+        yield number + 1, BadLine(f"the rest of the file is cut off or damaged ({error})", True)
 
 
 def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
+    """Plain or gzipped; UTF-8, or UTF-16 with its mark."""
     data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     stream: BinaryIO = data

@@ -15,6 +15,7 @@ from stepring.analysis._follower import IMPORT_NOTES
 from stepring.files._event_lines import BadLine, Record, read_lines
 
 _NO_BOUND = 1 << 60
+_YEAR_NS = 366 * 86_400 * 10**9
 
 
 @dataclass
@@ -50,12 +51,15 @@ def import_run(
         counts: Counter[str] = Counter()
         # Lines may come in any order, and there may be more of them than memory holds.
         with contextlib.closing(sqlite3.connect("")) as sorter:
-            sorter.execute("create table lines (source, time_ns, record)")
+            sorter.execute("create table lines (source, time_ns, record, place)")
             sources: dict[tuple[str | None, int | None], _Source] = {}
             records = _records(paths, counts, complain, advance)
-            sorter.executemany("insert into lines values (?,?,?)", _file(records, sources, counts))
+            sorter.executemany(
+                "insert into lines values (?,?,?,?)", _file(records, sources, counts)
+            )
             if not sources:
                 raise ValueError('no event was found: each line needs "time_ns" and "event"')
+            _leave_out_misdated(sorter, counts, complain)
             sorter.execute("create index in_order on lines (source, time_ns)")
             query = "select record from lines where source = ? order by time_ns, rowid"
             for source in sources.values():
@@ -77,7 +81,7 @@ def _records(
     counts: Counter[str],
     complain: Callable[[str], None],
     advance: Callable[[int], None],
-) -> Iterator[Record]:
+) -> Iterator[tuple[str, Record]]:
     before = 0
     for path in paths:
         with open(path, "rb") as file:
@@ -85,21 +89,21 @@ def _records(
             def tell(before: int = before) -> None:
                 advance(before + file.tell() if file.seekable() else before)
 
-            for line in read_lines(file, tell):
+            for number, line in read_lines(file, tell):
                 if isinstance(line, BadLine):
                     counts["bad_records" if line.was_event else "other_lines"] += 1
-                    complain(f"{path}:{line.number}: {line.cause}")
+                    complain(f"{path}:{number}: {line.cause}")
                 else:
-                    yield line
+                    yield f"{ascii(path)[1:-1]}:{number}", line
         before += os.path.getsize(path)
 
 
 def _file(
-    records: Iterable[Record],
+    records: Iterable[tuple[str, Record]],
     sources: dict[tuple[str | None, int | None], _Source],
     counts: Counter[str],
-) -> Iterator[tuple[int, int, bytes]]:
-    for record in records:
+) -> Iterator[tuple[int, int, bytes, str]]:
+    for place, record in records:
         # Our own names of processes are unique, and such a process's rank may have been corrected.
         exported = record.process is not None and bool(record.state) and bool(record.about)
         ours = record.process is not None and (exported or (record.process, None) in sources)
@@ -112,7 +116,25 @@ def _file(
         source.about |= record.about
         counts["out_of_order"] += not ours and record.time_ns < source.latest_ns
         source.latest_ns = record.time_ns
-        yield source.number, record.time_ns, marshal.dumps(tuple(record))
+        yield source.number, record.time_ns, marshal.dumps(tuple(record)), place
+
+
+def _leave_out_misdated(
+    sorter: sqlite3.Connection, counts: Counter[str], complain: Callable[[str], None]
+) -> None:
+    """One time in the wrong unit would add decades to the job."""
+    (least, most, rows) = sorter.execute(
+        "select min(time_ns), max(time_ns), count(*) from lines"
+    ).fetchone()
+    if most - least <= _YEAR_NS:
+        return
+    query = "select time_ns from lines order by time_ns limit 1 offset ?"
+    (median,) = sorter.execute(query, (rows // 2,)).fetchone()
+    far = ("from lines where abs(time_ns - ?) > ?", (median, _YEAR_NS))
+    for (place,) in sorter.execute(f"select place {far[0]}", far[1]):
+        counts["bad_records"] += 1
+        complain(f'{place}: "time_ns" is over a year from the other lines. Is it in nanoseconds?')
+    sorter.execute(f"delete {far[0]}", far[1])
 
 
 def _distinct(records: Iterable[Record], source: _Source, counts: Counter[str]) -> Iterator[Record]:

@@ -22,6 +22,7 @@ from stepring.serve._store import Store
 _SIGNALS = {f"/v1/{signal}": signal for signal in ("logs", "traces", "metrics")}
 _PROTOBUF = "application/x-protobuf"
 _QUEUE_S = 5
+_BODY_S = 15  # a stalled sender must not keep one of the few workers
 _LINGER_S = 2
 _MAX_GZIP_MEMBERS = 64
 
@@ -100,7 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.stopped or not self.server.workers.acquire(timeout=_QUEUE_S):
             raise RefusalError(Why.UNAVAILABLE, "the server is busy")
         try:
+            self._deadline = time.monotonic() + _BODY_S
+            self.connection.settimeout(_BODY_S)
             body = self._body()
+            self.connection.settimeout(self.timeout)
             return self.server.store.export(signal, _gunzip(body) if encoding == "gzip" else body)
         finally:
             self.server.workers.release()
@@ -124,9 +128,14 @@ class _Handler(BaseHTTPRequestHandler):
     def _read(self, size: int, room: int) -> bytes:
         if size > room:
             raise too_large()
-        if len(data := self.rfile.read(size)) < size:
-            raise RefusalError(Why.MALFORMED, "the request is shorter than it says")
-        return data
+        data = bytearray()
+        while len(data) < size:
+            if time.monotonic() > self._deadline:
+                raise RefusalError(Why.UNAVAILABLE, f"the request took over {_BODY_S} s to arrive")
+            if not (piece := self.rfile.read1(size - len(data))):
+                raise RefusalError(Why.MALFORMED, "the request is shorter than it says")
+            data += piece
+        return bytes(data)
 
     def _reply(self, status: int, body: bytes, kind: str, retry: bool = False) -> None:
         self.send_response(status)

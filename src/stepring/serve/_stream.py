@@ -1,6 +1,7 @@
 """Adds the records of one process to its journal, each once."""
 
 import os
+from collections import deque
 
 from stepring import _core
 from stepring.serve._recent import Recent
@@ -22,6 +23,7 @@ class Stream:
         self._path = os.path.join(run_path, "journal", first.stream)
         self._recent_path = os.path.join(run_path, "received", first.stream)
         self._segment: str | None = None
+        self._holes: deque[range] = deque(maxlen=64)  # passed over, so not resends if they come
 
     @property
     def ended(self) -> bool:
@@ -41,6 +43,8 @@ class Stream:
         for record in records:
             if record.sequence is None or record.sequence >= appender.cursor:
                 self._add(record)
+            else:
+                too_old += any(record.sequence in hole for hole in self._holes)
         if appender.cursor > before:
             appender.commit(alive_ns=0 if appender.ended else appender.latest_ns, sync=True)
             if recent is not None:
@@ -51,6 +55,7 @@ class Stream:
     def _add(self, record: Record) -> None:
         appender = self._appender
         if record.sequence is not None and record.sequence > appender.cursor:
+            self._holes.append(range(appender.cursor, record.sequence))
             appender.skip_to(record.sequence)
             self._before_batches = False
         steps_given = bool(record.state.get("steps_given"))
