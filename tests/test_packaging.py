@@ -49,7 +49,7 @@ def assert_demo_runs(environment):
 
 @pytest.mark.timeout(1000)
 def test_a_wheel_built_from_the_sdist_runs_the_demo():
-    built = build()
+    built = build("-Ccmake.build-type=None")  # optimising doubles the time, and proves no more
 
     with tarfile.open(built[".gz"]) as sdist:
         top_level = {Path(name).parts[1] for name in sdist.getnames()}
