@@ -60,9 +60,7 @@ def test_opening_and_closing_leaks_nothing(flusher, cycles):
 
 def test_opening_and_closing_with_an_inline_exporter_leaks_nothing():
     with Collector() as collector:
-        # Each new thread may get another of malloc's arenas, whose spare memory is no leak.
-        environ = {**collector.environ, "MALLOC_ARENA_MAX": "1"}
-        assert run_script(CYCLES, "inline", 20, env=environ).stderr == ""
+        assert run_script(CYCLES, "inline", 20, env=collector.environ).stderr == ""
         assert len(collector.spans) == 23 * 100
 
 

@@ -104,6 +104,7 @@ class RunSeries:
         """Read no more, and let a read that is under way end: see `Pump.close`."""
         self._closed = True
         if self._lock.acquire(timeout=timeout):
+            self._follower = Follower(self._path)  # a host's thread holds on to this a while longer
             self._lock.release()
 
     def _collect(self) -> Collection:
