@@ -44,3 +44,4 @@ def test_callback(recorder, journalled, measure, sdk_span, monkeypatch):
 
     counts = {row["name"]: row["count"] for row in journalled()["spans"]}
     assert counts == {"RAY_REPORT": done, "RAY_CHECKPOINT_SYNC": done}
+    callback.before_worker_shutdown()  # or the next benchmark would join this recorder
