@@ -232,16 +232,21 @@ def parse_option(name: str, value: object, where: str) -> object:
         raise ValueError(f"{where} {error}{got}") from None
 
 
-def check_options(given: Mapping[str, object]) -> dict[str, object]:
-    """Options given in code, checked and put in their plain form."""
+def _parse_all(given: Mapping[str, object], unknown: str, where: str) -> dict[str, object]:
+    """`unknown` and `where` begin the messages about a wrong name and a wrong value."""
     for name in given:
         if name not in _PARSERS:
-            raise ValueError(f"stepring has no option {name!r}. {unknown_name(name, _PARSERS)}")
+            raise ValueError(f"{unknown} {name!r}. {unknown_name(name, _PARSERS)}")
     return {
-        name: parse_option(name, value, f"stepring's option {name}")
+        name: parse_option(name, value, f"{where} {name}")
         for name, value in given.items()
         if value is not None
     }
+
+
+def check_options(given: Mapping[str, object]) -> dict[str, object]:
+    """Options given in code, checked and put in their plain form."""
+    return _parse_all(given, "stepring has no option", "stepring's option")
 
 
 def read_json_object(path: str) -> dict[str, Any]:
@@ -272,15 +277,7 @@ def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _from_file(path: str) -> dict[str, object]:
-    content = read_json_object(path)
-    for name in content:
-        if name not in _PARSERS:
-            raise ValueError(f"{path}: unknown key {name!r}. {unknown_name(name, _PARSERS)}")
-    return {
-        name: parse_option(name, value, f"{path}: {name}")
-        for name, value in content.items()
-        if value is not None
-    }
+    return _parse_all(read_json_object(path), f"{path}: unknown key", f"{path}:")
 
 
 def _otel_variable(option: str, environ: Mapping[str, str]) -> str | None:
