@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from stepring._version import VERSION
+from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
 from stepring.cli._serve import serve
 from stepring.views._words import plain
 
@@ -19,11 +20,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-RunArgument = Annotated[
-    Path | None,
-    typer.Argument(metavar="[RUN]", help="A run directory.", show_default="the latest"),
-]
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,6 +55,8 @@ def report(
     use: Annotated[
         int | None, typer.Option(help="Which job, from 1, if the run's name was used again.")
     ] = None,
+    rules: RulesOption = None,
+    window: WindowOption = None,
 ) -> None:
     """Say what happened in a run."""
     from stepring.analysis._run import open_run
@@ -75,7 +73,7 @@ def report(
 def export(
     run: RunArgument = None,
     form: Annotated[
-        str | None, typer.Option("--format", help="jsonl or parquet. By default, the suffix of -o.")
+        str | None, typer.Option("--format", help="jsonl, parquet, perfetto or dftracer.")
     ] = None,
     output: Annotated[
         str | None, typer.Option("-o", "--output", help="The file, or - for standard output.")
@@ -98,15 +96,15 @@ def export(
 
         export_file(run, form, output)
     else:
-        raise ValueError("give either --format jsonl|parquet with -o PATH, or --otlp ENDPOINT")
+        raise ValueError("give either --format FORMAT with -o PATH, or --otlp ENDPOINT")
 
 
 @app.command("import")
 def import_(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files of event lines.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or directories.")],
     output: Annotated[str, typer.Option("-o", "--output", help="The run directory to make.")],
 ) -> None:
-    """Make a run out of event lines."""
+    """Make a run out of event lines or DFTracer traces."""
     from stepring.cli._files import import_files
 
     import_files(paths, output)

@@ -16,7 +16,7 @@ from stepring.recording._warn import warn_once
 PARENT_VARIABLE = "_STEPRING_PARENT"
 
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Identity(NamedTuple):
@@ -152,7 +152,7 @@ def new_run_name(stem: str | None = None) -> str:
 
 
 def _lone_run_name(environ: Mapping[str, str]) -> str:
-    if any(environ.get(name, "1").strip() not in ("", "0", "1") for name in _SIZE_VARIABLES):
+    if any(environ.get(name, "1").strip() not in ("", "0", "1") for name in SIZE_VARIABLES):
         warn_once(
             "run name",
             "this job has several ranks but nothing that they share to name it by, so each is"

@@ -10,6 +10,7 @@ from stepring.recording import _writer
 from stepring.recording._destinations import describe, resource_attributes
 from stepring.recording._helper_command import Assignment, helper_command
 from stepring.recording._identity import Identity, boot_id, digest, namespace
+from stepring.recording._job import describe_job
 from stepring.recording._metrics_plan import MetricsPlan, note_path, plan_metrics, relay_note
 from stepring.recording._options import Settings
 from stepring.recording._places import require_room, ring_directories
@@ -208,6 +209,7 @@ class Link:
             "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
             ".shm_dir": self._assignment["directory"],
         }
+        about |= describe_job(os.environ)
         if self._identity.parent is not None:
             about["stepring.parent"] = self._identity.parent
         return about
