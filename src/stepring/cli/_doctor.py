@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stepring._words import plain
 from stepring.analysis._run import open_run
 from stepring.export._sender import open_senders
 from stepring.export._transport import Verdict
@@ -18,7 +19,6 @@ from stepring.recording._destinations import describe
 from stepring.recording._options import Settings, resolve_settings
 from stepring.recording._places import require_room
 from stepring.recording._recorder import start
-from stepring.views._words import plain
 
 _MIB = 1 << 20
 _RANKS_ON_A_NODE = 8

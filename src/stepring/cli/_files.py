@@ -5,11 +5,11 @@ import shlex
 import sys
 from pathlib import Path
 
+from stepring._words import counted, plain
 from stepring.analysis._run import open_run
 from stepring.cli._progress import progress_bar
 from stepring.files._export import write_lines, write_parquet
 from stepring.files._import import import_run
-from stepring.views._words import counted, plain
 
 _WRITERS = {"jsonl": write_lines, "parquet": write_parquet}
 _MOST_COMPLAINTS = 50

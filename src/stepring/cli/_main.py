@@ -10,9 +10,9 @@ import typer
 from rich.console import Console
 
 from stepring._version import VERSION
+from stepring._words import plain
 from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
 from stepring.cli._serve import serve
-from stepring.views._words import plain
 
 app = typer.Typer(
     help="A flight recorder for machine-learning training.",

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+from stepring._words import plain
 from stepring.analysis._run import open_run
 from stepring.cli._progress import progress_bar
 from stepring.export._delivery import ExportError, send_run
 from stepring.recording._destinations import require_transport, resolve_destinations
-from stepring.views._words import plain
 
 
 def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, again: bool) -> None:

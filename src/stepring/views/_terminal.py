@@ -10,9 +10,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from stepring._words import counted, duration, percent, plain
 from stepring.analysis._ledger import RECOVERY
+from stepring.views._sentences import fault_lines, record_details
 from stepring.views._verdict import checkpoint_interval, judge
-from stepring.views._words import counted, duration, percent, plain, ranges
 
 _STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
 _KNOWN_SPANS = (
@@ -24,22 +25,6 @@ _MOST_NAMES = 25
 _MOST_RANKS = 8
 _MOST_FAULTS = 10
 _BAR_WIDTH = 40
-_LOSSES = {
-    "dropped": "dropped at a full ring",
-    "damaged": "damaged stretches of a ring",
-    "missing": "missing from a damaged or deleted journal",
-    "trimmed": "removed to stay under max_journal_mb",
-    "skipped_bytes": "unreadable bytes skipped",
-    "bad_records": "bad lines left out of the import",
-    "doubled": "doubled, and counted once",
-    "bad_names": "bad names",
-    "bad_steps": "bad steps",
-    "bad_attributes": "attributes cut or left out",
-    "excess_names": "past the limit on names",
-    "unpaired": "ends with no start",
-    "out_of_order": "out of order",
-    "rejected": "records rejected in export",
-}
 
 
 def render_report(report: dict[str, Any]) -> RenderableType:
@@ -121,25 +106,12 @@ def _faults(report: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _fault(fault: dict[str, Any]) -> Text:
-    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault["kind"], "failed")
-    line = f"Rank {fault['rank']}" + (
-        f" on {fault['host']} {what}" if fault["host"] else f" {what}"
-    )
-    if fault["step"] is not None:
-        line += f" at step {fault['step']}"
-    if fault["open_spans"]:
-        line += ", in " + " > ".join(fault["open_spans"])
-    if victims := fault["victims"]:
-        line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
-    text = Text(plain(line + "."))
-    if (error := fault["exception"]) and error["type"]:
-        text.append("\n" + plain(f"{error['type']}: {error['message']}"[:400]), "red")
-    parts = [f"{part} {duration(fault[f'{part}_s'])}" for part in RECOVERY if fault[f"{part}_s"]]
-    if fault["lost_steps"]:
-        parts.append(f"{counted(fault['lost_steps'], 'step')} lost")
-    if parts:
-        so_far = " so far" if fault["downtime_s"] is None else ""
-        text.append(f"\nIt cost {duration(fault['cost_s'])}{so_far}: {', '.join(parts)}.")
+    lines = fault_lines(fault)
+    text = Text(plain(lines.what))
+    if lines.exception:
+        text.append("\n" + plain(lines.exception), "red")
+    if lines.cost:
+        text.append("\n" + lines.cost)
     return text
 
 
@@ -206,8 +178,5 @@ def _rows_to_show(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]
 
 
 def _record(report: dict[str, Any]) -> Text:
-    events = report["events"]
-    losses = [f"{events[kind]:,} {words}" for kind, words in _LOSSES.items() if events[kind]]
     verdict = ("complete", "green") if report["complete"] else ("incomplete", "bold red")
-    details = ", ".join([counted(events["recorded"], "event"), *(losses or ["none dropped"])])
-    return Text.assemble("The record is ", verdict, f": {details}.")
+    return Text.assemble("The record is ", verdict, f": {record_details(report)}.")

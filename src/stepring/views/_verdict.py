@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from stepring._words import counted, duration, percent
 from stepring.analysis._ledger import RECOVERY
-from stepring.views._words import counted, duration, percent
 
 Report = dict[str, Any]
 

@@ -1,0 +1,53 @@
+"""The metrics that rules can read, by scope. The names are frozen once released."""
+
+# A rule sees its scope's metrics and, unless that is `hang`, the window's.
+SCOPES: dict[str, dict[str, str]] = {
+    "window": {
+        "steps": "Steps in the window",
+        "ranks": "Ranks in the window",
+        "window_s": "The window's wall time",
+        "step_s": "The median step, from the end of one batch to the end of the next",
+        "data_s": "The median rank's wait for input in an ordinary step",
+        "forward_s": "The same for `FORWARD`",
+        "backward_s": "The same for `BACKWARD`",
+        "optimizer_s": "The same for `OPTIMIZER`",
+        "between_s": "The same for time outside batches and all other spans",
+        "data_share": "`data_s` over the time of an ordinary step",
+        "compute_share": "The same for all time inside batches",
+        "data_cost_s": "What the window would have saved with no wait for input",
+    },
+    "straggler": {
+        "held_steps": "Steps in which some ranks reached the synchronisation well after the rest",
+        "held_share": "Those, over the window's ordinary steps",
+        "delay_s": "The mean delay of a held step",
+        "delay_share": "All the delay, over the time of the window's ordinary steps",
+        "same_rank_share": "The share of held steps in which the most frequent rank was late",
+        "delay_cost_s": "All the delay",
+    },
+    "stall": {
+        "stall_s": "By how much one step exceeded `step_s`",
+    },
+    "hang": {
+        "hang_s": "How long the job has made no progress",
+        "limit_s": "The limit learned for the least advanced rank's phase",
+        "waiting_ranks": "Ranks that are further on",
+    },
+    "input": {
+        "slowest_data_s": "The longest mean wait for input of any rank",
+        "data_ratio": "That, over the median rank's",
+        "imbalance_cost_s": "What the window would have saved had that rank waited as others do",
+    },
+    "checkpoint": {
+        "checkpoints": "Steps that followed a checkpoint",
+        "checkpoint_s": "The time for which they blocked the slowest rank",
+        "checkpoint_share": "That, over the time since the last checkpoint of an earlier window",
+        "checkpoint_ratio": "`checkpoint_s`, over the median of the ranks that saved",
+        "checkpoint_skew_s": "`checkpoint_s`, less that median",
+    },
+    "slowdown": {
+        "baseline_s": "The least median step of the attempt's earlier windows",
+        "slowdown_ratio": "The median step, less any straggler's delay, over `baseline_s`",
+        "slowdown_cost_s": "The window's time beyond `baseline_s` a step",
+        "slowdown_data_share": "How much of the growth is in the wait for input",
+    },
+}

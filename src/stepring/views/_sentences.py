@@ -1,0 +1,56 @@
+"""What every view says of a fault, and of the state of the record."""
+
+from typing import Any, NamedTuple
+
+from stepring._words import counted, duration, ranges
+from stepring.analysis._ledger import RECOVERY
+
+_LOSSES = {
+    "dropped": "dropped at a full ring",
+    "damaged": "damaged stretches of a ring",
+    "missing": "missing from a damaged or deleted journal",
+    "trimmed": "removed to stay under max_journal_mb",
+    "skipped_bytes": "unreadable bytes skipped",
+    "bad_records": "bad lines left out of the import",
+    "doubled": "doubled, and counted once",
+    "bad_names": "bad names",
+    "bad_steps": "bad steps",
+    "bad_attributes": "attributes cut or left out",
+    "excess_names": "past the limit on names",
+    "unpaired": "ends with no start",
+    "out_of_order": "out of order",
+    "rejected": "records rejected in export",
+}
+
+
+class FaultLines(NamedTuple):
+    what: str
+    exception: str | None
+    cost: str | None
+
+
+def fault_lines(fault: dict[str, Any]) -> FaultLines:
+    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault["kind"], "failed")
+    line = f"Rank {fault['rank']}" + (
+        f" on {fault['host']} {what}" if fault["host"] else f" {what}"
+    )
+    if fault["step"] is not None:
+        line += f" at step {fault['step']}"
+    if fault["open_spans"]:
+        line += ", in " + " > ".join(fault["open_spans"])
+    if victims := fault["victims"]:
+        line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
+    error = fault["exception"]
+    exception = f"{error['type']}: {error['message']}"[:400] if error and error["type"] else None
+    parts = [f"{part} {duration(fault[f'{part}_s'])}" for part in RECOVERY if fault[f"{part}_s"]]
+    if fault["lost_steps"]:
+        parts.append(f"{counted(fault['lost_steps'], 'step')} lost")
+    so_far = " so far" if fault["downtime_s"] is None else ""
+    cost = f"It cost {duration(fault['cost_s'])}{so_far}: {', '.join(parts)}." if parts else None
+    return FaultLines(line + ".", exception, cost)
+
+
+def record_details(report: dict[str, Any]) -> str:
+    events = report["events"]
+    losses = [f"{events[kind]:,} {words}" for kind, words in _LOSSES.items() if events[kind]]
+    return ", ".join([counted(events["recorded"], "event"), *(losses or ["none dropped"])])
