@@ -1,0 +1,72 @@
+"""The scorecard as text: a row for each cause, and then every miss."""
+
+import statistics
+from collections.abc import Iterator
+
+from benchmarks.scorecard.scoring import COST_TOLERANCE, Score, missed_gates, ranks_of
+from benchmarks.scorecard.truth import HEALTHY, TYPE_OF_CAUSE, Truth
+
+_ROW = "{:<28}{:>6}{:>7}{:>14}{:>14}{:>13}"
+_MOST_FINDINGS = 3
+_MOST_RANKS = 8
+
+
+def table(title: str, scores: list[Score]) -> Iterator[str]:
+    costs = f"cost in {COST_TOLERANCE:.0%}"
+    yield _ROW.format(title, "runs", "right", costs, "median error", "worst error")
+    gated = [each for each in scores if each.gated]
+    rows = {cause: [each for each in gated if each.truth.cause == cause] for cause in TYPE_OF_CAUSE}
+    rows["all faults"] = [each for each in gated if not each.healthy]
+    rows["small delays (not gated)"] = [each for each in scores if not each.gated]
+    yield from (_row(name, row) for name, row in rows.items() if row)
+    for each in scores:
+        yield from _miss(each)
+    yield ""
+    yield from [f"MISSED: {gate}" for gate in missed_gates(scores)] or ["Every gate is met."]
+
+
+def _row(name: str, scores: list[Score]) -> str:
+    right = [each for each in scores if not each.mistakes]
+    costs = ["-"] * 3
+    if errors := [each.cost_error for each in right if each.cost_error is not None]:
+        within = sum(not each.cost_missed for each in right)
+        costs = [within, f"{statistics.median(errors):+.1%}", f"{max(errors, key=abs):+.1%}"]
+    return _ROW.format(name, len(scores), len(right), *costs)
+
+
+def _miss(score: Score) -> Iterator[str]:
+    flaws = score.mistakes + [f"{remark} (not gated)" for remark in score.remarks]
+    if score.cost_missed:
+        flaws.append(f"cost {score.cost_error:+.0%}")
+    if score.dropped:
+        flaws.append(f"{score.dropped} events dropped")
+    if not flaws:
+        return
+    small = "" if score.gated else ", small delay, not gated"
+    yield ""
+    yield f"{score.name} (seed {score.truth.seed}{small}): {', '.join(flaws)}"
+    yield f"  job    {score.truth.job}"
+    yield f"  truth  {_truth_in_words(score.truth)}"
+    yield from (f"  found  {_finding_in_words(each)}" for each in score.findings[:_MOST_FINDINGS])
+    if (more := len(score.findings) - _MOST_FINDINGS) > 0:
+        yield f"         and {more} more"
+
+
+def _truth_in_words(truth: Truth) -> str:
+    if truth.cause == HEALTHY:
+        return HEALTHY
+    what = _subject(truth.type, truth.pattern, truth.ranks, truth.host, truth.phase)
+    return f"{what}, steps {truth.steps}, delay {truth.delay:.2f} steps, {truth.loss_s:.3f} s"
+
+
+def _finding_in_words(found: dict) -> str:
+    ranks = sorted(ranks_of(found))
+    what = _subject(found["type"], found["pattern"], ranks, found["host"], found["phase"])
+    return f"{what}, step {found['step']} of {found['steps'][:4]}, {found['cost_s']:.3f} s"
+
+
+def _subject(
+    kind: str, pattern: str | None, ranks: list[int], host: str | None, phase: str | None
+) -> str:
+    who = f"ranks {ranks}" if len(ranks) <= _MOST_RANKS else f"{len(ranks)} ranks"
+    return ", ".join(filter(None, [kind, pattern, ranks and who, host, phase]))
