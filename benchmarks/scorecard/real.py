@@ -4,7 +4,6 @@ The true loss is the injected delay as it was really slept: in each step the lon
 ranks' sleeps, since the other rank waits for it. A hang's is from its start to the job's end.
 """
 
-import itertools
 import json
 import os
 import shutil
@@ -89,9 +88,7 @@ def _await_journal(run: Path) -> None:
 
 def _truth_of(plan: Plan, seed: int, clocks: list[dict], ended_at: float) -> Truth:
     lost_s = [max(pair) for pair in zip(*(clock["slept_s"] for clock in clocks), strict=True)]
-    gaps = (end - start for start, end in itertools.pairwise(clocks[0]["batch_ends"]))
-    # A delay in OPTIMIZER or CHECKPOINT lengthens the next step, but a median is not moved by it.
-    step_s = statistics.median(gap - lost for gap, lost in zip(gaps, lost_s[1:], strict=False))
+    step_s = _healthy_step_s(clocks[0]["batch_ends"], lost_s)
     job = ", ".join([f"2 ranks, {STEPS} steps of {step_s * 1e3:.0f} ms", *plan.features()])
     if plan.cause == HEALTHY:
         return Truth(HEALTHY, seed, job)
@@ -108,4 +105,13 @@ def _truth_of(plan: Plan, seed: int, clocks: list[dict], ended_at: float) -> Tru
         ranks=[] if whole_job else [plan.rank],
         phase=plan.phase,
         steps=[plan.first, plan.last],
+    )
+
+
+def _healthy_step_s(ends: list[float], lost_s: list[float]) -> float:
+    """Over several steps, as they differ with accumulation, and a delay can show a step later."""
+    count = 4
+    return statistics.median(
+        (ends[step + count] - ends[step] - sum(lost_s[step + 1 : step + count + 1])) / count
+        for step in range(len(ends) - count)
     )
