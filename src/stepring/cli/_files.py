@@ -9,7 +9,7 @@ from stepring._words import counted, plain
 from stepring.analysis._run import open_run
 from stepring.cli._progress import progress_bar
 from stepring.files._export import write_lines, write_parquet
-from stepring.files._import import import_run
+from stepring.files._import import import_run, list_files
 
 _WRITERS = {"jsonl": write_lines, "parquet": write_parquet}
 _MOST_COMPLAINTS = 50
@@ -18,6 +18,7 @@ _FLAWS = {
     "other_lines": "lines that are not events",
     "doubled": "doubled events left out",
     "out_of_order": "put in order",
+    "cut_off": "cut off",
 }
 
 
@@ -40,6 +41,7 @@ def import_files(paths: list[str], output: str) -> None:
         if (complaints := complaints + 1) <= _MOST_COMPLAINTS:
             print(plain(message), file=sys.stderr)
 
+    paths = list_files(paths)
     with progress_bar() as bar:
         size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
         task = bar.add_task("Reading", total=size)

@@ -1,4 +1,4 @@
-"""Makes a run directory out of event lines."""
+"""Makes a run directory out of event lines or DFTracer traces."""
 
 import contextlib
 import json
@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 
 from stepring import _core
 from stepring.analysis._follower import IMPORT_NOTES
-from stepring.files._event_lines import BadLine, Record, read_lines
+from stepring.files._event_lines import Record, read_record
+from stepring.files._json_lines import BadLine, read_lines
+from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
+from stepring.files._trace_lines import is_trace_line
 
-_NO_BOUND = 1 << 60
-_YEAR_NS = 366 * 86_400 * 10**9
+_SUFFIXES = (".pfw", ".pfw.gz", ".jsonl", ".jsonl.gz")
 
 
 @dataclass
@@ -30,36 +32,59 @@ class _Source:
     about: dict[str, str] = field(default_factory=dict)
 
 
+def list_files(paths: Sequence[str]) -> list[str]:
+    """`paths`, with each directory replaced by the traces and event lines in it."""
+    files = []
+    for path in paths:
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"{path} is not a file or a directory")
+        if not os.path.isdir(path):
+            files.append(path)
+            continue
+        names = (name for name in sorted(os.listdir(path)) if not name.startswith("."))
+        inside = [os.path.join(path, name) for name in names if name.lower().endswith(_SUFFIXES)]
+        if not inside:
+            raise FileNotFoundError(f"{path} has no file that ends in {', '.join(_SUFFIXES)}")
+        files += inside
+    return files
+
+
 def import_run(
     paths: Sequence[str],
     output: str,
     complain: Callable[[str], None],
     advance: Callable[[int], None],
 ) -> Counter[str]:
-    """Return the counts `events`, `doubled`, `out_of_order`, `bad_records` and `other_lines`.
+    """Count `events`, `doubled`, `out_of_order`, `bad_records`, `other_lines` and `cut_off`.
 
     `complain` gets each bad line's place and cause, and `advance` the bytes read so far.
     """
     output = os.path.abspath(output)
     if os.path.lexists(output) and not (os.path.isdir(output) and not os.listdir(output)):
         raise FileExistsError(f"{output} exists, and is never overwritten: give -o a new path")
-    if missing := [path for path in paths if not os.path.exists(path) or os.path.isdir(path)]:
-        raise FileNotFoundError(f"{missing[0]} is not a file")
     scratch = os.path.join(os.path.dirname(output), f".import-{os.urandom(6).hex()}")
     os.makedirs(scratch)
     try:
         counts: Counter[str] = Counter()
         # Lines may come in any order, and there may be more of them than memory holds.
-        with contextlib.closing(sqlite3.connect("")) as sorter:
+        with (
+            contextlib.closing(sqlite3.connect("")) as sorter,
+            contextlib.closing(TraceImport(counts, complain)) as traces,
+        ):
             sorter.execute("create table lines (source, time_ns, record, place)")
             sources: dict[tuple[str | None, int | None], _Source] = {}
-            records = _records(paths, counts, complain, advance)
+            records = _records(paths, traces, counts, complain, advance)
             sorter.executemany(
                 "insert into lines values (?,?,?,?)", _file(records, sources, counts)
             )
-            if not sources:
-                raise ValueError('no event was found: each line needs "time_ns" and "event"')
-            _leave_out_misdated(sorter, counts, complain)
+            traces.write(scratch)
+            if sources:
+                _leave_out_misdated(sorter, counts, complain)
+            elif not counts["events"]:
+                raise ValueError(
+                    'no event was found: an event line needs "time_ns" and "event",'
+                    ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
+                )
             sorter.execute("create index in_order on lines (source, time_ns)")
             query = "select record from lines where source = ? order by time_ns, rowid"
             for source in sources.values():
@@ -78,23 +103,33 @@ def import_run(
 
 def _records(
     paths: Sequence[str],
+    traces: TraceImport,
     counts: Counter[str],
     complain: Callable[[str], None],
     advance: Callable[[int], None],
 ) -> Iterator[tuple[str, Record]]:
+    """The event lines. Those of traces go to `traces`."""
     before = 0
     for path in paths:
+        traces.begin_file(path)
         with open(path, "rb") as file:
 
             def tell(before: int = before) -> None:
                 advance(before + file.tell() if file.seekable() else before)
 
             for number, line in read_lines(file, tell):
+                try:
+                    if isinstance(line, str):
+                        traces.bracket(line)
+                    elif isinstance(line, dict) and is_trace_line(line):
+                        traces.add(line)
+                    elif isinstance(line, dict):
+                        yield f"{ascii(path)[1:-1]}:{number}", read_record(line)
+                except (ValueError, RecursionError) as error:
+                    line = BadLine(str(error), True)
                 if isinstance(line, BadLine):
                     counts["bad_records" if line.was_event else "other_lines"] += 1
                     complain(f"{path}:{number}: {line.cause}")
-                else:
-                    yield f"{ascii(path)[1:-1]}:{number}", line
         before += os.path.getsize(path)
 
 
@@ -126,11 +161,11 @@ def _leave_out_misdated(
     (least, most, rows) = sorter.execute(
         "select min(time_ns), max(time_ns), count(*) from lines"
     ).fetchone()
-    if most - least <= _YEAR_NS:
+    if most - least <= YEAR_NS:
         return
     query = "select time_ns from lines order by time_ns limit 1 offset ?"
     (median,) = sorter.execute(query, (rows // 2,)).fetchone()
-    far = ("from lines where abs(time_ns - ?) > ?", (median, _YEAR_NS))
+    far = ("from lines where abs(time_ns - ?) > ?", (median, YEAR_NS))
     for (place,) in sorter.execute(f"select place {far[0]}", far[1]):
         counts["bad_records"] += 1
         complain(f'{place}: "time_ns" is over a year from the other lines. Is it in nanoseconds?')
@@ -162,7 +197,7 @@ def _write(run_path: str, source: _Source, records: Iterable[Record]) -> None:
             stream = f"{source.number:08x}{index:012x}"
             about = source.about | record.about | {".imported": ""}
             about["service.instance.id"] = ascii(source.name or stream)[1:-1]
-            appender = _core.Appender(run_path, stream, about, _NO_BOUND)
+            appender = _core.Appender(run_path, stream, about, NO_BOUND)
         appender.describe(rank=record.rank)
         if state := record.state:
             child, given = bool(state.get("child")), bool(state.get("steps_given"))

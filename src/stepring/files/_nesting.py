@@ -1,0 +1,107 @@
+"""Turns whole spans, which come in any order, into starts and ends that nest."""
+
+import heapq
+import marshal
+import sqlite3
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+OPEN = "open"  # the status of a span whose end was not recorded
+
+_MAX_DEPTH = 200  # the pairer's limit is 256
+_REUSED_LANES = 32
+
+
+class Slice(NamedTuple):
+    """A whole span or, with no `status`, a single event."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    track: int  # task << 32 | thread
+    step: int | None
+    status: str | None
+    attributes: dict[str, Any]
+
+
+class Edge(NamedTuple):
+    opens: bool
+    lane: int
+    span: Slice
+
+
+class Nester:
+    """Takes the spans of a process in order of start, the longest first.
+
+    One that partly overlaps another of its track goes on a further lane of that track.
+    """
+
+    def __init__(self) -> None:
+        self._stacks: dict[tuple[int, int], list[Slice]] = {}
+        self._ends: list[tuple[int, int, int, int]] = []
+        self._count = 0
+
+    def close(self, until_ns: int | None = None) -> Iterator[Edge]:
+        """End what is over by then. Do so up to a span's start before opening it."""
+        while self._ends and (until_ns is None or self._ends[0][0] <= until_ns):
+            _, _, track, lane = heapq.heappop(self._ends)
+            stack = self._stacks[track, lane]
+            span = stack.pop()
+            if not stack:
+                del self._stacks[track, lane]
+            yield Edge(False, lane, span)
+
+    def open(self, span: Slice) -> Edge:
+        self._count += 1
+        for lane in range(_REUSED_LANES):
+            stack = self._stacks.get((span.track, lane))
+            if stack is None or (len(stack) < _MAX_DEPTH and _holds(stack[-1], span)):
+                break
+        else:
+            lane = _REUSED_LANES + self._count  # searching on would take quadratic time
+        self._stacks.setdefault((span.track, lane), []).append(span)
+        heapq.heappush(self._ends, (span.end_ns, -self._count, span.track, lane))
+        return Edge(True, lane, span)
+
+    def is_inside(self, span: Slice, name: str) -> bool:
+        stack = self._stacks.get((span.track, 0), ())
+        return any(outer.name == name and _holds(outer, span) for outer in stack)
+
+
+def _holds(outer: Slice, inner: Slice) -> bool:
+    return outer.start_ns <= inner.start_ns and inner.end_ns <= outer.end_ns
+
+
+class Sorter:
+    """Sorts more slices than memory holds, in a temporary file. Raises sqlite3.Error."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("create table slices (source, start_ns, end_ns, slice)")
+        self._waiting: list[tuple[int, int, int, bytes]] = []
+
+    def add(self, source: int, span: Slice) -> None:
+        self._waiting.append((source, span.start_ns, span.end_ns, marshal.dumps(tuple(span))))
+        if len(self._waiting) >= 256:
+            self._store()
+
+    def in_order(self, source: int) -> Iterator[Slice]:
+        """As `Nester` takes them. Of two with the same times, the later added is the outer."""
+        self._store()
+        order = "start_ns, end_ns desc"
+        self._database.execute(f"create index if not exists in_order on slices (source, {order})")
+        query = f"select slice from slices where source = ? order by {order}, rowid desc"
+        return (Slice(*marshal.loads(row)) for (row,) in self._database.execute(query, (source,)))
+
+    def median_ns(self) -> int:
+        self._store()
+        middle = "(select count(*) / 2 from slices)"
+        query = f"select start_ns from slices order by start_ns limit 1 offset {middle}"
+        return int((self._database.execute(query).fetchone() or (0,))[0])
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _store(self) -> None:
+        self._database.executemany("insert into slices values (?,?,?,?)", self._waiting)
+        self._waiting.clear()

@@ -1,0 +1,191 @@
+"""Gathers the lines of DFTracer files, works out who is who, and writes their journals."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stepring import _core
+from stepring.files._nesting import Slice, Sorter
+from stepring.files._trace_lines import TraceReader
+from stepring.files._trace_process import TraceProcess
+
+NO_BOUND = 1 << 60
+YEAR_NS = 366 * 86_400 * 10**9
+
+_RANK_IN_NAME = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+
+
+class _Traced(TraceProcess):
+    def __init__(self, key: tuple[str, int], number: int, path: str) -> None:
+        super().__init__(key)
+        self.number, self.path = number, path
+        self.stream = f"d{number:019x}"
+        self.first_ns: int | None = None
+        self.size: str | None = None
+        self.whole = False  # its last file was written to the end
+
+
+class TraceImport:
+    def __init__(self, counts: Counter[str], complain: Callable[[str], None]) -> None:
+        self._counts, self._complain = counts, complain
+        self._reader, self._sorter = TraceReader(), Sorter()
+        self._processes: list[_Traced] = []
+        self._latest: dict[object, _Traced] = {}
+        self._lives: dict[object, _Traced] = {}  # a file may be given twice
+        self._unclosed: set[_Traced] = set()
+        self._path = ""
+        self._named: re.Match[str] | None = None
+
+    def close(self) -> None:
+        self._sorter.close()
+
+    def begin_file(self, path: str) -> None:
+        self._path, self._named = path, _RANK_IN_NAME.search(os.path.basename(path))
+        self._unclosed = set()
+
+    def bracket(self, which: str) -> None:
+        if which == "]":
+            marks_ends = any(each.end or each.exported for each in self._unclosed)
+            for process in self._unclosed:
+                process.whole = process.end is not None or not marks_ends
+        self._unclosed = set()
+
+    def add(self, fields: dict[str, Any]) -> None:
+        """Raises ValueError."""
+        line = self._reader.read(fields)
+        key = self._named and self._named[1], line.process
+        process = self._latest.get(key)
+        if process is not None and line.span is not None and process.is_over_at(line):
+            process = self._lives.get((key, line.span.start_ns))
+        if process is None:
+            process = _Traced(line.process, len(self._processes), self._path)
+            self._processes.append(process)
+        self._latest[key] = process
+        self._unclosed.add(process)
+        if (span := process.note(line)) is not None:
+            # With the line's id, only a line that is there twice is a double.
+            span.attributes[""] = repr(fields.get("id"))
+            self._sorter.add(process.number, span)
+        elif process.start is not None:
+            self._lives[key, process.start.start_ns] = process
+        if self._named:
+            process.rank, process.size = int(self._named[1]), self._named[2]
+        if line.span is not None:
+            start_ns = line.span.start_ns
+            process.first_ns = min(start_ns, process.first_ns or start_ns)
+
+    def write(self, run_path: str) -> None:
+        processes = [each for each in self._processes if each.first_ns is not None]
+        median_ns = self._sorter.median_ns()
+        for process, (rank, parent) in self._cast(processes).items():
+            about = process.about(process.stream, self._reader.host(process.key))
+            if process.size is not None and not process.exported:
+                about["stepring.world_size"] = process.size
+            if parent is not None and not process.exported:
+                about["stepring.parent"] = parent.stream
+            appender = _core.Appender(run_path, process.stream, about | {".imported": ""}, NO_BOUND)
+            child = process.exported["child"] if process.exported else parent is not None
+            appender.describe(rank=rank, child=child)
+            self._fill(appender, process, median_ns)
+            if not (child or process.whole or process.exported):
+                self._counts["cut_off"] += 1
+                self._complain(f"{process.path}: the trace of rank {rank} stops before its end")
+
+    def _fill(self, appender: _core.Appender, process: _Traced, median_ns: int) -> None:
+        if median_ns:
+            process.start, process.end = (
+                mark if mark is None or self._is_dated(process, mark, median_ns) else None
+                for mark in (process.start, process.end)
+            )
+        for span in self._distinct(process):
+            if self._is_dated(process, span, median_ns):
+                if appender.cursor == 0:
+                    process.write_start(appender, span.start_ns)
+                process.write(appender, span)
+        if appender.cursor == 0:
+            if (mark := process.start or process.end) is None:
+                return
+            process.write_start(appender, mark.start_ns)
+        process.write_ends(appender)
+        if process.whole:
+            process.write_end(appender)
+        appender.commit()
+        self._counts["events"] += appender.cursor
+
+    def _is_dated(self, process: _Traced, span: Slice, median_ns: int) -> bool:
+        if median_ns - YEAR_NS <= span.start_ns and span.end_ns <= median_ns + YEAR_NS:
+            return True
+        self._counts["bad_records"] += 1
+        self._complain(
+            f"{process.path}: {span.name[:80]} at ts {span.start_ns // 1000} is over a year from"
+            " the other lines. Is it in microseconds?"
+        )
+        return False
+
+    def _distinct(self, process: _Traced) -> Iterator[Slice]:
+        seen: set[str] = set()
+        times = None
+        for span in self._sorter.in_order(process.number):
+            if span[:2] != times:
+                times, seen = span[:2], set()
+            if (text := repr(span)) in seen:
+                self._counts["doubled"] += 1
+            else:
+                seen.add(text)
+                del span.attributes[""]
+                yield span
+
+    def _cast(self, processes: list[_Traced]) -> dict[_Traced, tuple[int, _Traced | None]]:
+        """The rank of each and, for a worker or a launcher, the process that is that rank."""
+        processes = sorted(processes, key=lambda each: each.first_ns or 0)
+        by_key = {each.key: each for each in processes}
+        leaders = _leaders(processes, by_key)
+        ranks = {each: each.rank for each in leaders if each.rank is not None}
+        taken = set(ranks.values())
+        free = (rank for rank in range(len(leaders)) if rank not in taken)
+        unnamed = [each for each in leaders if each.rank is None]
+        unnamed.sort(key=lambda each: (self._reader.host(each.key) or each.key[0], each.key[1]))
+        ranks |= zip(unnamed, free, strict=False)
+
+        of_rank = {rank: each for each, rank in ranks.items()}
+        of_host = {each.key[0]: each for each in reversed(ranks)}
+        cast: dict[_Traced, tuple[int, _Traced | None]] = {}
+        for each in processes:
+            if each in ranks:
+                cast[each] = ranks[each], None
+                continue
+            ancestor = next((up for up in _ancestors(each, by_key) if up in ranks), None)
+            named = None if each.rank is None else of_rank.get(each.rank)
+            parent = ancestor or named or of_host.get(each.key[0]) or leaders[0]
+            cast[each] = ranks[parent], parent
+        return cast
+
+
+def _ancestors(process: _Traced, by_key: dict[tuple[str, int], _Traced]) -> Iterator[_Traced]:
+    for _ in range(16):  # pids can be used again, so this may be a loop
+        parent = by_key.get((process.key[0], -1 if process.parent is None else process.parent))
+        if parent is None or parent is process:
+            return
+        yield (process := parent)
+
+
+def _leaders(processes: list[_Traced], by_key: dict[tuple[str, int], _Traced]) -> list[_Traced]:
+    """Those that are ranks: they train, or would have if they had lived."""
+    leaders = [each for each in processes if each.trains]
+    launchers = {(each.key[0], each.parent) for each in leaders if each.parent is not None}
+    named, any_trains = {each.rank for each in leaders}, bool(leaders)
+    for each in processes:
+        if each.trains:
+            continue
+        if each.rank is not None:
+            leads = each.rank not in named
+            named.add(each.rank)
+        elif any_trains:
+            leads = (each.key[0], each.parent) in launchers
+        else:
+            leads = next(_ancestors(each, by_key), None) is None
+        if leads:
+            leaders.append(each)
+    return leaders or processes[:1]
