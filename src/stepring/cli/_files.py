@@ -1,5 +1,6 @@
 """`stepring export --format` and `stepring import`."""
 
+import functools
 import os
 import shlex
 import sys
@@ -8,10 +9,14 @@ from pathlib import Path
 from stepring._words import counted, plain
 from stepring.analysis._run import open_run
 from stepring.cli._progress import progress_bar
+from stepring.files._dftracer import write_dftracer
 from stepring.files._export import write_lines, write_parquet
 from stepring.files._import import import_run, list_files
+from stepring.files._perfetto import write_perfetto
 
-_WRITERS = {"jsonl": write_lines, "parquet": write_parquet}
+_WRITERS = {"jsonl": write_lines, "parquet": write_parquet, "dftracer": write_dftracer}
+_FORMATS = ("jsonl", "parquet", "perfetto", "dftracer")
+_SUFFIXES = {"pftrace": "perfetto", "perfetto-trace": "perfetto"}
 _MOST_COMPLAINTS = 50
 _FLAWS = {
     "bad_records": "bad records left out",
@@ -24,13 +29,18 @@ _FLAWS = {
 
 def export_file(path: Path | None, form: str | None, output: str) -> None:
     form = (form or os.path.splitext(output)[1].lstrip(".")).lower()
-    if form not in _WRITERS:
-        raise ValueError(f"--format must be {' or '.join(_WRITERS)}")
+    form = _SUFFIXES.get(form, form)
+    if form not in _FORMATS:
+        raise ValueError(f"--format must be one of {', '.join(_FORMATS)}")
     run = open_run(path)
     processes = run._processes()
     with progress_bar() as bar:
         task = bar.add_task("Writing", total=sum(each.facts["events"] for each in processes))
-        _WRITERS[form](run.path, processes, output, lambda events: bar.advance(task, events))
+        advance = functools.partial(bar.advance, task)
+        if form == "perfetto":
+            write_perfetto(run.path, processes, run.report(), output, advance)
+        else:
+            _WRITERS[form](run.path, processes, output, advance)
 
 
 def import_files(paths: list[str], output: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -18,7 +19,7 @@ Advance = Callable[[int], None]  # by a number of events
 
 
 @contextlib.contextmanager
-def _whole_or_nothing(path: str) -> Iterator[BinaryIO]:
+def whole_or_nothing(path: str) -> Iterator[BinaryIO]:
     if path == "-":
         yield sys.stdout.buffer
         return
@@ -38,9 +39,24 @@ def _whole_or_nothing(path: str) -> Iterator[BinaryIO]:
             os.unlink(partial)
 
 
+@contextlib.contextmanager
+def new_directory(path: str) -> Iterator[str]:
+    """A directory to fill, which becomes `path` only if the block succeeds."""
+    path = os.path.abspath(path)
+    if os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path)):
+        raise FileExistsError(f"{path} exists, and is never overwritten: give -o a new path")
+    scratch = os.path.join(os.path.dirname(path), f".partial-{os.urandom(6).hex()}")
+    os.makedirs(scratch)
+    try:
+        yield scratch
+        os.rename(scratch, path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def write_lines(run_path: str, processes: list[Process], output: str, advance: Advance) -> None:
     """Every event, a process at a time."""
-    with _whole_or_nothing(output) as file:
+    with whole_or_nothing(output) as file:
         for process in processes:
             feed = _core.LineFeed(run_path, process.stream)
             while (lines := feed.next()) is not None:
@@ -66,7 +82,7 @@ def write_parquet(run_path: str, processes: list[Process], output: str, advance:
         | {"duration_ns": pa.int64(), "status": pa.string(), "process": pa.string()}
         | {"use": pa.int64(), "attempt": pa.int64()}
     )
-    with _whole_or_nothing(output) as file, pq.ParquetWriter(file, schema) as writer:
+    with whole_or_nothing(output) as file, pq.ParquetWriter(file, schema) as writer:
         for process in processes:
             rows, names = span_rows(run_path, process)
             rows = rows[np.argsort(rows["start_ns"], kind="stable")]

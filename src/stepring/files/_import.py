@@ -4,7 +4,6 @@ import contextlib
 import json
 import marshal
 import os
-import shutil
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,9 @@ from dataclasses import dataclass, field
 from stepring import _core
 from stepring.analysis._follower import IMPORT_NOTES
 from stepring.files._event_lines import Record, read_record
+from stepring.files._export import new_directory
 from stepring.files._json_lines import BadLine, read_lines
+from stepring.files._nesting import room_to_sort
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.files._trace_lines import is_trace_line
 
@@ -59,12 +60,7 @@ def import_run(
 
     `complain` gets each bad line's place and cause, and `advance` the bytes read so far.
     """
-    output = os.path.abspath(output)
-    if os.path.lexists(output) and not (os.path.isdir(output) and not os.listdir(output)):
-        raise FileExistsError(f"{output} exists, and is never overwritten: give -o a new path")
-    scratch = os.path.join(os.path.dirname(output), f".import-{os.urandom(6).hex()}")
-    os.makedirs(scratch)
-    try:
+    with new_directory(output) as scratch, room_to_sort():
         counts: Counter[str] = Counter()
         # Lines may come in any order, and there may be more of them than memory holds.
         with (
@@ -93,11 +89,6 @@ def import_run(
                 _write(scratch, source, _distinct(in_order, source, counts))
         with open(os.path.join(scratch, IMPORT_NOTES), "w") as notes:
             json.dump({k: counts[k] for k in ("doubled", "out_of_order", "bad_records")}, notes)
-        os.rename(scratch, output)
-    except sqlite3.Error as error:
-        raise OSError(f"cannot sort the lines: {error}. Point TMPDIR at more space") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return counts
 
 

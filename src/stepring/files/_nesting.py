@@ -1,5 +1,6 @@
 """Turns whole spans, which come in any order, into starts and ends that nest."""
 
+import contextlib
 import heapq
 import marshal
 import sqlite3
@@ -72,8 +73,16 @@ def _holds(outer: Slice, inner: Slice) -> bool:
     return outer.start_ns <= inner.start_ns and inner.end_ns <= outer.end_ns
 
 
+@contextlib.contextmanager
+def room_to_sort() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise OSError(f"cannot sort the events: {error}. Point TMPDIR at more space") from error
+
+
 class Sorter:
-    """Sorts more slices than memory holds, in a temporary file. Raises sqlite3.Error."""
+    """Sorts more slices than memory holds, in a temporary file. Use it within `room_to_sort`."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")

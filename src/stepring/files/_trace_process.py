@@ -95,6 +95,11 @@ class TraceProcess:
         else:
             appender.add(time_ns, "PROCESS_END", None, {"stepring.outcome": "finished"})
 
+    def _is_left_open(self, span: Slice) -> bool:
+        """The end of the process aborts it again, and a fault then says where it happened."""
+        at_the_end = self.end is not None and span.end_ns >= self.end.start_ns
+        return span.status == OPEN or (span.status == "aborted" and at_the_end)
+
     def _add(self, appender: _core.Appender, edges: Iterable[Edge]) -> None:
         for opens, lane, span in edges:
             track = span.track ^ (lane & 0xFFFF) << 48
@@ -102,7 +107,7 @@ class TraceProcess:
             if opens:
                 name = f"{span.name}_START"
                 appender.add(span.start_ns, name, span.step, span.attributes, track, span_id)
-            elif span.status != OPEN:
+            elif not self._is_left_open(span):
                 status = STATUS_NAMES.index(str(span.status))
                 appender.add(span.end_ns, f"{span.name}_END", None, {}, track, span_id, status)
 
