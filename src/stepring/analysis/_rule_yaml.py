@@ -13,6 +13,13 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # with each alias counted as what it stands for
 MAX_DEPTH = 8
 
+_SLIPS = {
+    b"\n\t": "indent with spaces, not tabs",
+    b"\xc2\xa0": "replace the file's non-breaking spaces",
+    b"```": "remove the ``` lines",
+    b"summary: {": "put a sentence that begins with { in quotes",
+}
+
 Value = str | list["Value"] | dict[str, "Value"] | None
 
 
@@ -31,7 +38,8 @@ def read_yaml(path: str | os.PathLike[str]) -> Value:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         cause = " ".join(filter(None, [error.problem, error.context]))
-        raise ValueError(f"{line}not YAML: {cause}") from None
+        hints = [f"; {hint}" for mark, hint in _SLIPS.items() if mark in content]
+        raise ValueError(f"{line}not YAML: {cause}{''.join(hints)}") from None
     except yaml.YAMLError:
         raise ValueError("it is not text; save it as UTF-8") from None
 
