@@ -15,6 +15,7 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   bind_appender(module);
+  bind_cohort(module);
   bind_flusher(module);
   bind_readers(module);
 }

@@ -48,6 +48,14 @@ std::optional<ChunkDecoder> Reader::next_events() {
 }
 
 std::optional<Chunk> Reader::next_chunk() {
+  if (resting_) {
+    const std::string path = segment_path(path_, *number_);
+    File file = File::open(path, O_RDONLY);
+    if (!file && errno != ENOENT) throw_errno(path);
+    segment_gone_ |= !file;
+    segment_.swap_file(std::move(file));
+    resting_ = false;
+  }
   for (;;) {
     if (const auto chunk = segment_.next()) return chunk;
     const std::vector<uint64_t> numbers = list_segments(path_);

@@ -44,6 +44,12 @@ class Reader {
     return true;
   }
 
+  // Lets go of the file and the buffer until the next read: there may be thousands of readers.
+  void rest() {
+    segment_.swap_file({});
+    resting_ = number_.has_value();
+  }
+
   // The process's own name, and its run's.
   std::string_view process() const { return lookup(about_, "service.instance.id", stream_); }
   std::string_view run() const { return lookup(about_, "stepring.run"); }
@@ -73,6 +79,7 @@ class Reader {
   uint64_t events_ = 0;
   uint64_t skipped_ = 0;
   uint64_t trimmed_before_ = 0;
+  bool resting_ = false;
   bool segment_gone_ = false;                           // since the latest chunk of events
   std::vector<std::pair<uint64_t, uint64_t>> removed_;  // the gaps where whole segments are gone
 };

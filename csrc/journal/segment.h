@@ -23,6 +23,12 @@ class Segment {
   // unreadable.
   std::optional<Chunk> next();
 
+  // Goes on from the same place in `file`, which is the same one opened again, or none.
+  void swap_file(File file) {
+    file_ = std::move(file);
+    std::string().swap(window_);
+  }
+
   // Bytes that lay between intact chunks.
   uint64_t skipped_bytes() const { return skipped_; }
   // Bytes after the last intact chunk, once next() has given nothing: damage, or a write under way.

@@ -16,6 +16,7 @@ class Pass {
 
   // Reads one more chunk; false if there is none for now.
   bool advance() { return reader_.read(*this); }
+  void rest() { reader_.rest(); }
 
   const journal::Reader& reader() const { return reader_; }
   const Names& names() const { return reader_.names(); }

@@ -10,6 +10,7 @@ constexpr size_t kMaxOpenSpans = 64;
 void Summary::update() {
   while (pass_.advance()) {
   }
+  pass_.rest();
 }
 
 inline NameTotals& Summary::totals_of(NameId name) {

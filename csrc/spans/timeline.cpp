@@ -26,6 +26,7 @@ uint64_t StepSet::count_from(int64_t step) const {
 void Timeline::update(uint64_t cursor) {
   while (pass_.reader().cursor() < cursor && pass_.advance()) {
   }
+  pass_.rest();
 }
 
 void Timeline::on_chunk() {

@@ -7,6 +7,9 @@ release the GIL. One object is for one thread at a time, except `Flusher`.
 
 from typing import Literal, TypedDict, final, type_check_only
 
+from numpy import float32
+from numpy.typing import NDArray
+
 class NewerFormatError(ValueError):
     """The journal was written by a later release."""
 
@@ -142,6 +145,38 @@ class Timeline:
     def __init__(self, run_path: str, stream: str, until_ns: int, done_before: int) -> None: ...
     def update(self, cursor: int) -> None: ...
     def count_steps_from(self, step: int) -> int: ...
+
+@type_check_only
+class Position(TypedDict):
+    key: int
+    step: int  # -1 for none
+    phase: int
+    reached: int
+    entered_ns: int
+    moved_ns: int
+    until_ns: int
+    pace_ns: int
+    in_loop: bool
+    training_over: bool
+    completed: int
+
+@final
+class Cohort:
+    """The steps of an attempt's ranks, a window at a time. See csrc/spans/cohort.h."""
+
+    def __init__(self, run_path: str) -> None: ...
+    def add(self, stream: str) -> None: ...
+    def read(self, count: int) -> list[int]:
+        """How many rows each then holds."""
+    def marks(self, place: int, count: int) -> bytes:
+        """The StepMark of each of one rank's first rows."""
+    def pass_over(self, key: int) -> None: ...
+    def gather(self, keys: list[int], consume: bool, out: NDArray[float32]) -> None: ...
+    def positions(self) -> list[Position]: ...
+    def silences(self, phase: int) -> list[int]:
+        """The most, over the ranks, of the longest silence in a phase and of the second longest."""
+    def columns(self) -> list[tuple[str, int, bool]]:
+        """Each phase's name, the standard phase that it follows, and whether it is a collective."""
 
 @final
 class Appender:

@@ -1,5 +1,11 @@
 """The metrics that rules can read, by scope. The names are frozen once released."""
 
+_CHECKPOINT = {
+    "checkpoints": "Steps that followed a checkpoint",
+    "checkpoint_s": "The time for which they blocked the slowest rank",
+    "checkpoint_share": "That, over the time since the last checkpoint of an earlier window",
+}
+
 # A rule sees its scope's metrics and, unless that is `hang`, the window's.
 SCOPES: dict[str, dict[str, str]] = {
     "window": {
@@ -37,16 +43,16 @@ SCOPES: dict[str, dict[str, str]] = {
         "data_ratio": "That, over the median rank's",
         "imbalance_cost_s": "What the window would have saved had that rank waited as others do",
     },
-    "checkpoint": {
-        "checkpoints": "Steps that followed a checkpoint",
-        "checkpoint_s": "The time for which they blocked the slowest rank",
-        "checkpoint_share": "That, over the time since the last checkpoint of an earlier window",
-        "checkpoint_ratio": "`checkpoint_s`, over the median of the ranks that saved",
-        "checkpoint_skew_s": "`checkpoint_s`, less that median",
+    "checkpoint": _CHECKPOINT,
+    "checkpoint_skew": _CHECKPOINT
+    | {
+        "checkpoint_ratio": "The slowest rank's time over the median of the ranks that saved",
+        "checkpoint_skew_s": "What the slow ranks added to `checkpoint_s`",
+        "checkpoint_skew_share": "That, over the same time as `checkpoint_share`",
     },
     "slowdown": {
-        "baseline_s": "The least median step of the attempt's earlier windows",
-        "slowdown_ratio": "The median step, less any straggler's delay, over `baseline_s`",
+        "baseline_s": "The least mean step of the attempt's earlier windows, or of its first steps",
+        "slowdown_ratio": "The mean step, less any straggler's delay, over `baseline_s`",
         "slowdown_cost_s": "The window's time beyond `baseline_s` a step",
         "slowdown_data_share": "How much of the growth is in the wait for input",
     },

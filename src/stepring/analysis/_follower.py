@@ -7,6 +7,7 @@ import glob
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 
 from stepring import _core
 from stepring.analysis._attempts import Use, split_uses
@@ -22,6 +23,17 @@ class RunError(ValueError):
     """A path is not a run that can be read. The message says why, and what to do."""
 
 
+@contextlib.contextmanager
+def reading_journal() -> Iterator[None]:
+    """Turns the native readers' errors into RunError."""
+    try:
+        yield
+    except _core.NewerFormatError as error:
+        raise RunError(str(error)) from None
+    except OSError as error:
+        raise RunError(f"cannot read {error.strerror}") from error
+
+
 class Follower:
     """For one thread at a time. What it returns is good until the next call."""
 
@@ -33,21 +45,16 @@ class Follower:
 
     def snapshots(self, prefix: str = "") -> dict[str, _core.Snapshot]:
         """Of each stream whose name begins with `prefix`, brought up to date."""
-        try:
+        with reading_journal():
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
             return {stream: self._final.get(stream) or self._snapshot(stream) for stream in streams}
-        except _core.NewerFormatError as error:
-            raise RunError(str(error)) from None
-        except OSError as error:
-            raise RunError(f"cannot read {error.strerror}") from error
 
     def _snapshot(self, stream: str) -> _core.Snapshot:
         if stream not in self._summaries:
             self._summaries[stream] = _core.Summary(self._path, stream)
         self._summaries[stream].update()
         facts = self._summaries[stream].snapshot()
-        # A summary keeps a file open, and there may be thousands. Only a sender that does not
-        # number its records can have any come after its end.
+        # Only a sender that does not number its records can have any come after its end.
         if facts["ended"] and facts["about"].get(".received") != "unnumbered":
             self._final[stream] = facts
             del self._summaries[stream]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepring import _core
 from stepring.analysis._advice import checkpoint_advice
@@ -13,11 +13,15 @@ from stepring.analysis._metrics import job_metrics
 from stepring.analysis._processes import SECOND, Process
 from stepring.recording._status import ABORTED, FAILED, SKIPPED
 
+if TYPE_CHECKING:
+    from stepring.analysis._diagnosis import Diagnosed
+
 SCHEMA = "stepring.report/1"
 
 # If any of these is not 0, events are absent from the record.
 _GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes", "bad_records")
 _FLAWS = ("bad_names", "bad_steps", "bad_attributes", "excess_names", "unpaired", "out_of_order")
+_IDLE = dict.fromkeys(("phase", "phase_age_s", "heard_age_s", "steps_per_s"))
 
 
 class Reading(NamedTuple):
@@ -33,7 +37,7 @@ class Reading(NamedTuple):
     import_notes: Mapping[str, int]
 
 
-def build_report(reading: Reading) -> dict[str, Any]:
+def build_report(reading: Reading, diagnosed: "Diagnosed") -> dict[str, Any]:
     use, ledger = reading.use, reading.ledger
     attempts, entries = use.attempts, ledger.entries
     events = _event_counts(use.processes, reading.unreadable_bytes)
@@ -53,9 +57,13 @@ def build_report(reading: Reading) -> dict[str, Any]:
         "goodput": ledger.goodput,
         "time_s": {bucket: _seconds(ledger.total(bucket)) for bucket in BUCKETS},
         "metrics": job_metrics(ledger),
-        "per_rank": _per_rank(attempts, spans),
+        "per_rank": [
+            row | diagnosed.activity.get(row["rank"], _IDLE) for row in _per_rank(attempts, spans)
+        ],
         "spans": spans,
         "faults": [_fault(entries, i) for i, attempt in enumerate(attempts) if attempt.fault],
+        "findings": diagnosed.findings,
+        "diagnosis": diagnosed.summary,
         "checkpoint_advice": checkpoint_advice(ledger),
         "events": events,
         "complete": not any(events[kind] for kind in _GAPS),

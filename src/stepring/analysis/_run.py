@@ -3,15 +3,20 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from stepring import _core
+from stepring.analysis._diagnosis import Diagnosis
+from stepring.analysis._facts import Fact
 from stepring.analysis._follower import Follower, RunError
+from stepring.analysis._measures import Measured
 from stepring.analysis._processes import Process, arrange
-from stepring.analysis._report import build_report
+from stepring.analysis._report import Reading, build_report
+from stepring.analysis._rules import RuleSet, load_rules
 from stepring.recording import _writer
 from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
@@ -30,11 +35,12 @@ class Run:
     Each call reads what has been added since the last.
     """
 
-    def __init__(self, path: str, use: int | None) -> None:
+    def __init__(self, path: str, use: int | None, rules: RuleSet) -> None:
         self._path = path
         self._use = use
         self._lock = threading.Lock()
         self._follower = Follower(path)
+        self._diagnosis = Diagnosis(path, rules)
 
     @property
     def path(self) -> str:
@@ -46,7 +52,8 @@ class Run:
     def report(self) -> dict[str, Any]:
         """The dict that `stepring report --json` prints."""
         with self._lock:
-            return build_report(self._follower.reading(self._read(), self._use))
+            reading = self._follower.reading(self._read(), self._use)
+            return build_report(reading, self._diagnosis.update(reading.use))
 
     def spans(self) -> dict[str, npt.NDArray[Any]]:
         """Every finished span, in order of start, as columns of equal length.
@@ -71,6 +78,21 @@ class Run:
             "duration_ns": table["duration_ns"][order],
             "status": np.array(STATUS_NAMES, object)[table["status"][order]],
         }
+
+    def _observe(
+        self, on_window: Callable[[Measured, list[Fact]], None]
+    ) -> tuple[dict[str, Any], Reading]:
+        """The report, from a fresh pass that shows each window, an unfinished one included."""
+
+        def show(window: Measured | None, facts: list[Fact]) -> None:
+            if window is not None:
+                on_window(window, facts)
+
+        rules = self._diagnosis.rules
+        diagnosis = Diagnosis(self._path, rules, on_window=show, observe_unfinished=True)
+        with self._lock:
+            reading = self._follower.reading(self._read(), self._use)
+            return build_report(reading, diagnosis.update(reading.use)), reading
 
     def _processes(self) -> list[Process]:
         """Those of every use."""
@@ -98,12 +120,20 @@ def span_rows(run_path: str, process: Process) -> tuple[npt.NDArray[Any], list[s
     return rows, names
 
 
-def open_run(path: str | os.PathLike[str] | None = None, *, use: int | None = None) -> Run:
+def open_run(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    use: int | None = None,
+    rules: str | os.PathLike[str] | None = None,
+    window: int | str | None = None,
+) -> Run:
     """Open the run directory `path`; by default, the latest under the `dir` option.
 
     If the run's name was used for several jobs, `use` picks one, from 1; the default is the last.
+    `rules` is a YAML file that adds to the built-in rules, and `window` is how much is analysed at
+    a time: "auto", "epoch" or a number of steps. See docs/rules.md.
     """
-    return Run(find_run(path), use)
+    return Run(find_run(path), use, load_rules(rules, window))
 
 
 def find_run(path: str | os.PathLike[str] | None) -> str:

@@ -12,7 +12,9 @@ from rich.console import Console
 from stepring._version import VERSION
 from stepring._words import plain
 from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
+from stepring.cli._compare import compare
 from stepring.cli._serve import serve
+from stepring.cli._top import top
 
 app = typer.Typer(
     help="A flight recorder for machine-learning training.",
@@ -62,11 +64,15 @@ def report(
     from stepring.analysis._run import open_run
     from stepring.views._terminal import render_report
 
-    content = open_run(run, use=use).report()
+    content = open_run(run, use=use, rules=rules, window=window).report()
     if as_json:
         print(json.dumps(content, indent=2))
     else:
         Console(highlight=False).print(render_report(content))
+
+
+app.command()(top)
+app.command()(compare)
 
 
 @app.command()

@@ -1,0 +1,173 @@
+#include "spans/pace.h"
+
+#include <numeric>
+
+namespace stepring::spans {
+namespace {
+
+constexpr uint64_t kWarmUpSteps = 3;
+
+bool is_training_batch(const Span& span) {
+  return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
+}
+
+}  // namespace
+
+void Pace::read(size_t count, int64_t key) {
+  while (rows_.size() < count && now_.key < key && pass_.advance()) {
+  }
+  pass_.rest();
+}
+
+void Pace::pass_over(int64_t key) {
+  passed_ = std::max(passed_, key);
+  while (!rows_.empty() && rows_.front().mark.key <= passed_) rows_.pop_front();
+}
+
+void Pace::on_chunk() {
+  const journal::Reader& reader = pass_.reader();
+  const Losses& losses = reader.state().losses;
+  const uint64_t absent = reader.cursor() - reader.events();
+  const uint64_t lost = losses[kDropped] + losses[kDamaged] + absent;
+  // A count of drops does not say where in the chunk they were.
+  lossy_chunk_ = std::exchange(lost_, lost) != lost;
+  whole_ &= !lossy_chunk_;
+}
+
+inline void Pace::advance(int64_t time_ns) {
+  if (time_ns <= now_.moved_ns) return;
+  const int64_t previous = std::exchange(now_.moved_ns, time_ns);
+  if (previous == 0) return;
+  const int64_t elapsed = time_ns - previous;
+  spent_[now_.phase] += elapsed;
+
+  auto& [longest, second] = silences_[now_.phase];
+  if (elapsed <= second || !whole_) return;
+  // Compilation is not met again, but the loader's start-up is, at each epoch.
+  const bool recurs = now_.phase >= kInCheckpoint && now_.phase <= kInData;
+  if (completed_ < kWarmUpSteps && !recurs) return;
+  second = completed_ == 0 ? elapsed : std::min(longest, elapsed);
+  longest = std::max(longest, elapsed);
+}
+
+void Pace::note_failure(int64_t time_ns) {
+  if (!failed_at_) failed_at_.emplace(now_).until_ns = time_ns;
+}
+
+inline void Pace::enter(Phase phase) {
+  if (phase != now_.phase) now_.entered_ns = now_.moved_ns;
+  now_.phase = phase;
+}
+
+inline void Pace::on_event(const Event& event, const Span* span) {
+  const auto thread = static_cast<uint32_t>(event.track);
+  if (event.kind == Kind::kStart) {
+    epochs_ += event.name == name::kEpoch;
+    if (thread != thread_ && (!thread_ || is_training_batch(*span))) {
+      thread_ = thread;
+      open_.clear();
+    }
+    if (thread != thread_) return;
+    advance(event.time_ns);
+    begin(*span);
+  } else if (event.kind == Kind::kInstant) {
+    if (ends_process(event) || (event.name == name::kExceptionDetected && thread == thread_)) {
+      note_failure(event.time_ns);
+    } else if (thread == thread_) {
+      advance(event.time_ns);
+    }
+  }
+}
+
+inline void Pace::begin(const Span& span) {
+  if (is_training_batch(span)) return begin_batch(span);
+  if (span.name == name::kTraining || span.name == name::kEpoch) {
+    ++now_.loops_open;
+    now_.training_over = false;
+    return;
+  }
+  if (span.name == name::kCheckpointAsync) return;
+  const Phase phase = phase_of(span);
+  if (phase == now_.phase) return;
+  if (phase == kInData && !batch_ && span.step != kNoStep) now_.step = span.step;
+  open_.push_back({span.id, phase});
+  enter(now_.reached = phase);
+}
+
+inline Phase Pace::phase_of(const Span& span) {
+  const Phase outer = now_.phase;
+  if (span.name == name::kCheckpoint) return kInCheckpoint;
+  if (outer == kInCheckpoint) return outer;
+  if (span.name == name::kValidation) return kInValidation;
+  if (outer == kInValidation || outer == kInData) return outer;
+  switch (span.name) {
+    case name::kData:
+      return kInData;
+    case name::kForward:
+      return kInForward;
+    case name::kBackward:
+      return kInBackward;
+    case name::kOptimizer:
+      return kInOptimizer;
+  }
+  if (span.name < name::kFirstUser || outer >= kFirstOwnPhase) return outer;
+  return phases_.of(pass_.names()[span.name], outer);
+}
+
+inline void Pace::begin_batch(const Span& span) {
+  // What is still open is around the whole loop, or has lost its END.
+  open_.clear();
+  batch_ = span.id;
+  failed_at_.reset();
+  now_.step = span.step;
+  now_.training_over = false;
+  enter(now_.reached = gap_ = kInBatch);
+}
+
+inline void Pace::on_span(const Span& span, const Ending& ending) {
+  if (static_cast<uint32_t>(span.track) != thread_ || span.name == name::kCheckpointAsync) return;
+  if (ending.status == Status::kFailed) note_failure(ending.time_ns);
+  advance(ending.time_ns);
+  if (span.id == batch_) return end_batch(span, ending.status);
+  if (span.name == name::kTraining || span.name == name::kEpoch) {
+    now_.loops_open -= now_.loops_open > 0;
+    now_.training_over = span.name == name::kTraining;
+    return;
+  }
+  const auto found =
+      std::find_if(open_.rbegin(), open_.rend(), [&](Open each) { return each.id == span.id; });
+  if (found == open_.rend()) return;
+  const Phase phase = found->phase;
+  open_.erase(std::prev(found.base()));
+  if (batch_ ? phase >= kInForward && phase <= kInOptimizer : phase == kInData) {
+    gap_ = static_cast<Phase>(phase + 1);
+  }
+  enter(open_.empty() ? gap_ : open_.back().phase);
+}
+
+inline void Pace::end_batch(const Span& span, Status status) {
+  if (status == Status::kOk) {
+    const int64_t previous = std::exchange(last_step_, span.step);
+    now_.key =
+        previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
+    if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
+      now_.pace_ns = completed_ <= kWarmUpSteps ? spent : now_.pace_ns + (spent - now_.pace_ns) / 8;
+    }
+    ++completed_;
+    if (now_.key > passed_) {
+      StepRow& row = rows_.emplace_back();
+      row.mark = {now_.key, span.step, now_.moved_ns, epochs_};
+      row.whole = whole_;
+      for (size_t i = 0; i < kPhaseLimit; ++i) {
+        row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
+      }
+    }
+  }
+  spent_ = {};
+  whole_ = !lossy_chunk_;
+  batch_.reset();
+  open_.clear();
+  enter(now_.reached = gap_ = kBetween);
+}
+
+}  // namespace stepring::spans

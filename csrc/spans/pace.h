@@ -1,0 +1,91 @@
+// Folds one rank's training thread into a row for each step, and says where that thread now is.
+#pragma once
+
+#include "spans/pass.h"
+#include "spans/phases.h"
+
+namespace stepring::spans {
+
+struct StepMark {
+  int64_t key;  // the step, made to rise even where the program's numbers repeat
+  int64_t step;
+  int64_t end_ns;
+  int64_t epoch;  // how many had begun
+};
+
+struct StepRow {
+  StepMark mark;
+  bool whole;  // false if events may be missing from it
+  std::array<float, kPhaseLimit> seconds;
+};
+
+// Where the thread is or, once the process has ended, where it was when things began to fail.
+struct Position {
+  int64_t key = -1;  // of its last completed step
+  int64_t step = kNoStep;
+  Phase phase = kBetween;
+  Phase reached = kBetween;  // the phase of the latest span that it began in this step
+  int64_t entered_ns = 0;
+  int64_t moved_ns = 0;  // its latest event
+  int64_t until_ns = 0;  // when it failed or ended
+  int64_t pace_ns = 0;   // a moving average of its steps
+  int loops_open = 0;    // TRAINING and EPOCH spans
+  bool training_over = false;
+};
+
+class Pace {
+ public:
+  Pace(const std::string& run_path, const std::string& stream, Phases& phases)
+      : pass_(run_path, stream, *this), phases_(phases) {}
+
+  // Reads on until it has a row with `key` or more, or `count` rows, or there is no more.
+  void read(size_t count, int64_t key);
+  // Forgets the rows up to `key`, and those that have yet to come.
+  void pass_over(int64_t key);
+
+  const std::deque<StepRow>& rows() const { return rows_; }
+  const Position& position() const { return failed_at_ && pass_.ended() ? *failed_at_ : now_; }
+  uint64_t completed() const { return completed_; }
+  // The longest and the second longest that it has gone without an event in a phase.
+  const std::array<int64_t, 2>& silences(Phase phase) const { return silences_[phase]; }
+
+  void on_chunk();
+  void on_event(const Event& event, const Span* span);
+  void on_span(const Span& span, const Ending& ending);
+
+ private:
+  struct Open {
+    uint64_t id;
+    Phase phase;
+  };
+
+  void advance(int64_t time_ns);
+  void note_failure(int64_t time_ns);
+  void enter(Phase phase);
+  void begin(const Span& span);
+  void begin_batch(const Span& span);
+  void end_batch(const Span& span, Status status);
+  Phase phase_of(const Span& span);
+
+  Pass<Pace> pass_;
+  Phases& phases_;
+  std::deque<StepRow> rows_;
+  int64_t passed_ = -1;
+
+  std::optional<uint32_t> thread_;  // that runs the batches
+  std::vector<Open> open_;          // its spans that have a phase, but for the batch
+  std::optional<uint64_t> batch_;
+  Phase gap_ = kBetween;  // the phase while none of `open_` is
+  Position now_;
+  std::optional<Position> failed_at_;
+  std::array<int64_t, kPhaseLimit> spent_{};
+  std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
+  int64_t last_step_ = kNoStep;
+  int64_t epochs_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t lost_ = 0;
+  bool whole_ = true;
+  bool lossy_chunk_ = false;
+};
+
+}  // namespace stepring::spans

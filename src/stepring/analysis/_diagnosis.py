@@ -1,0 +1,243 @@
+"""Says why a job is slow or stuck, from as much of it as has been written. docs/findings.md."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stepring import _core
+from stepring._words import counted, ranges
+from stepring.analysis._attempts import Attempt, Use
+from stepring.analysis._facts import Fact, apply_rules
+from stepring.analysis._findings import Finding, Findings
+from stepring.analysis._follower import reading_journal
+from stepring.analysis._hangs import find_hang
+from stepring.analysis._measures import Measured, measure
+from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._rules import RuleSet
+from stepring.analysis._subjects import History, subjects_of
+from stepring.analysis._windows import BATCH, DATA, Grid, Windows
+
+MOST_FINDINGS = 100
+_MOST_RANKS = 1 << 17
+_FLUSH_NS = SECOND // 4
+_DELIVERY_NS = 10 * SECOND
+
+# Told of each window, or with None of a hang, and of the facts that hold there.
+Observer = Callable[[Measured | None, list[Fact]], None]
+
+
+class Diagnosed(NamedTuple):
+    findings: list[dict[str, Any]]
+    summary: dict[str, Any]
+    activity: dict[int, dict[str, Any]]  # by running rank: what it is doing now
+
+
+class Diagnosis:
+    """For one thread at a time. Without `whole_job`, it is given only one node's ranks."""
+
+    def __init__(
+        self,
+        run_path: str,
+        rules: RuleSet,
+        *,
+        whole_job: bool = True,
+        on_window: Observer | None = None,
+        observe_unfinished: bool = False,
+    ) -> None:
+        self.run_path = run_path
+        self.rules = rules
+        self.whole_job = whole_job
+        self.on_window = on_window
+        self.observe_unfinished = observe_unfinished
+        self.live = False
+        self._attempts: list[_Case] = []
+
+    def update(self, use: Use, *, live: bool = False) -> Diagnosed:
+        """With `live`, a window counts only once it is over, and a silent sender is still alive."""
+        self.live = live
+        del self._attempts[len(use.attempts) :]
+        findings = []
+        with reading_journal():
+            for index, attempt in enumerate(use.attempts):
+                processes = list(attempt.ranks.values())
+                if index == len(self._attempts) or not self._attempts[index].windows.follow(
+                    processes
+                ):
+                    self._attempts[index : index + 1] = [_Case(self, index + 1)]
+                    self._attempts[index].windows.follow(processes)
+                findings += self._attempts[index].update(attempt)
+
+        latest = max((each["attempt"] for each in findings), default=0)
+        findings = [f for f in findings if f["type"] != "compute_bound" or f["attempt"] == latest]
+        findings.sort(key=lambda f: (not f["ongoing"], f["type"] != "hang", -f["cost_s"]))
+        summary = self._summary(findings)
+        activity = self._attempts[-1].activity() if self._attempts else {}
+        return Diagnosed(findings[:MOST_FINDINGS], summary, activity)
+
+    def _summary(self, findings: list[dict[str, Any]]) -> dict[str, Any]:
+        cases = self._attempts
+        absent = {
+            "late": sorted({rank for each in cases for rank in each.windows.late}),
+            "dead": sorted({rank for each in cases for rank in each.windows.dead}),
+            "unseen": cases[-1].unseen if cases else [],
+        }
+        reasons = {
+            "late": "Some windows were analysed without {}, whose steps came too late.",
+            "dead": "The last steps were analysed without {}, which had ended.",
+            "unseen": "Nothing has been seen of {}.",
+        }
+        notes = [
+            reasons[kind].format(f"rank{'s' * (len(ranks) > 1)} {ranges(ranks)[:200]}")
+            for kind, ranks in absent.items()
+            if ranks
+        ]
+        blind = cases[-1].blindness if cases else None
+        if blind and not any(each["type"] == "straggler" for each in findings):
+            notes.insert(0, blind)
+        if spoilt := sum(each.windows.spoilt_steps for each in cases):
+            notes.append(f"{counted(spoilt, 'step')} had lost events, and were not analysed.")
+        if left_out := findings[MOST_FINDINGS:]:
+            notes.append(f"{counted(len(left_out), 'cheaper finding')} are left out.")
+        return {
+            "windows": sum(each.windows.count for each in cases),
+            "steps": sum(each.windows.steps for each in cases),
+            **{f"{kind}_ranks": ranks for kind, ranks in absent.items()},
+            "notes": notes,
+        }
+
+
+class _Case:
+    """The diagnosis of one attempt."""
+
+    def __init__(self, diagnosis: Diagnosis, number: int) -> None:
+        self.windows = Windows(diagnosis.run_path, number, diagnosis.rules.windowing, self._running)
+        self.unseen: list[int] = []
+        self.blindness: str | None = None
+        self._diagnosis = diagnosis
+        self._number = number
+        self._history = History()
+        self._findings = Findings()
+        self._superseded = False
+        self._told_hang_ns: int | None = None
+        self._at_rest: tuple[object, list[dict[str, Any]]] | None = None
+
+    def update(self, attempt: Attempt) -> list[dict[str, Any]]:
+        diagnosis, windows = self._diagnosis, self.windows
+        self._superseded = attempt.superseded
+        running = any(map(self._running, windows.processes))
+        state = attempt.superseded, sum(each.facts["cursor"] for each in windows.processes)
+        if not running and self._at_rest is not None and self._at_rest[0] == state:
+            return copy.deepcopy(self._at_rest[1])
+
+        missing = sorted(set(range(_world_size(attempt))) - attempt.ranks.keys())
+        self.unseen = missing if diagnosis.whole_job else []
+        now_ns = max(map(self._alive_ns, windows.processes))
+        for grid in windows.closed(now_ns, more_ranks=bool(self.unseen)):
+            self._analyse(grid, self._history, self._findings, diagnosis.on_window)
+        findings, steps = self._findings, windows.steps
+        if not diagnosis.live and (open_grid := windows.unfinished()) is not None:
+            findings, steps = findings.copy(), steps + len(open_grid.steps)
+            observer = diagnosis.on_window if diagnosis.observe_unfinished else None
+            self._analyse(open_grid, copy.copy(self._history), findings, observer)
+
+        hangs = self._hangs(attempt, all_ranks=not missing)
+        described = [
+            Finding(fact, 0, 1).describe(self._number, attempt.ranks)
+            | {"ongoing": running and not attempt.fault}
+            for fact in hangs
+        ]
+        described += [
+            finding.describe(self._number, attempt.ranks)
+            for finding in findings.settled(steps)
+            if not any(fact.rule.removes(finding.worst.rule) for fact in hangs)
+        ]
+        self._at_rest = None if running else (state, copy.deepcopy(described))
+        return described
+
+    def activity(self) -> dict[int, dict[str, Any]]:
+        windows, now_ns = self.windows, time.time_ns()
+        if not any(map(self._running, windows.processes)):
+            return {}
+        columns = windows.columns()
+        rows = {}
+        for process, at in zip(windows.processes, windows.cohort.positions(), strict=True):
+            if self._running(process):
+                own_ns = now_ns - process.facts["skew_ms"] * 1_000_000
+                begun = at["moved_ns"] > 0
+                rows[process.rank] = {
+                    "phase": columns[at["phase"]].name if begun else None,
+                    "phase_age_s": _age(own_ns, at["entered_ns"] or at["moved_ns"])
+                    if begun
+                    else None,
+                    "heard_age_s": _age(own_ns, process.facts["last_ns"]),
+                    "steps_per_s": self._rate(at, own_ns),
+                }
+        return rows
+
+    def _rate(self, at: _core.Position, now_ns: int) -> float | None:
+        """It falls towards 0 while a rank stands still."""
+        if not at["pace_ns"]:
+            return None
+        return SECOND / max(at["pace_ns"], (now_ns - at["moved_ns"] - _FLUSH_NS) / 2)
+
+    def _analyse(
+        self, grid: Grid, history: History, findings: Findings, observer: Observer | None
+    ) -> None:
+        window = measure(grid)
+        facts = apply_rules(self._diagnosis.rules, subjects_of(window, history))
+        findings.add(facts, grid.index, len(grid.steps))
+        self.blindness = _blindness(grid)
+        if observer is not None:
+            observer(window, [fact for fact in facts if fact.holds])
+
+    def _hangs(self, attempt: Attempt, *, all_ranks: bool) -> list[Fact]:
+        hang = find_hang(attempt, self.windows, self._alive_ns, all_ranks=all_ranks)
+        facts = apply_rules(self._diagnosis.rules, [hang]) if hang else []
+        facts = [fact for fact in facts if fact.holds]
+        observer = self._diagnosis.on_window
+        if hang and facts and hang.start_ns != self._told_hang_ns:
+            self._told_hang_ns = hang.start_ns
+            if observer is not None and self._diagnosis.live:
+                observer(None, facts)
+        return facts
+
+    def _running(self, process: Process) -> bool:
+        if self._superseded or process.facts["ended"]:
+            return False
+        return process.running or (self._diagnosis.live and ".received" in process.facts["about"])
+
+    def _alive_ns(self, process: Process) -> int:
+        """Up to when its journal is known to be complete."""
+        if not self._running(process):
+            return process.alive_ns
+        now_ns = time.time_ns() - process.facts["skew_ms"] * 1_000_000 + process.shift_ns
+        if ".received" in process.facts["about"]:  # a sender has no heartbeat
+            return max(process.alive_ns, now_ns - _DELIVERY_NS)
+        if process.host != os.uname().nodename:
+            return process.alive_ns
+        # Only as far as the next heartbeat is due: the flusher itself may be what has stopped.
+        return max(process.alive_ns, min(now_ns - _FLUSH_NS, process.alive_ns + 5 * SECOND))
+
+
+def _age(now_ns: int, then_ns: int) -> float:
+    return max(now_ns - then_ns, 0) / SECOND
+
+
+def _world_size(attempt: Attempt) -> int:
+    text = attempt.lead.facts["about"].get("stepring.world_size", "")
+    return min(int(text[:10]), _MOST_RANKS) if text.isascii() and text.isdigit() else 0
+
+
+def _blindness(grid: Grid) -> str | None:
+    """What the spans that exist cannot show."""
+    if len(grid.ranks) == 1 or any(c.place >= BATCH and c.name != "BATCH" for c in grid.columns):
+        return None
+    where = " inside a batch" if any(column.number == DATA for column in grid.columns) else ""
+    return (
+        f"A straggler{where} cannot be told from batch times alone, since its peers wait for it"
+        " there. Add FORWARD and BACKWARD spans."
+    )

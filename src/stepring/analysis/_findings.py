@@ -1,0 +1,180 @@
+"""Joins the facts of an attempt's windows into findings, in memory that does not grow with them."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from stepring._words import ranges
+from stepring.analysis._facts import Fact
+from stepring.analysis._processes import Process
+
+_MOST_RANGES = 64
+
+
+class Finding:
+    """One rule's facts about one culprit."""
+
+    def __init__(self, fact: Fact, window: int, steps: int) -> None:
+        subject = fact.subject
+        weight = int(fact.cost_s * 1e9) + 1
+        self.worst = fact
+        self.count = 1
+        self.cost_s = fact.cost_s
+        self.window_steps = steps
+        self.last_window = window
+        self.start_ns, self.end_ns = subject.start_ns, subject.end_ns
+        self.steps = [subject.steps]
+        self._name = f"{subject.steps[0]}:{'' if subject.rank is None else subject.rank}"
+        self.blame = Counter(dict.fromkeys(subject.ranks, 2 * weight))
+        self.phases = Counter({subject.phase: weight})
+        self._scores = (
+            (fact.severity * steps, fact.confidence * steps, steps) if fact.holds else (0, 0, 0)
+        )
+        if subject.rank is not None:
+            self.blame[subject.rank] += weight
+
+    def take(self, other: Finding) -> None:
+        """Lists and counters are replaced, not changed, so that a shallow copy is a true one."""
+        runs_on = other.last_window - self.last_window <= other.count
+        steps = [*self.steps, *other.steps]
+        if runs_on and self.worst.subject.scope != "stall" and other.start_ns >= self.start_ns:
+            joint = len(self.steps) - 1
+            (first, _), (_, last) = steps[joint : joint + 2]
+            if first <= last:
+                steps[joint : joint + 2] = [(first, last)]
+        if len(steps) > _MOST_RANGES:
+            steps[_MOST_RANGES - 1 :] = [(steps[_MOST_RANGES - 1][0], steps[-1][1])]
+        self.steps = steps
+        if other.worst.rule is self.worst.rule:
+            self.worst = max(self.worst, other.worst, key=lambda fact: (fact.holds, fact.cost_s))
+        self.count += other.count
+        self.cost_s += other.cost_s
+        self.window_steps += other.window_steps
+        self.last_window = max(self.last_window, other.last_window)
+        self.start_ns = min(self.start_ns, other.start_ns)
+        self.end_ns = max(self.end_ns, other.end_ns)
+        self.blame, self.phases = self.blame + other.blame, self.phases + other.phases
+        a, b = self._scores, other._scores
+        self._scores = a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+    def concerns(self, fact: Fact) -> bool:
+        rule, subject = fact.rule, fact.subject
+        if rule is not self.worst.rule:
+            return False
+        if subject.scope not in ("straggler", "stall", "input", "checkpoint_skew"):
+            return True
+        same = subject.rank in self.blame if self.blame else subject.rank is None
+        return subject.phase in self.phases and (same or rule.pattern == "rotating")
+
+    def describe(self, attempt: int, processes: Mapping[int, Process]) -> dict[str, Any]:
+        fact = self.worst
+        rule, subject = fact.rule, fact.subject
+        most = max(self.blame.values(), default=0)
+        rotating = rule.pattern == "rotating"
+        ranks = sorted(rank for rank, blame in self.blame.items() if rotating or blame > most / 4)
+        rank = None if rotating or subject.rank is None else self.blame.most_common(1)[0][0]
+        hosts = {processes[each].host for each in ranks}
+        host = (
+            processes[rank].host if rank is not None else hosts.pop() if len(hosts) == 1 else None
+        )
+        phase = self.phases.most_common(1)[0][0]
+        severity, confidence, steps = self._scores
+        values = {
+            **fact.metrics,
+            **fact.evidence,
+            "who": _who(ranks, host if len(hosts) <= 1 else None),
+            "rank": rank,
+            "host": host,
+            "phase": phase,
+            "step": subject.step,
+            "cost_s": self.cost_s,
+            "count": self.count,
+        }
+        on_device = any("stepring.accelerator" in p.facts["about"] for p in processes.values())
+        return {
+            "id": f"{rule.id}:{attempt}:{self._name}",
+            "type": rule.type,
+            "rule": rule.id,
+            "rank": rank,
+            "ranks": ranks,
+            "host": host,
+            "phase": phase,
+            "pattern": rule.pattern,
+            "attempt": attempt,
+            "step": subject.step,
+            "steps": [list(each) for each in self.steps],
+            "count": self.count,
+            "start_ns": self.start_ns,
+            "end_ns": self.end_ns,
+            "severity": round(severity / steps, 3),
+            "confidence": round(confidence / steps, 3),
+            "cost_s": self.cost_s,
+            "ongoing": False,
+            "upper_bound": on_device and "data_cost_s" in fact.evidence,
+            "evidence": fact.evidence,
+            "tags": list(rule.tags),
+            "summary": rule.summary(values),
+            "advice": rule.advice(values),
+        }
+
+
+def _who(ranks: list[int], host: str | None) -> str:
+    if not ranks:
+        return "Every rank"
+    listed = ranges(ranks)
+    who = f"Rank{'s' * (len(ranks) > 1)} {listed}" if len(listed) < 40 else f"{len(ranks):,} ranks"
+    return f"{who} on {host}" if host else who
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._found: list[Finding] = []
+        self._doubtful: list[
+            Finding
+        ] = []  # unbroken runs of windows in which only `adjoining` held
+
+    def copy(self) -> Findings:
+        twin = Findings()
+        twin._found = list(map(copy.copy, self._found))
+        twin._doubtful = list(map(copy.copy, self._doubtful))
+        return twin
+
+    def add(self, facts: list[Fact], window: int, steps: int) -> None:
+        doubtful, self._doubtful = self._doubtful, []
+        for fact in facts:
+            finding = Finding(fact, window, steps)
+            if (
+                before := next((each for each in doubtful if each.concerns(fact)), None)
+            ) is not None:
+                doubtful.remove(before)
+                before.take(finding)
+                finding = before
+            known = next((each for each in self._found if each.concerns(fact)), None)
+            if known is not None and (fact.holds or known.last_window == window - 1):
+                known.take(finding)
+            else:
+                (self._found if fact.holds else self._doubtful).append(finding)
+
+    def settled(self, steps: int) -> list[Finding]:
+        """`steps` is how many were analysed."""
+        # What costs nothing describes the job, and so must be true of most of it.
+        found = [
+            copy.copy(each)
+            for each in self._found
+            if each.cost_s
+            or each.window_steps > steps / 2
+            or each.worst.rule.type != "compute_bound"
+        ]
+        for rotating in [each for each in found if each.worst.rule.pattern == "rotating"]:
+            windows = rotating.count
+            for each in list(found):  # a window that happened to fall within one rank's turn
+                rule = each.worst.rule
+                alike = rule.type == rotating.worst.rule.type and rule.pattern == "fixed"
+                if alike and each.phases.keys() == rotating.phases.keys() and each.count <= windows:
+                    rotating.take(each)
+                    rotating.steps = sorted(rotating.steps)
+                    found.remove(each)
+        return found

@@ -1,0 +1,103 @@
+"""Tells whether an attempt has stopped moving, or had when it died, and which rank is behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from stepring.analysis._attempts import Attempt
+from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._subjects import Subject
+from stepring.analysis._windows import BATCH, CHECKPOINT, DATA, VALIDATION, Column, Windows
+
+if TYPE_CHECKING:
+    from stepring._core import Position
+
+_LEAST_S = 3.0
+_LEAST_APART_S = 60.0  # outside a step, where all sorts of work is done now and then
+_UNLEARNED_S = 600.0
+_STEPS = 10  # no limit is shorter than this many steps
+_MARGIN = 3  # over the longest silence that the phase is known to have
+_LEARNING_STEPS = 5
+
+
+def find_hang(
+    attempt: Attempt,
+    windows: Windows,
+    alive_ns: Callable[[Process], int],
+    *,
+    all_ranks: bool,
+) -> Subject | None:
+    """`alive_ns` is the latest time at which a process is known to have had nothing to say.
+
+    Without `all_ranks`, those in view may all be waiting for one that is not.
+    """
+    columns = windows.columns()
+    positions = dict(zip(windows.processes, windows.cohort.positions(), strict=True))
+    # A process that runs no batches, such as an evaluator, holds nobody up.
+    ranks = [(process, at) for process, at in positions.items() if at["step"] >= 0]
+    untimely = {ending.process for ending in attempt.endings}
+    finished = {p for p, _ in ranks if p.facts["ended"] and p not in untimely}
+    stuck = [(p, at) for p, at in ranks if p not in finished and not at["training_over"]]
+    if not stuck:
+        return None
+    least = min(_progress(at, columns) for _, at in ranks)
+    behind = [(p, at) for p, at in ranks if _progress(at, columns) == least]
+    ahead = [(p, at) for p, at in stuck if _progress(at, columns) > least]
+    left_early = all(p in finished or at["training_over"] for p, at in behind)
+    if left_early and not any(columns[at["phase"]].place >= BATCH for _, at in ahead):
+        return None
+
+    # Whoever has left early is not silent for it: it is those who wait that hang.
+    silent = ahead if left_early else [(p, at) for p, at in behind if p not in finished]
+    since_ns = max(at["moved_ns"] + process.shift_ns for process, at in silent)
+    hang_ns = min(alive_ns(p) - p.shift_ns - at["moved_ns"] for p, at in silent)
+    for ending in attempt.endings[:1]:
+        if not ending.silent:  # on its own clock, since hosts' may differ
+            first = positions[ending.process]
+            hang_ns = min(hang_ns, first["until_ns"] - first["moved_ns"])
+    if hang_ns <= 0:
+        return None
+
+    process, at = min(behind, key=lambda each: each[0].rank)
+    limit_s = _limit(windows, columns, silent[0][1])
+    if not ahead and not all_ranks:
+        limit_s = max(limit_s, _UNLEARNED_S)
+    named = bool(ahead) or (len(ranks) == 1 and all_ranks)
+    step = at["step"]
+    return Subject(
+        "hang",
+        {"hang_s": hang_ns / SECOND, "limit_s": limit_s, "waiting_ranks": len(ahead)},
+        (step, step),
+        since_ns,
+        since_ns + hang_ns,
+        rank=process.rank if named else None,
+        ranks=sorted(each.rank for each, _ in behind),
+        phase=columns[at["phase"]].name,
+        step=step,
+    )
+
+
+def _progress(at: Position, columns: list[Column]) -> tuple[int, float, float]:
+    column, reached = columns[at["phase"]], columns[at["reached"]]
+    if column.number in (CHECKPOINT, VALIDATION):  # others may be waiting for it between spans
+        return at["key"], -1, 0
+    if column.place < DATA and column.number != column.place:
+        return at["key"], -1, column.number
+    if reached.place == column.place >= BATCH and reached.number > column.number:
+        return at["key"], column.place, reached.number + 0.5
+    return at["key"], column.place, column.number
+
+
+def _limit(windows: Windows, columns: list[Column], at: Position) -> float:
+    column = columns[at["phase"]]
+    longest, second = (each / SECOND for each in windows.cohort.silences(column.number))
+    least = _STEPS * at["pace_ns"] / SECOND
+    if column.place < BATCH and column.number != DATA:
+        is_span = column.name != "BETWEEN"
+        known = longest > 0 if is_span else at["in_loop"]
+        return max(_LEAST_APART_S if known else _UNLEARNED_S, least, _MARGIN * longest)
+    if at["completed"] < _LEARNING_STEPS or not longest:
+        return max(_UNLEARNED_S, least)
+    # One stall teaches nothing, or each would hide the next.
+    return max(_LEAST_S, least, _MARGIN * second)

@@ -1,0 +1,164 @@
+"""Finds where the ranks of a window wait for each other, and how late each gets there.
+
+Ranks in step all take the same time over a batch, since the quick ones wait for the slow one. So
+each step is timed from the end of one synchronisation, and a rank is late by the most that it ever
+trails the median rank on the way to the next. Only durations are compared, never clocks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from stepring.analysis._windows import (
+    BACKWARD,
+    BATCH,
+    CHECKPOINT,
+    FORWARD,
+    OPTIMIZER,
+    VALIDATION,
+    Column,
+    Grid,
+    Seconds,
+)
+
+Mask = npt.NDArray[np.bool_]
+
+_SAMPLE_RANKS = 33  # enough for a median
+_LEAST_STALL_S = 0.1
+_RECURRING = 4  # this many long steps of one kind in a window are no one-offs
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Axes are phase, step and rank. All but `grid` and `typical_s` run from sync to sync."""
+
+    grid: Grid
+    typical_s: Seconds  # the median rank's time in each of the grid's phases
+    columns: tuple[Column, ...]  # the last is the one in which ranks wait
+    carried: int  # how many of the first of them belong to the step before
+    seconds: Seconds
+    usual_s: Seconds  # the median rank's
+    arrival_s: Seconds  # when each rank reached the last phase
+    late_s: Seconds
+    loners: Mask  # ranks that take longer over every step, so that nobody waits for them
+    step_s: Seconds  # the job's
+    median_step_s: float
+    stalled: Mask
+    ordinary: Mask  # steps with no stall, checkpoint or validation
+
+    def index_of(self, number: int) -> int | None:
+        return next((i for i, each in enumerate(self.columns) if each.number == number), None)
+
+
+def middle(values: Seconds, quantile: float = 0.5) -> Seconds:
+    """The lower median over the last axis: with two ranks, the quicker one."""
+    count = values.shape[-1]
+    if count > _SAMPLE_RANKS:
+        # Not a stride, which could pick the same device of each host.
+        values = values[..., np.arange(_SAMPLE_RANKS) * 7919 % count]
+    elif count <= 2:
+        return np.minimum(values[..., 0], values[..., -1])
+    return np.sort(values)[..., int((values.shape[-1] - 1) * quantile)]
+
+
+def measure(grid: Grid) -> Measured:
+    sync = _find_sync(grid)
+    carried = len(grid.columns) - sync - 1
+    columns = grid.columns[sync + 1 :] + grid.columns[: sync + 1]
+    seconds = np.empty_like(grid.seconds)
+    seconds[carried:] = grid.seconds[: sync + 1]
+    seconds[:carried, 1:] = grid.seconds[sync + 1 :, :-1]
+    seconds[:carried, 0] = grid.before[sync + 1 :]
+
+    arrival, late = np.zeros_like(seconds[0]), np.zeros_like(seconds[0])
+    for phase in seconds[:-1]:
+        arrival += phase
+        np.maximum(late, arrival - middle(arrival)[:, None], out=late)
+    total = arrival + seconds[-1]
+    typical_total = middle(total)
+    behind = total - typical_total[:, None]
+    loners = (behind > 0.08 * np.median(typical_total)).mean(axis=0) >= 0.9
+    late[:, loners] = np.maximum(late[:, loners], behind[:, loners])
+
+    step_s = total[np.arange(len(total)), late.argmax(axis=1)]
+    usual = middle(seconds)
+    apart = np.zeros(len(step_s), bool)
+    for column, phase in zip(columns, seconds, strict=True):
+        if column.number in (CHECKPOINT, VALIDATION):
+            apart |= phase.any(axis=1)
+    if apart.mean() > 0.5:
+        apart[:] = False
+    median_s = float(np.median(step_s[~apart]))
+    long, stalled = _long_steps(seconds, step_s, median_s, late, total, apart)
+    return Measured(
+        grid=grid,
+        typical_s=middle(grid.seconds),
+        columns=columns,
+        carried=carried,
+        seconds=seconds,
+        usual_s=usual,
+        arrival_s=arrival,
+        late_s=late,
+        loners=loners,
+        step_s=step_s,
+        median_step_s=median_s,
+        stalled=stalled,
+        ordinary=~(apart | long),
+    )
+
+
+def _find_sync(grid: Grid) -> int:
+    """The phase at whose end the ranks are together."""
+    columns = grid.columns
+    if len(grid.ranks) == 1:
+        return len(columns) - 1
+    sample = grid.seconds[:, :, :: -(-len(grid.ranks) // 8)].astype(np.float64)
+    backward = [i for i, each in enumerate(columns) if each.number == BACKWARD]
+    collectives = [
+        i
+        for i, each in enumerate(columns)
+        if each.collective and i > max(backward, default=-1) and sample[i].all(axis=1).mean() > 0.1
+    ]
+    sizes = [
+        (each.place >= BATCH, each.number not in (FORWARD, OPTIMIZER), sample[i].sum())
+        for i, each in enumerate(columns)
+    ]
+    expected = (collectives[:1] or backward or [sizes.index(max(sizes))])[0]
+    if len(grid.steps) < 8:
+        return expected
+
+    # From one step to the next, the same time passes on all ranks only at a synchronisation. On a
+    # GPU that is wherever the host waits for the device.
+    ends = sample.cumsum(axis=0)
+    periods = ends[-1, :-1] - ends[:, :-1] + ends[:, 1:]
+    scatter = np.abs(periods - periods.mean(axis=2, keepdims=True)).mean(axis=(1, 2))
+    for index, column in enumerate(columns):
+        if backward and BATCH <= column.place < BACKWARD:
+            scatter[index] = np.inf
+    good = scatter <= 1.1 * scatter.min()
+    if scatter[expected] <= 2 * scatter.min() + 1e-4 * ends[-1].mean():
+        return expected
+    # The phases just after it look as good, so take the one in which the time is spent.
+    return int(np.argmax(np.where(good, sample.std(axis=2).mean(axis=1), -1)))
+
+
+def _long_steps(
+    seconds: Seconds, step_s: Seconds, median_s: float, late: Seconds, total: Seconds, apart: Mask
+) -> tuple[Mask, Mask]:
+    """The steps that stand out for their length, and those of them that are stalls."""
+    excess = step_s - median_s
+    limit = max(median_s, _LEAST_STALL_S, 10 * float(np.median(np.abs(excess[~apart]))))
+    long = (excess > limit) & ~apart
+    if not long.any():
+        return long, long
+    steps = np.flatnonzero(long)
+    culprits = late[steps].argmax(axis=1)
+    usual = np.median(seconds[:, :, 0], axis=1, keepdims=True)
+    phases = (seconds[:, steps, culprits] - usual).argmax(axis=0)
+    long[steps[np.bincount(phases)[phases] >= _RECURRING]] = False
+    # Otherwise some ranks are only waiting out an earlier delay, as under gradient accumulation.
+    own = (late.max(axis=1) > excess / 2) | (total.min(axis=1) - median_s > excess / 2)
+    return long, long & own
