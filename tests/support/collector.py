@@ -74,6 +74,8 @@ Throttle = partial(Fail, 429, "RESOURCE_EXHAUSTED", "slow down")  # Throttle(sec
 
 def value_of(any_value):
     kind = any_value.WhichOneof("value")
+    if kind == "array_value":
+        return [value_of(each) for each in any_value.array_value.values]
     return None if kind is None else getattr(any_value, kind)
 
 
@@ -244,7 +246,12 @@ class Collector:
 
     @property
     def logs(self):
-        return self._accepted("logs")
+        return [each for each in self._accepted("logs") if each.name != "STEPRING_FINDING"]
+
+    @property
+    def findings(self):
+        """The log records that `logs` leaves out, since they are no events."""
+        return [each for each in self._accepted("logs") if each.name == "STEPRING_FINDING"]
 
     @property
     def spans(self):

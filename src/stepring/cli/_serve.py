@@ -1,12 +1,16 @@
 """`stepring serve`."""
 
+import contextlib
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from stepring.cli._arguments import RulesOption, WindowOption
 
 
 def serve(
@@ -25,15 +29,41 @@ def serve(
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="A certificate chain, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its private key, as PEM.")] = None,
+    rules: RulesOption = None,
+    window: WindowOption = None,
+    forward: Annotated[
+        str | None,
+        typer.Option(metavar="ENDPOINT", help="An OTLP collector to send the findings to."),
+    ] = None,
+    zmq_in: Annotated[
+        str | None,
+        typer.Option(metavar="ENDPOINT", help="Bind this for DFTracer lines over ZeroMQ."),
+    ] = None,
+    zmq_out: Annotated[
+        str | None,
+        typer.Option(metavar="ENDPOINT", help="Push DFAnalyzer's fact envelopes to this."),
+    ] = None,
+    zmq_run: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The run for those lines.", show_default="a new one"),
+    ] = None,
+    zmq_ranks: Annotated[
+        int | None, typer.Option(metavar="N", help="How many ranks will send them.")
+    ] = None,
 ) -> None:
-    """Receive OTLP into run directories, and serve their metrics."""
+    """Receive OTLP into run directories, serve their metrics, and say why they are slow."""
+    from stepring.analysis._rules import load_rules
     from stepring.recording._options import resolve_settings
     from stepring.serve._access import TOKEN_VARIABLE, read_access
-    from stepring.serve._server import serving
+    from stepring.serve._bulletin import Bulletin
+    from stepring.serve._forward import forwarding
+    from stepring.serve._server import Watch, serving
+    from stepring.serve._zeromq import serving_zeromq
 
     access = read_access(os.environ.get(TOKEN_VARIABLE), token_file, tls_cert, tls_key)
     options = resolve_settings({}, os.environ).options
     path = os.path.abspath(directory or options.dir)
+    watch = Watch(path, load_rules(rules or options.rules, window))
     # Each sending process takes a file, and each node a socket.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -44,7 +74,18 @@ def serve(
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
     max_bytes = int(options.max_journal_mb * (1 << 20))
-    with serving(path, host, grpc_port, http_port, access, max_bytes) as urls:
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        forwarder = None if forward is None else enter(forwarding(forward, os.environ))
+        urls = enter(serving(path, host, grpc_port, http_port, access, max_bytes, watch))
+        streams = enter(serving_zeromq(path, zmq_in, zmq_out, zmq_run, zmq_ranks, max_bytes))
+        watch.listeners.append(streams)
         print(f"Runs: {path}\nOTLP over gRPC: {urls.grpc}\nOTLP over HTTP: {urls.http}")
-        print(f"Metrics: {urls.http}/metrics", flush=True)
+        print(f"Metrics: {urls.http}/metrics")
+        if streams.pull:
+            print(f"Trace lines, into {streams.run_path}: {streams.pull}")
+        if streams.push:
+            print(f"Fact envelopes: {streams.push}")
+        sys.stdout.flush()
+        enter(watch.watching(Bulletin(sys.stdout.fileno()), forwarder))
         os.read(woken, 1)

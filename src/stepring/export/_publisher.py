@@ -1,24 +1,28 @@
-"""A flusher's live metrics: sent over OTLP, served on a port, and written to a file.
+"""A flusher's live metrics and findings: over OTLP, on a port, and in a file.
 
 Each has its own thread and reads the journal, so none can hold up another, or the drain.
 """
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stepring.export._courier import Courier
+from stepring.export._finding_log import FindingLog
+from stepring.export._findings import INTERVAL_S, LiveFindings, rest_after
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._prometheus import format_points
 from stepring.export._rounds import Rounds
-from stepring.export._sender import Sender, Setback, open_senders
 from stepring.export._series import RunSeries
 from stepring.recording._helper_command import Assignment
 from stepring.recording._metrics_plan import MetricsPlan, note_path
 
 if TYPE_CHECKING:
+    from stepring.analysis._rules import RuleSet
     from stepring.export._scrapes import ScrapeServer
 
 _TEXTFILE_INTERVAL_S = 5.0
@@ -27,12 +31,8 @@ _SOON_S = 0.5
 _STOP_GRACE_S = 0.25
 
 
-class _GivenUp(Exception):
-    """Totals need no retry of the same request: the next round has all of it, and is newer."""
-
-
 class Publisher:
-    def __init__(self, assignment: Assignment, plan: MetricsPlan) -> None:
+    def __init__(self, assignment: Assignment, plan: MetricsPlan, *, inline: bool) -> None:
         self.series = RunSeries(assignment["run_path"], assignment["key"][:8])
         self._plan = plan
         self._pid = os.getpid()
@@ -41,14 +41,17 @@ class Publisher:
         self._lock = threading.RLock()
         self._stopped = False
         self._server: ScrapeServer | None = None
-        self._sender: Sender | None = None
-        self._throttled_until = 0.0
+        self._inline = inline
+        self._courier: Courier | None = None
+        self._log: FindingLog | None = None
         self._rounds: list[Rounds] = []
+        self._diagnosed = self._ending = False
 
         self._listen()
         if (textfile := plan["textfile"]) is not None:
             self._try_directory(textfile)
-        if plan["port"] is not None or textfile is not None:
+        rules = None if plan["rules"] is None else self._load_rules(plan["rules"])
+        if plan["port"] or textfile or plan["rules"]:
             self._write_note()
         if plan["port"] is not None and self._server is None:
             # The flusher of the attempt before may still have it.
@@ -56,39 +59,90 @@ class Publisher:
         if textfile is not None:
             write = partial(self._write_textfile, textfile)
             self._rounds.append(Rounds("textfile", write, _TEXTFILE_INTERVAL_S))
-        self._destination = assignment["destinations"].get("metrics")
-        if self._destination is not None:
+        if (destination := assignment["destinations"].get("metrics")) is not None:
             self.series.metric_failures = 0
-            self._rounds.append(Rounds("metrics", self._send, plan["interval"]))
+            self._courier = Courier("metrics", destination)
+            send = partial(self._send, self._courier)
+            self._rounds.append(Rounds("metrics", send, plan["interval"]))
+        if plan["announce"]:
+            self._log = FindingLog(assignment["destinations"]["logs"])
+        # What was over by now was for the flusher before this one to announce.
+        self._findings = LiveFindings(
+            self.series,
+            rules,
+            whole_job=False,
+            since_ns=time.time_ns(),
+            log=self._log,
+            complain=partial(self._complain, "diagnosis"),
+        )
+        self._diagnosis = Rounds("diagnosis", self._diagnose, INTERVAL_S)
 
     def wake(self, *, at_once: bool = False) -> None:
         for rounds in self._rounds:
             rounds.wake(at_once=at_once)
 
+    def begin_last_round(self) -> None:
+        if self._diagnosed:  # a job of under a second is not kept waiting for NumPy
+            self._ending = True
+            self._diagnosis.wake(at_once=True)
+        self.wake(at_once=True)
+
     def wait(self, timeout: float) -> bool:
-        """Whether each output has had its turn since the last `wake`."""
+        """Whether each output has had its turn since it was last woken."""
         deadline = time.monotonic() + timeout
-        return all(each.wait(max(deadline - time.monotonic(), 0)) for each in self._rounds)
+        # The diagnosis first, since it wakes the others.
+        turns = [self._diagnosis, *self._rounds, *([self._log.rounds] if self._log else [])]
+        return all(each.wait(max(deadline - time.monotonic(), 0)) for each in turns)
 
     def finish(self, timeout: float) -> None:
         """Publish once more, within `timeout`, and stop."""
         if os.getpid() == self._pid:  # a forked child has no threads, and shares the sockets
-            self.wake(at_once=True)
+            self.begin_last_round()
             self.wait(timeout)
             self.stop()
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-        for rounds in self._rounds:
+        for rounds in (self._diagnosis, *self._rounds):
             rounds.stop()
         if self._server is not None:
             self._server.stop()
-        if self._sender is not None:
-            self._sender.close()
+        if self._courier is not None:
+            self._courier.close()
+        if self._log is not None:
+            self._log.stop()
+        self._findings.close(_STOP_GRACE_S)
         self.series.close(_STOP_GRACE_S)
         with contextlib.suppress(OSError):
             os.unlink(self._note)
+
+    def _load_rules(self, path: str) -> "RuleSet | None":
+        try:
+            from stepring.analysis._rules import load_rules
+
+            return load_rules(path)
+        except Exception as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            self._problems["rules"] = f"{cause}. Live findings use the built-in rules alone."
+            return None
+
+    def _diagnose(self) -> float | None:
+        # Loading NumPy behind a trainer's back would fix its thread pools before it has set them.
+        if self._inline and sys.modules.get("numpy") is None:
+            return None
+        self._diagnosed = True
+        ending, self._ending = self._ending, False
+        update = self._findings.update()
+        if update.urgent or (ending and update.any_found):
+            self.wake(at_once=True)
+        return rest_after(update.cost_s)
+
+    def _complain(self, topic: str, problem: str) -> None:
+        with self._lock:
+            if topic not in self._problems:
+                self._problems[topic] = problem
+                self._write_note()
 
     def _listen(self) -> None:
         host, port = self._plan["host"], self._plan["port"]
@@ -119,36 +173,23 @@ class Publisher:
                 return _SOON_S
             _replace(path, format_points(points), mode=0o644)  # the node exporter is another user
         except Exception as error:
-            with self._lock:
-                if "textfile" not in self._problems:
-                    self._problems["textfile"] = _cannot_write(path, error)
-                    self._write_note()
+            self._complain("textfile", _cannot_write(path, error))
         return None
 
-    def _send(self) -> float | None:
-        if (remaining := self._throttled_until - time.monotonic()) > 0:
+    def _send(self, courier: Courier) -> float | None:
+        if remaining := courier.throttled_for():
             return remaining
         again = None
         try:
             collection = self.series.collect()
-            if not collection.points or self._destination is None:
+            if not collection.points:
                 return _SOON_S
-            with self._lock:
-                if self._stopped:
-                    return None
-                if self._sender is None:
-                    (self._sender,) = open_senders({"metrics": self._destination})
-            request, items = encode_metrics(collection, time.time_ns())
-            if not self._sender.send(request, items, self._give_up).rejected:
+            if not courier.send(*encode_metrics(collection, time.time_ns())).rejected:
                 return None
         except Exception:  # counted below; a collector's troubles are told by the other signals
             again = min(self._plan["interval"], _RETRY_S)
         self.series.metric_failures = (self.series.metric_failures or 0) + 1
         return again
-
-    def _give_up(self, setback: Setback) -> None:
-        self._throttled_until = time.monotonic() + setback.retry_after
-        raise _GivenUp
 
     def _write_note(self) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -50,6 +50,13 @@ _OURS: dict[str, tuple[Kind, str]] = {
     "stepring_export_lag_events": ("gauge", "Events in the journal that OTLP has yet to send."),
     "stepring_export_rejected_total": ("counter", "Log records and spans that were given up."),
     "stepring_export_metric_failures_total": ("counter", "Rounds of OTLP metrics that failed."),
+    "stepring_finding_active": ("gauge", "1 while a finding of this kind is current."),
+    "stepring_finding_severity": ("gauge", "The worst finding of this kind, from 0 to 1."),
+    "stepring_finding_cost_seconds": ("gauge", "The wall time that findings of this kind cost."),
+    "stepring_hang_seconds": ("gauge", "How long the present hang has lasted, or 0."),
+    "stepring_omitted_findings": ("gauge", "Findings past the limit, which have no series."),
+    "stepring_unsent_findings_total": ("counter", "Log records of findings that were given up."),
+    "stepring_diagnosis_failures_total": ("counter", "Rounds of the diagnosis that failed."),
 }
 _HYPERPODS: tuple[Kind, str] = ("gauge", "The job's total, as SageMaker HyperPod names it.")
 _RAYS: tuple[Kind, str] = ("gauge", "The worker's total, as Ray Train names it.")
@@ -84,7 +91,8 @@ class RunSeries:
 
     def __init__(self, run_path: str, prefix: str = "") -> None:
         self.metric_failures: int | None = None  # set by whoever sends these over OTLP
-        self._path = run_path
+        self.finding_points: list[Point] = []  # replaced by whoever diagnoses the run
+        self.path = run_path
         self._prefix = prefix
         self._follower = Follower(run_path)
         self._lock = threading.Lock()
@@ -100,19 +108,32 @@ class RunSeries:
         with self._lock:
             return Collection([], 0, {}) if self._closed else self._collect()
 
+    def own_use(self) -> Use:
+        """The latest use, as far as these streams show it. Raises as `collect` does."""
+        with self._lock:
+            return self._follower.use({} if self._closed else self._snapshots(self._prefix), None)[
+                0
+            ]
+
+    def resource(self, own: list[Process]) -> dict[str, str]:
+        """The attributes that the job's processes have in common, across restarts."""
+        latest = max(reversed(own), key=lambda each: (each.is_rank, each.first_ns), default=None)
+        about = latest.facts["about"] if latest else {}
+        lasting = {k: v for k, v in about.items() if not k.startswith(_NOT_OF_THE_JOB)}
+        return lasting | {"stepring.run": about.get("stepring.run") or os.path.basename(self.path)}
+
     def close(self, timeout: float) -> None:
         """Read no more, and let a read that is under way end: see `Pump.close`."""
         self._closed = True
         if self._lock.acquire(timeout=timeout):
-            self._follower = Follower(self._path)  # a host's thread holds on to this a while longer
+            self._follower = Follower(self.path)  # a host's thread holds on to this a while longer
             self._lock.release()
 
     def _collect(self) -> Collection:
         use, ledger = self._read()
         own = [each for each in use.processes if each.stream.startswith(self._prefix)]
         own.sort(key=lambda process: (process.is_rank, process.first_ns))
-        about = own[-1].facts["about"] if own else {}
-        job = about.get("stepring.run") or os.path.basename(self._path)
+        about = self.resource(own)
         by_rank: dict[int, list[Process]] = defaultdict(list)
         for process in own:
             by_rank[process.rank].append(process)
@@ -132,10 +153,9 @@ class RunSeries:
                 Point("stepring_export_metric_failures_total", first, self.metric_failures)
             )
         for point in points:
-            point.labels["job_name"] = job
-        lasting = {k: v for k, v in about.items() if not k.startswith(_NOT_OF_THE_JOB)}
+            point.labels["job_name"] = about["stepring.run"]
         start_ns = min((process.first_ns for process in own), default=0)
-        return Collection(points, start_ns, lasting | {"stepring.run": job})
+        return Collection(points + self.finding_points, start_ns, about)
 
     def _read(self) -> tuple[Use, Ledger | None]:
         if self._prefix:
@@ -152,10 +172,10 @@ class RunSeries:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         count = 0
         with contextlib.suppress(OSError):  # the follower says what is wrong
-            count = sum(each.startswith(prefix) for each in _core.list_streams(self._path))
+            count = sum(each.startswith(prefix) for each in _core.list_streams(self.path))
         if 0 <= limit < count * _FILES_FOR_A_STREAM:
             raise RunError(
-                f"{self._path} has {count} processes, too many to follow with a limit of {limit}"
+                f"{self.path} has {count} processes, too many to follow with a limit of {limit}"
                 f" open files. Raise it (ulimit -n) to at least {count * _FILES_FOR_A_STREAM}."
             )
         return self._follower.snapshots(prefix)

@@ -14,6 +14,8 @@ def main() -> None:
     """Signals stay blocked, as the keeper left them: the job's end is what a helper is for."""
     assignment: Assignment = json.loads(os.environ.pop(ASSIGNMENT_VARIABLE))
     os.chdir("/")
+    # The diagnosis loads NumPy, whose BLAS would start a thread for each of the trainer's cores.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
     with contextlib.suppress(OSError, ValueError):  # the job's figures take a file for each rank
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -39,15 +39,15 @@ class _NoDelivery:
         pass
 
 
-def _start_publisher(assignment: Assignment) -> "Publisher | None":
+def _start_publisher(assignment: Assignment, *, inline: bool) -> "Publisher | None":
     if assignment["metrics"] is None:
         return None
     try:
         from stepring.export._publisher import Publisher
 
-        return Publisher(assignment, assignment["metrics"])
+        return Publisher(assignment, assignment["metrics"], inline=inline)
     except Exception as error:  # the journal must go on
-        warn_once("metrics", f"there are no live metrics: {type(error).__name__}")
+        warn_once("metrics", f"there are no live metrics or findings: {type(error).__name__}")
         return None
 
 
@@ -89,7 +89,7 @@ def _relay(
 
 def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
-    publisher = _start_publisher(assignment)
+    publisher = _start_publisher(assignment, inline=False)
     delivery = _start_delivery(flusher, assignment, publisher)
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
@@ -113,7 +113,7 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
         if publisher is not None:  # after the delivery, so that the last lag is the true one
             if last_round_since is None:
                 last_round_since = time.monotonic()
-                publisher.wake(at_once=True)
+                publisher.begin_last_round()
             waited = time.monotonic() - last_round_since
             # A collector that has just used up the delivery's time gets little more.
             hopeful = delivery is None or delivery.caught_up()
@@ -139,7 +139,7 @@ class InlineHost:
     def __init__(self, flusher: _core.Flusher, assignment: Assignment) -> None:
         self._flusher = flusher
         self._stopping = False
-        self._publisher = _start_publisher(assignment)
+        self._publisher = _start_publisher(assignment, inline=True)
         self._delivery = _start_delivery(flusher, assignment, self._publisher)
         if self._delivery is not None or self._publisher is not None:
             threading.Thread(target=self._run, name="stepring-host", daemon=True).start()

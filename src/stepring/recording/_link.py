@@ -42,7 +42,8 @@ class Link:
     def __init__(
         self, tracer: _writer.Tracer, settings: Settings, identity: Identity, forked: "Link | None"
     ) -> None:
-        if HYPERPOD_RANKS in settings.resource:
+        self._own_format = HYPERPOD_RANKS not in settings.resource
+        if not self._own_format:
             logs = {signal: to for signal, to in settings.destinations.items() if signal == "logs"}
             settings = settings._replace(destinations=logs)
         self._tracer = tracer
@@ -74,10 +75,12 @@ class Link:
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
     def _hear_of_metrics(self, timeout: float) -> None:
-        """Warn if the flusher could not have its port or its directory."""
+        """Warn if the flusher could not have its port, its directory or its rules."""
         plan = self._assignment["metrics"]
-        if plan is None or not (plan["port"] or plan["textfile"]) or self._identity.child:
+        if plan is None or self._identity.child:
             return
+        if not (plan["port"] or plan["textfile"] or plan["rules"]):
+            timeout = 0  # nothing can go wrong yet, so no note is on its way
         path = note_path(self._identity.path, self._assignment["key"])
         deadline = time.monotonic() + timeout
         while not relay_note(path) and time.monotonic() < deadline:
@@ -102,7 +105,7 @@ class Link:
     def _open_with_helper(self) -> bool:
         self.helped = True
         status = os.stat(self._identity.path)
-        metrics = plan_metrics(self._settings, self._identity, shared=True)
+        metrics = self._plan_metrics(shared=True)
         # All that must be the same for two processes to share a flusher.
         key = digest(
             VERSION, boot_id(), os.uname().nodename, os.geteuid(), namespace("time"),
@@ -125,10 +128,15 @@ class Link:
 
     def _open_inline(self) -> None:
         self.helped = False
-        metrics = plan_metrics(self._settings, self._identity, shared=False)
+        metrics = self._plan_metrics(shared=False)
         self._open_anywhere(os.urandom(8).hex(), metrics)
         self._host(self._assignment)
         self._await_flusher()
+
+    def _plan_metrics(self, *, shared: bool) -> MetricsPlan | None:
+        return plan_metrics(
+            self._settings, self._identity, shared=shared, own_format=self._own_format
+        )
 
     def _host(self, assignment: Assignment) -> None:
         from stepring.flusher._host import InlineHost

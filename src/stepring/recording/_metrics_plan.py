@@ -1,4 +1,4 @@
-"""What a trainer asks of its flusher's live metrics, and how it hears what went wrong."""
+"""What a trainer asks of its flusher's metrics and findings, and how it hears what went wrong."""
 
 import os
 from collections.abc import Mapping
@@ -18,12 +18,21 @@ class MetricsPlan(TypedDict):
     port: int | None
     textfile: str | None
     interval: float  # seconds between OTLP requests
+    rules: str | None
+    announce: bool  # whether findings go out as log records
 
 
-def plan_metrics(settings: Settings, identity: Identity, *, shared: bool) -> MetricsPlan | None:
-    """None if there are to be none. `shared` is whether the flusher serves a whole node."""
+def plan_metrics(
+    settings: Settings, identity: Identity, *, shared: bool, own_format: bool
+) -> MetricsPlan | None:
+    """None if they have nowhere to go.
+
+    `shared` is whether the flusher serves a whole node, and `own_format` whether its log records
+    are stepring's, and not HyperPod's.
+    """
+    announce = own_format and "logs" in settings.destinations
     options, sent = settings.options, "metrics" in settings.destinations
-    if not (sent or options.metrics_port or options.metrics_textfile_dir):
+    if not (sent or announce or options.metrics_port or options.metrics_textfile_dir):
         return None
     if identity.child and not shared:  # its series would have the labels of its parent's
         return None
@@ -37,12 +46,14 @@ def plan_metrics(settings: Settings, identity: Identity, *, shared: bool) -> Met
         host=options.metrics_host,
         port=options.metrics_port,
         textfile=textfile,
-        interval=_interval(os.environ) if sent else _DEFAULT_INTERVAL_S,
+        interval=export_interval(os.environ) if sent else _DEFAULT_INTERVAL_S,
+        rules=options.rules,
+        announce=announce,
     )
 
 
 def note_path(run_path: str, key: str) -> str:
-    """Where a flusher, which has no standard error, lists its outputs' problems, one a line."""
+    """Where a flusher, which has no standard error, lists its problems, one a line."""
     return os.path.join(run_path, "export", f"{key[:8]}.metrics")
 
 
@@ -58,7 +69,7 @@ def relay_note(path: str) -> bool:
     return True
 
 
-def _interval(environ: Mapping[str, str]) -> float:
+def export_interval(environ: Mapping[str, str]) -> float:
     if text := environ.get(_INTERVAL_VARIABLE, "").strip():
         if text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= 100:
             return int(text) / 1000

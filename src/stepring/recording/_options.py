@@ -45,6 +45,7 @@ class GivenOptions(TypedDict, total=False):
     metrics_port: int | None
     metrics_host: str | None
     metrics_textfile_dir: str | os.PathLike[str] | None
+    rules: str | os.PathLike[str] | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -67,6 +68,7 @@ class Options(NamedTuple):
     metrics_port: int | None = None
     metrics_host: str = "127.0.0.1"
     metrics_textfile_dir: str | None = None
+    rules: str | None = None
     auto_instrument: bool = False
     disabled: bool = False
 
@@ -118,10 +120,10 @@ def parse_boolean(value: object) -> bool:
     raise ValueError("must be true or false")
 
 
-def _path(value: object) -> str:
+def _path(value: object, of: str = "a directory") -> str:
     if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and "\0" not in text:
         return absolute(os.path.expanduser(text))
-    raise ValueError("must be the path of a directory")
+    raise ValueError(f"must be the path of {of}")
 
 
 def _run_name(value: object) -> str:
@@ -191,6 +193,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "metrics_port": _port,
     "metrics_host": _address,
     "metrics_textfile_dir": _path,
+    "rules": lambda value: _path(value, "a YAML file"),
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }
@@ -203,6 +206,15 @@ def require_prometheus() -> None:
             "metrics for Prometheus need stepring's `prometheus` extra:"
             " pip install prometheus-client",
             name="prometheus_client",
+        )
+
+
+def _require_rules(path: str, source: str) -> None:
+    """What is in the file is for the flusher to judge, since a trainer loads no YAML parser."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise ValueError(
+            f"stepring's option rules (from {source}) names {path}, which is not"
+            " a readable file. Give a YAML file that every node has, or leave the option out."
         )
 
 
@@ -314,6 +326,8 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
     options = Options(**values)
     if (options.metrics_port or options.metrics_textfile_dir) and not options.disabled:
         require_prometheus()
+    if options.rules is not None and not options.disabled:
+        _require_rules(options.rules, sources["rules"])
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if "otlp" not in options.exporters or options.disabled or sdk_disabled:
         return Settings(options, sources, {})

@@ -14,7 +14,11 @@ class Scrape:
         self._lock = threading.Lock()
 
     def text(self) -> bytes:
+        return exposition(self.runs().values())
+
+    def runs(self) -> dict[str, RunSeries]:
+        """Those that are there now, by path."""
         with self._lock:
             paths = list_runs(self._directory)
             self._runs = {path: self._runs.get(path) or RunSeries(path) for path in paths}
-            return exposition(list(self._runs.values()))
+            return self._runs

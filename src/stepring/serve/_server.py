@@ -13,12 +13,14 @@ from stepring.serve._access import TOKEN_VARIABLE, Access
 try:
     from stepring.serve._grpc import serving_grpc
     from stepring.serve._http import serving_http
-    from stepring.serve._scrape import Scrape
     from stepring.serve._store import Store
+    from stepring.serve._watch import Watch
 except ModuleNotFoundError as error:
     raise ImportError(
         f"serve needs stepring's `otlp` extra ({error}): pip install grpcio opentelemetry-proto"
     ) from error
+
+__all__ = ["Urls", "Watch", "serving"]
 
 
 class Urls(NamedTuple):
@@ -34,16 +36,21 @@ def serving(
     http_port: int,
     access: Access,
     max_journal_bytes: int,
+    watch: Watch | None = None,
 ) -> Iterator[Urls]:
-    """Receive into `directory`, on other threads, until the block ends."""
+    """Receive into `directory`, on other threads, until the block ends.
+
+    `watch` has the metrics of the directory. It is for the caller to set it going.
+    """
     host = host.strip("[]")
     if not host:
         raise ValueError("--host is empty: give an address, such as 0.0.0.0 for all of them")
     name = f"[{host}]" if ":" in host else host
     store = Store(directory, max_journal_bytes)
+    scrape = (watch or Watch(directory, None)).scrape
     with (
         _claim(directory),
-        serving_http(host, http_port, store, Scrape(directory), access) as http_port,
+        serving_http(host, http_port, store, scrape, access) as http_port,
         serving_grpc(f"{name}:{grpc_port}", store, access) as grpc_port,
     ):
         if access.token is None and host not in ("127.0.0.1", "::1", "localhost"):

@@ -1,0 +1,87 @@
+"""Sends the server's findings on to a collector, as OTLP log records and metrics."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from stepring.export._courier import Courier, NotSentError
+from stepring.export._finding_log import FindingLog, Origin
+from stepring.export._otlp_metrics import encode_metrics
+from stepring.export._rounds import Rounds
+from stepring.export._series import Collection, Point
+from stepring.recording._destinations import Destination, resolve_destinations
+from stepring.recording._metrics_plan import export_interval
+from stepring.recording._warn import warn_once
+
+_RETRY_S = 5.0
+_LAST_ROUND_S = 1.0
+
+
+@contextlib.contextmanager
+def forwarding(endpoint: str, environ: Mapping[str, str]) -> Iterator["Forwarder"]:
+    """The `OTEL_*` variables give all but the endpoint. Raises ValueError if that is bad."""
+    try:
+        destinations = resolve_destinations(endpoint, None, environ)
+    except ValueError as error:
+        raise ValueError(f"--forward {str(error).removeprefix('endpoint ')}") from None
+    if not destinations.keys() & {"logs", "metrics"}:
+        raise ValueError(
+            "--forward has nothing to send: unset OTEL_LOGS_EXPORTER or OTEL_METRICS_EXPORTER"
+        )
+    with contextlib.closing(Forwarder(destinations, export_interval(environ))) as forwarder:
+        yield forwarder
+
+
+class Forwarder:
+    def __init__(self, destinations: Mapping[str, Destination], interval: float) -> None:
+        self._started_ns = time.time_ns()
+        self._interval = interval
+        self._lock = threading.Lock()
+        self._unsent: dict[str, Collection] = {}  # of each run that has been diagnosed since
+        self._courier: Courier | None = None
+        self._rounds = Rounds("metrics", self._send, interval)
+        if "metrics" in destinations:
+            self._courier = Courier("metrics", destinations["metrics"])
+        self.log = FindingLog(destinations["logs"], _complain) if "logs" in destinations else None
+
+    def note(self, origin: Origin, points: list[Point], *, urgent: bool) -> None:
+        with self._lock:
+            self._unsent[origin.run] = Collection(points, self._started_ns, dict(origin.resource))
+        if urgent:
+            self._rounds.wake(at_once=True)
+
+    def close(self) -> None:
+        self._rounds.wake(at_once=True)
+        if self.log is not None:
+            self.log.rounds.wake(at_once=True)
+            self.log.rounds.wait(_LAST_ROUND_S)
+            self.log.stop()
+        self._rounds.wait(_LAST_ROUND_S)
+        self._rounds.stop()
+        if self._courier is not None:
+            self._courier.close()
+
+    def _send(self) -> float | None:
+        if self._courier and (remaining := self._courier.throttled_for()):
+            return remaining
+        with self._lock:
+            runs, self._unsent = self._unsent, {}
+        if not (runs and self._courier):
+            return None
+        try:
+            requests = [encode_metrics(each, time.time_ns()) for each in runs.values()]
+            joined = b"".join(request for request, _ in requests)
+            receipt = self._courier.send(joined, sum(items for _, items in requests))
+        except Exception as error:
+            _complain(str(error) if isinstance(error, NotSentError) else type(error).__name__)
+            with self._lock:
+                self._unsent = runs | self._unsent
+            return min(self._interval, _RETRY_S)
+        if receipt.rejected:
+            _complain(receipt.message)
+        return None
+
+
+def _complain(problem: str) -> None:
+    warn_once(f"serve: forward {problem.partition(': ')[0]}", f"--forward: {problem}")

@@ -1,0 +1,131 @@
+"""What becomes of findings: news, series and log records."""
+
+import contextlib
+
+import pytest
+
+from stepring.export._finding_log import MAX_WAITING, FindingLog, Origin
+from stepring.export._finding_series import FindingSeries
+from stepring.export._findings import rest_after
+from stepring.export._news import News, Newsdesk
+from stepring.recording._destinations import resolve_destinations
+from support.collector import PROTOCOLS, Collector, Unauthenticated, Unavailable
+from support.live_job import told
+
+ORIGIN = Origin({"stepring.run": "job"}, "8", True)
+
+
+def finding(key="a", **changes):
+    return {
+        "id": key,
+        "type": "straggler",
+        "rank": 1,
+        "ranks": [1],
+        "phase": "DATA",
+        "host": None,
+        "steps": [[3, 40], [44, 44]],
+        "end_ns": 100,
+        "severity": 0.4,
+        "cost_s": 2.0,
+        "ongoing": False,
+        "evidence": {"delay_s": 0.03},
+        "summary": "Rank 1 is slow.",
+        **changes,
+    }
+
+
+def changes(desk, *findings):
+    return [(news.finding["id"], news.change) for news in desk.sift(list(findings))]
+
+
+def test_a_finding_is_news_when_it_appears_and_when_it_has_grown_since_it_was_told():
+    desk = Newsdesk(since_ns=50)
+    old = finding("old", end_ns=50)
+    assert changes(desk, finding(), old) == [("a", "new")]
+    assert changes(desk, finding(cost_s=3.0, severity=0.6), old) == []
+    assert changes(desk, finding(cost_s=4.0), old) == [("a", "grown")]
+    assert changes(desk, finding(cost_s=4.0, severity=0.7), old) == [("a", "grown")]
+
+
+@pytest.mark.parametrize("afterwards", [[], [finding(type="hang", cost_s=9.0)]])
+def test_the_end_of_a_hang_is_news_once_even_if_it_is_no_longer_listed(afterwards):
+    desk = Newsdesk(since_ns=500)
+    assert changes(desk, finding(type="hang", ongoing=True)) == [("a", "new")]
+    (news,) = desk.sift(afterwards)
+    assert (news.change, news.finding["ongoing"]) == ("ended", False)
+    assert changes(desk, *afterwards) == []
+
+
+def test_512_ranks_through_10_restarts_stay_under_the_limit_and_the_hang_is_among_them():
+    findings = [
+        finding(f"{attempt}/{rank}", rank=rank, attempt=attempt, cost_s=10.0 + rank)
+        for attempt in range(11)
+        for rank in range(512)
+    ]
+    series = FindingSeries()
+    list(series.points(findings, set()))
+    hang = finding("h", type="hang", rank=None, ongoing=True, evidence={"hang_s": 4.0})
+    points = list(series.points([*findings, hang], {"h", "10/0"}))
+    values = {(point.name, *point.labels.values()): point.value for point in points}
+    assert len(values) == len(points) <= 100 - 2  # as docs/metrics.md says, less two counters
+    assert {key for point in points for key in point.labels} == {"type", "rank", "phase"}
+    assert values["stepring_finding_active", "hang", "DATA"] == 1
+    assert values["stepring_hang_seconds",] == 4
+    assert values["stepring_finding_active", "straggler", "0", "DATA"] == 1
+    assert values["stepring_finding_active", "straggler", "511", "DATA"] == 0
+    assert values["stepring_finding_cost_seconds", "straggler", "511", "DATA"] == 11 * 521
+    assert values["stepring_omitted_findings",] == 11 * (512 - 31)
+
+
+def test_a_kind_that_is_no_longer_found_goes_to_zero_and_does_not_vanish():
+    series = FindingSeries()
+    assert [point.value for point in series.points([finding()], {"a"})] == [1, 0.4, 2, 0, 0]
+    assert [point.value for point in series.points([], set())] == [0] * 5
+
+
+def test_the_diagnosis_rests_longer_the_more_it_costs():
+    assert [rest_after(cost) for cost in (0.001, 0.5, 60)] == [1, pytest.approx(9.5), 30]
+
+
+@contextlib.contextmanager
+def log_to(collector, problems):
+    destinations = resolve_destinations(collector.endpoint, collector.protocol, {})
+    log = FindingLog(destinations["logs"], problems.append)
+    yield log
+    log.stop()
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_official_decoder_reads_a_findings_record(protocol):
+    hang = finding("h", type="hang", severity=1.0, ongoing=True)
+    with Collector(protocol) as collector, log_to(collector, []) as log:
+        log.add(ORIGIN, [News("new", finding()), News("new", hang), News("ended", hang)])
+        slow, begun, ended = collector.wait_for(lambda: collector.findings)
+    assert told(collector)[0] == {
+        **{key: value for key, value in finding().items() if key not in ("host", "evidence")},
+        "steps": ["3-40", "44"],
+        "evidence.delay_s": 0.03,
+        "stepring.synthetic": True,
+        "change": "new",
+        "observer": "8",
+        "partial": True,
+    }
+    assert (slow.body, slow.resource) == ("Rank 1 is slow.", ORIGIN.resource)
+    levels = [(each.severity_number, each.severity_text) for each in (slow, begun, ended)]
+    assert levels == [(13, "WARN"), (17, "ERROR"), (9, "INFO")]
+    assert "may be a rank elsewhere" in begun.body
+
+
+def test_the_latest_records_outlast_an_outage_and_the_rest_are_counted():
+    problems = []
+    with Collector() as collector, log_to(collector, problems) as log:
+        collector.script(Unavailable())
+        log.add(ORIGIN, [News("new", finding(str(key))) for key in range(MAX_WAITING + 3)])
+        collector.wait_for(lambda: collector.findings)
+        assert [int(each["id"]) for each in told(collector)] == list(range(3, MAX_WAITING + 3))
+        assert log.unsent == {"job": 3}
+
+        collector.script(Unauthenticated())
+        log.add(ORIGIN, [News("new", finding())])
+        collector.wait_for(lambda: log.unsent == {"job": 4})
+    assert ["503" in problems[0], "401" in problems[1]] == [True, True]
