@@ -52,7 +52,14 @@ def _lines(process: Process, pid: int, slices: Iterable[Slice]) -> Iterator[dict
     yield metadata("HH", host, hhash)
     yield metadata("PR", "rank", str(process.rank))
     started = False
+    files: set[str] = set()
     for span in slices:
+        if trace.CATEGORY in span.attributes and "file" in span.attributes:  # it was imported
+            file = str(span.attributes.pop("file"))
+            fhash = span.attributes["fhash"] = digest(file)[:16]
+            if fhash not in files:
+                files.add(fhash)
+                yield metadata("FH", file, fhash)
         if not started:
             start = Slice(process.first_ns, process.first_ns, "PROCESS_START", 0, None, None, {})
             start = span if span.name == start.name else start
