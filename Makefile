@@ -3,14 +3,17 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
-PYTEST_ARGS ?= -n 2
+PYTEST_ARGS ?= -n 2 --durations 15
 FUZZ_SECONDS ?= 600
 FUZZ_CXX ?= clang++
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
-PIP := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet
+PIP := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet --no-compile
+UV := "$(BIN)/python" .ci/install.py
+# Nothing is compiled at install, so each module must be cached by the first process to import it.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Folders are listed too, so that removing a file also causes a rebuild.
 NATIVE := CMakeLists.txt \
@@ -19,14 +22,16 @@ CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
 
 SANITIZE_thread := -fsanitize=thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+OPTIMISE_thread := -O1
+OPTIMISE_address := -Og  # these checks make -O1 take twice as long to compile
 FUZZ_address := seeded
 # Older sanitizer runtimes crash at start-up under the address randomisation of newer kernels.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
-.PHONY: stress fuzz
+.PHONY: stress fuzz dependencies
 MAKEFLAGS += --no-print-directory
-.NOTPARALLEL:  # two pips in one environment would corrupt it
+.NOTPARALLEL:  # two installers in one environment would corrupt it
 
 demo: $(VENV)/.stepring
 	"$(BIN)/stepring" demo
@@ -47,7 +52,7 @@ test-native: test-thread test-address
 test-thread test-address: test-%: $(VENV)/.build-tools
 	"$(BIN)/cmake" -S . -B build/$* -G Ninja --log-level=WARNING -DSTEPRING_WERROR=ON \
 		-DSTEPRING_FUZZ=$(FUZZ_$*) \
-		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_$*)"
+		-DCMAKE_CXX_FLAGS="$(OPTIMISE_$*) -g1 -fno-omit-frame-pointer $(SANITIZE_$*)"
 	"$(BIN)/cmake" --build build/$*
 	$(FIXED_ADDRESSES) "$(BIN)/ctest" --test-dir build/$* -j 2 --output-on-failure --no-tests=error
 
@@ -78,14 +83,19 @@ format: $(VENV)/.dev
 	"$(BIN)/ruff" format
 	@"$(BIN)/clang-format" -i $(CXX_SOURCES)
 
+dependencies: $(VENV)/.build-tools $(VENV)/.dev
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/bin/uv: | $(VENV)/bin/pip
+	$(PIP) uv
+
 # Installed here, not in an isolated environment, so that a rebuild compiles only what changed.
-$(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/pip
+$(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/uv
 	"$(BIN)/python" -c 'import sys, tomllib; \
 		print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <$< >$@.txt
-	$(PIP) -r $@.txt 'cmake>=3.20' ninja 'pip>=23.1'
+	$(UV) -r $@.txt 'cmake>=3.20' ninja 'pip>=23.1'
 	@touch $@
 
 $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
@@ -95,7 +105,7 @@ $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
 	@touch $@
 
 # PyTorch first, or Lightning would bring in the newest one, with gigabytes of CUDA.
-$(VENV)/.dev: requirements-dev.txt | $(VENV)/bin/pip
-	$(PIP) $(shell grep '^torch==' $<)
-	$(PIP) -r $<
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/bin/uv
+	$(PIP) --no-deps $(shell grep '^torch==' $<)
+	$(UV) -r $<
 	@touch $@
