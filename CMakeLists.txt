@@ -21,4 +21,11 @@ else()
   if(STEPRING_FUZZ)
     add_subdirectory(csrc/fuzz)
   endif()
+  # Parsing these is half of a test build. The wheel's build goes without, and so still notices a
+  # missing #include in the library.
+  foreach(target stepring stepring_tests)
+    target_precompile_headers(${target} PRIVATE
+      <algorithm> <atomic> <chrono> <filesystem> <fstream> <functional> <map> <memory> <mutex>
+      <optional> <random> <span> <sstream> <string> <thread> <unordered_map> <vector>)
+  endforeach()
 endif()
