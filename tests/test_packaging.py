@@ -1,7 +1,8 @@
 """Each kind of distribution installs and runs `stepring demo` away from the checkout.
 
-A native build takes a minute or more, so `make test` does one, offline: a wheel from the sdist.
-`make dist-check` runs the `check_` function, which installs each kind as a user would.
+A native build takes a minute or more, so `make test` packs what it has compiled already into a
+wheel, and sees that the sdist holds every source. `make dist-check` runs the `check_` function,
+which builds and installs each kind as a user would.
 """
 
 import os
@@ -47,13 +48,20 @@ def assert_demo_runs(environment):
     assert "BATCH" in run_command([environment / "bin/stepring", "demo"]).stdout
 
 
-@pytest.mark.timeout(1000)
-def test_a_wheel_built_from_the_sdist_runs_the_demo():
-    built = build("-Ccmake.build-type=None")  # optimising doubles the time, and proves no more
+def test_the_sdist_holds_every_source_and_nothing_built():
+    with tarfile.open(build("--sdist")[".gz"]) as sdist:
+        packed = {Path(*Path(name).parts[1:]) for name in sdist.getnames()}
+    sources = {Path(name) for name in ("CMakeLists.txt", "README.md", "pyproject.toml")}
+    for folder in ("bindings", "csrc", "src"):
+        files = (path for path in (PROJECT / folder).rglob("*") if path.is_file())
+        sources |= {path.relative_to(PROJECT) for path in files if path.suffix != ".pyc"}
+    assert sources - packed == set()
+    assert not {path.parts[0] for path in packed} & {".venv", "build", "stepring-runs"}
 
-    with tarfile.open(built[".gz"]) as sdist:
-        top_level = {Path(name).parts[1] for name in sdist.getnames()}
-    assert not top_level & {".venv", "build", "stepring-runs"}
+
+@pytest.mark.timeout(1000)
+def test_a_wheel_runs_the_demo():
+    built = build("--wheel", "-Cbuild-dir=build/python")  # the Makefile's
     with zipfile.ZipFile(built[".whl"]) as wheel:
         files = set(wheel.namelist())
     assert {"stepring/py.typed", "stepring/_core.pyi", "stepring/recording/_writer.pyi"} <= files
