@@ -1,0 +1,247 @@
+"""One frame of `stepring top`, from a report."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import median, median_low
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from stepring._words import counted, duration, percent, plain
+from stepring.views._sentences import fault_lines
+
+_STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
+_HEALTHY = ("running", "finished", "stopped")
+_UNSEEN = "not seen"
+_HEADINGS = ("rank", "host", "step", "steps/s", "phase", "for", "heard", "")
+_TEXT_COLUMNS = (1, 4, 7)  # which are set to the left, and give way in a narrow terminal
+_KEYS = "q quit   arrows, space, b scroll   s order by {}"
+
+_Row = dict[str, Any]
+
+
+class Choice(NamedTuple):
+    """Which ranks the user has asked to see."""
+
+    ranks: Sequence[range] = ()  # none for all
+    by_rank: bool = False
+    first: int = 0
+
+
+class Frame(NamedTuple):
+    lines: list[Text]
+    first: int = 0  # `Choice.first`, within bounds
+    page: int = 1
+
+
+def parse_ranks(text: str) -> list[range]:
+    chosen = []
+    for part in text.split(","):
+        ends = [end.strip() for end in part.split("-")]
+        numbers = [int(end) for end in ends if end.isdecimal() and len(end) < 10]
+        if len(numbers) != len(ends) or len(ends) > 2 or numbers[0] > numbers[-1]:
+            raise ValueError(f"--ranks takes numbers and ranges, such as 0-7,12, not {part[:40]!r}")
+        chosen.append(range(numbers[0], numbers[-1] + 1))
+    return chosen
+
+
+def waiting_frame(console: Console, cause: str) -> Frame:
+    waiting = Text("Waiting for the run to begin.", "bold")
+    return Frame([waiting, *Text(plain(cause), "dim").wrap(console, console.width)])
+
+
+def top_frame(console: Console, report: dict[str, Any], choice: Choice, *, live: bool) -> Frame:
+    """It fits the console, except that a still frame has every rank that was asked for."""
+    if not report["per_rank"]:
+        return waiting_frame(console, f"{report['run']} has no events yet.")
+    everyone = _rows(report)
+    rows = [
+        row
+        for row in everyone
+        if not choice.ranks or any(row["rank"] in each for each in choice.ranks)
+    ]
+    # Findings take a third of the screen, or what the ranks leave.
+    room = max(console.height // 3, console.height - len(rows) - 8)
+    lines = [*_heading(report), Text(), *_news(console, report, room), Text()]
+
+    page = max(console.height - len(lines) - 2, 1)  # less the headings, and the keys or a prompt
+    crowded = len(rows) > page and (live or not choice.ranks)
+    page = max(page - 1, 1) if crowded else len(rows)
+    if crowded and not choice.by_rank:
+        rows.sort(key=_how_telling)
+    first = max(min(choice.first, len(rows) - page), 0)
+    if rows:
+        lines += _table(rows[first : first + page], console.width)
+    else:
+        lines.append(Text(f"--ranks matches no rank; the last is {everyone[-1]['rank']}."))
+    if crowded:
+        lines.append(Text(_the_rest(rows[:first] + rows[first + page :]), "dim"))
+    if live:
+        keys = _KEYS.format("need" if choice.by_rank else "rank") if crowded else "q quit"
+        place = f"   {first + 1:,}-{first + page:,} of {len(rows):,}" if crowded else ""
+        lines.append(Text(keys + place, "dim"))
+    for line in lines:
+        line.truncate(console.width, overflow="ellipsis")
+    return Frame(lines, first, max(page, 1))
+
+
+def _heading(report: dict[str, Any]) -> Iterator[Text]:
+    state, rows = report["state"], report["per_rank"]
+    yield Text.assemble(
+        (_shortened(plain(report["run"]), 32), "bold"),
+        "  ",
+        (state, f"bold {_STATE_STYLES.get(state, 'magenta')}"),
+        f"  {counted(len(rows), 'rank')}, attempt {report['attempts']}, ",
+        duration(report["wall_s"]),
+    )
+    parts = []
+    if steps := _known(rows, "step"):
+        parts.append(Text(f"Step {median_low(steps):,}"))
+    if rates := _known(rows, "steps_per_s"):
+        parts.append(Text(f"{rate(median(rates))} steps/s"))
+    if report["goodput"] is not None:
+        parts.append(Text(f"goodput {percent(report['goodput'])}"))
+    if dropped := report["events"]["dropped"]:
+        parts.append(Text(f"{counted(dropped, 'event')} dropped", "bold red"))
+    else:
+        whole = report["complete"]
+        parts.append(Text("no events dropped") if whole else Text("record incomplete", "bold red"))
+    yield Text("   ").join(parts)
+
+
+def _news(console: Console, report: dict[str, Any], room: int) -> list[Text]:
+    """What is wrong, in at most `room` lines."""
+    findings = report["findings"]
+    items = [_finding(finding) for finding in findings[:room]]
+    if faults := report["faults"]:
+        now = faults[-1]["attempt"] == report["attempts"]
+        what = plain(fault_lines(faults[-1]).what)
+        label = ("fault", "bold red") if now else (f"attempt {faults[-1]['attempt']}", "yellow")
+        items.insert(0 if now else len(items), Text.assemble(label, "  ", what))
+    total = len(findings) + bool(faults)
+    if not items:
+        notes = report["diagnosis"]["notes"]
+        items = [Text(plain(" ".join(["No findings.", *notes])), "dim")]
+
+    lines: list[Text] = []
+    for index, item in enumerate(items):
+        first, *more = item.wrap(console, max(console.width - 2, 1))
+        wrapped = [first, *(Text("  ") + line for line in more)]
+        left = room - len(lines) - (index + 1 < total)
+        if index and len(wrapped) > left:
+            return [*lines, Text(f"and {total - index:,} more: see `stepring report`", "dim")]
+        lines += wrapped[: max(left, 1)]
+    return lines
+
+
+def _finding(finding: dict[str, Any]) -> Text:
+    style = "bold red" if finding["ongoing"] or finding["severity"] >= 0.6 else "yellow"
+    cost = f" {duration(finding['cost_s'])}" if finding["cost_s"] else ""
+    return Text.assemble((plain(finding["type"]) + cost, style), "  ", plain(finding["summary"]))
+
+
+def _rows(report: dict[str, Any]) -> list[_Row]:
+    """In order of rank. Each gains a `note`, and a `need` that is lowest for the most telling."""
+    rows = {row["rank"]: dict(row) for row in report["per_rank"]}
+    blank = dict.fromkeys(report["per_rank"][0])
+    for rank in report["diagnosis"]["unseen_ranks"]:
+        rows.setdefault(rank, blank | {"rank": rank, "state": _UNSEEN})
+
+    named: list[tuple[int, str]] = [
+        (fault["rank"], "") for fault in report["faults"] if fault["attempt"] == report["attempts"]
+    ]
+    for finding in report["findings"]:
+        few = len(finding["ranks"]) * 2 <= len(rows)  # to name most ranks is to name none
+        ranks = [finding["rank"]] if finding["rank"] is not None else []
+        named += [(rank, finding["type"]) for rank in ranks + finding["ranks"] * few]
+    named += [(rank, "") for rank, row in rows.items() if row["state"] not in _HEALTHY]
+    named += [(rank, "late") for rank in report["diagnosis"]["late_ranks"]]
+    for need, (rank, note) in enumerate(named):
+        if rank in rows:
+            rows[rank].setdefault("need", need)
+            rows[rank]["note"] = rows[rank].get("note") or note
+    return [{"need": len(named), "note": ""} | rows[rank] for rank in sorted(rows)]
+
+
+def _how_telling(row: _Row) -> tuple[float, ...]:
+    step = -1 if row["step"] is None else row["step"]
+    return row["need"], step, -(row["phase_age_s"] or 0)
+
+
+def _table(rows: list[_Row], width: int) -> list[Text]:
+    cells = [_HEADINGS, *map(_cells, rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    # Wide enough for most values, so that columns keep still from one frame to the next.
+    widths[4:7] = max(widths[4], 10), max(widths[5], 7), max(widths[6], 7)
+    while sum(widths) + 2 * (len(widths) - 1) > width:
+        widest = max(_TEXT_COLUMNS, key=widths.__getitem__)
+        if widths[widest] <= 5:
+            break
+        widths[widest] = min(widths[widest] - 1, width)
+
+    lines = []
+    for style, line in zip(["dim", *map(_style, rows)], cells, strict=True):
+        parts = []
+        for index, (cell, size) in enumerate(zip(line, widths, strict=True)):
+            text = _shortened(cell, size)
+            gap = " " * (size - cell_len(text))
+            parts.append(text + gap if index in _TEXT_COLUMNS else gap + text)
+        lines.append(Text("  ".join(parts).rstrip(), style))
+    return lines
+
+
+def _cells(row: _Row) -> tuple[str, ...]:
+    return (
+        str(row["rank"]),
+        plain(row["host"] or "-"),
+        "-" if row["step"] is None else f"{row['step']:,}",
+        "-" if row["steps_per_s"] is None else rate(row["steps_per_s"]),
+        plain(row["phase"] or "-") if row["state"] == "running" else row["state"],
+        _age(row["phase_age_s"]),
+        _age(row["heard_age_s"]),
+        plain(row["note"]),
+    )
+
+
+def _style(row: _Row) -> str:
+    if row["state"] not in _HEALTHY or row["note"] == "hang":
+        return "red"
+    return "yellow" if row["note"] else ""
+
+
+def _the_rest(rows: list[_Row]) -> str:
+    states = Counter(row["state"] for row in rows).most_common()
+    parts = [f"{count:,} {state}" if len(states) > 1 else state for state, count in states]
+    if steps := _known(rows, "step"):
+        low, high = min(steps), max(steps)
+        parts.append(f"step {low:,}" if low == high else f"steps {low:,}-{high:,}")
+    phases = Counter(_known(rows, "phase")).most_common(2)
+    parts += [f"{count:,} in {plain(phase)}" for phase, count in phases]
+    return f"{len(rows):,} more: {', '.join(parts)}"
+
+
+def _known(rows: list[_Row], key: str) -> list[Any]:
+    return [row[key] for row in rows if row[key] is not None]
+
+
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
+
+
+def _age(seconds: float | None) -> str:
+    """To a tenth of a second: the record is itself some 50 ms behind."""
+    if seconds is not None and seconds < 99.5:
+        return f"{seconds:.1f} s"
+    return duration(seconds)
+
+
+def _shortened(text: str, size: int) -> str:
+    """Without its middle, since hosts' names mostly differ at the end."""
+    if cell_len(text) <= size:
+        return text
+    keep = size - 1
+    while cell_len(short := text[: keep // 2] + "…" + text[len(text) - (keep + 1) // 2 :]) > size:
+        keep -= 1
+    return short

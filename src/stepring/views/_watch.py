@@ -1,0 +1,98 @@
+"""Keeps `stepring top` up to date, and acts on its keys."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+
+from stepring.analysis._rules import load_rules
+from stepring.analysis._run import RunError, find_run, open_run
+from stepring.views._screen import Screen, screen
+from stepring.views._top import Choice, Frame, parse_ranks, top_frame, waiting_frame
+
+_LINES = {"j": 1, "B": 1, "k": -1, "A": -1, "g": -sys.maxsize, "G": sys.maxsize}
+_LINES |= {"H": -sys.maxsize, "1~": -sys.maxsize, "F": sys.maxsize, "4~": sys.maxsize}
+_PAGES = {" ": 1, "6~": 1, "C": 1, "b": -1, "5~": -1, "D": -1}
+
+
+def watch(
+    path: Path | None,
+    *,
+    rules: Path | None,
+    window: str | None,
+    ranks: str | None,
+    interval: float,
+    once: bool,
+) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no ellipsis
+    console = Console(highlight=False)
+    choice = Choice(() if ranks is None else parse_ranks(ranks))
+    load_rules(rules, window)  # a mistake should not wait for the run to begin
+    live = not once and sys.stdout.isatty() and not console.is_dumb_terminal
+    if not live or (path and os.path.isfile(path)):
+        report = open_run(path, rules=rules, window=window).report()
+    else:
+        try:
+            with screen(console) as taken:
+                found = _await_run(console, taken, path, interval)
+                run = open_run(found, rules=rules, window=window)
+                report = _follow(console, taken, run.report, choice, interval)
+        except KeyboardInterrupt:
+            return
+    console.print(Group(*top_frame(console, report, choice, live=False).lines))
+
+
+def _keys(taken: Screen, timeout: float) -> list[str]:
+    keys = taken.keys(timeout)
+    if {"q", "Q"} & set(keys):
+        raise KeyboardInterrupt
+    return keys
+
+
+def _await_run(console: Console, taken: Screen, path: Path | None, interval: float) -> str:
+    while True:
+        try:
+            return find_run(path)
+        except RunError as error:
+            taken.draw(waiting_frame(console, str(error)).lines)
+        _keys(taken, interval)
+
+
+def _follow(
+    console: Console,
+    taken: Screen,
+    read: Callable[[], dict[str, Any]],
+    choice: Choice,
+    interval: float,
+) -> dict[str, Any]:
+    """The last report. A job that has failed may be restarted, so it is still watched."""
+    while True:
+        began = time.monotonic()
+        report = read()
+        if report["state"] in ("finished", "stopped"):
+            return report
+        # It may share a node with the job, so it rests for at least as long as it has worked.
+        due = began + max(interval, 2 * (time.monotonic() - began))
+        while True:
+            frame = top_frame(console, report, choice, live=True)
+            taken.draw(frame.lines)
+            keys = _keys(taken, due - time.monotonic())
+            choice = _after(keys, choice, frame)
+            if not keys and time.monotonic() >= due:
+                break
+
+
+def _after(keys: list[str], choice: Choice, frame: Frame) -> Choice:
+    first, by_rank = frame.first, choice.by_rank
+    for key in keys:
+        name = key[2:] or key  # an escape sequence goes by its end
+        if key == "s":
+            first, by_rank = 0, not by_rank
+        first = max(first + _LINES.get(name, 0) + _PAGES.get(name, 0) * frame.page, 0)
+    return choice._replace(first=first, by_rank=by_rank)
