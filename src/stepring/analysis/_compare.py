@@ -1,0 +1,141 @@
+"""What changed from one run to another: the dict that `stepring compare --json` prints."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from stepring._words import counted, duration, percent
+from stepring.analysis._facts import Fact
+from stepring.analysis._measures import Measured
+from stepring.analysis._run import RunError, open_run
+
+SCHEMA = "stepring.compare/1"
+
+_LEAST_CHANGE = 0.01
+_FEW_STEPS = 20
+_DIGITS = 6  # steps are float32, whose error must not put exactly 10% over 10%
+_PHASE_WORDS = {"BETWEEN": "The time between batches", "BATCH": "The batch"}
+
+_Side = dict[str, Any]
+_Path = str | os.PathLike[str]
+
+
+class _Steps:
+    """Gathers a run's steps. `add` is an `on_window`."""
+
+    def __init__(self) -> None:
+        self.times: list[npt.NDArray[Any]] = []
+        self.phase_s: dict[str, float] = defaultdict(float)
+
+    def add(self, window: Measured, _facts: list[Fact]) -> None:
+        self.times.append(window.step_s)
+        # Most ranks show a straggler's delay as time in the phase where they wait for it. The
+        # rank that came last shows it where it was spent.
+        last = window.late_s.argmax(axis=1)
+        own = window.seconds[:, np.arange(len(last)), last]
+        for column, seconds in zip(window.columns, own, strict=True):
+            self.phase_s[column.name] += float(seconds.sum(dtype=np.float64))
+
+
+def compare_runs(
+    path_a: _Path,
+    path_b: _Path,
+    *,
+    fail_over: float | None = None,
+    rules: _Path | None = None,
+    window: str | None = None,
+) -> dict[str, Any]:
+    """`fail_over` is in percent. Raises ValueError if the runs cannot be judged."""
+    if fail_over is not None and not math.isfinite(fail_over):
+        raise ValueError(f"--fail-over takes a number of percent, not {fail_over}")
+    a, b = _side(path_a, rules, window), _side(path_b, rules, window)
+    change = round(b["step_mean_s"] / a["step_mean_s"] - 1, _DIGITS)
+    names = a["phase_s"] | b["phase_s"]
+    growth = {name: b["phase_s"].get(name, 0) - a["phase_s"].get(name, 0) for name in names}
+    phase = None
+    if abs(change) >= _LEAST_CHANGE:
+        along = {name: each * change for name, each in growth.items() if each * change > 0}
+        phase = max(along, key=along.__getitem__, default=None)
+    came, went = _only_in(b, a), _only_in(a, b)
+    return {
+        "schema": SCHEMA,
+        "verdict": _verdict(a, b, change, phase, growth),
+        "change": change,
+        "phase": phase,
+        "fail_over": fail_over,
+        "passed": None if fail_over is None else change <= round(fail_over / 100, _DIGITS),
+        "warnings": list(_warnings(a, b)),
+        "findings_came": came,
+        "findings_went": went,
+        "a": a,
+        "b": b,
+    }
+
+
+def _side(path: _Path, rules: _Path | None, window: str | None) -> _Side:
+    run, steps = open_run(path, rules=rules, window=window), _Steps()
+    report, _ = run._observe(steps.add)
+    batches = report["metrics"]["training_batch_count"]
+    times = np.concatenate([np.empty(0), *steps.times])
+    if not times.sum() > 0:
+        has = f"only {counted(batches, 'batch')}, and no time after warm-up"
+        raise RunError(
+            f"{os.fspath(path)} cannot be judged: it has {has if batches else 'no batches'}."
+            " Record more steps, each as a BATCH span."
+        )
+    kept = batches - (report["metrics"]["training_lost_step_count"] or 0)
+    return {
+        "path": run.path,
+        **{key: report[key] for key in ("run", "state", "complete", "attempts", "wall_s")},
+        "ranks": len(report["ranks"]),
+        "batches": batches,
+        "steps": len(times),
+        "step_mean_s": float(times.mean()),
+        "step_median_s": float(np.median(times)),
+        "steps_per_s": kept / report["wall_s"],
+        "goodput": report["goodput"],
+        "time_s": report["time_s"],
+        "phase_s": {name: total / len(times) for name, total in steps.phase_s.items() if total},
+        "findings": report["findings"],
+    }
+
+
+def _only_in(side: _Side, other: _Side) -> list[dict[str, Any]]:
+    """A finding is the same one if its rule and phase are: ranks move from run to run."""
+    known = {(each["rule"], each["phase"]) for each in other["findings"]}
+    return [each for each in side["findings"] if (each["rule"], each["phase"]) not in known]
+
+
+def _verdict(a: _Side, b: _Side, change: float, phase: str | None, growth: dict[str, float]) -> str:
+    times = f"{duration(b['step_mean_s'])} against {duration(a['step_mean_s'])}"
+    if abs(change) < _LEAST_CHANGE:
+        return f"B's steps are within {percent(_LEAST_CHANGE)} of A's: {times}."
+    line = (
+        f"B's steps take {percent(abs(change))} {'more' if change > 0 else 'less'} time: {times}."
+    )
+    if phase is None:
+        return line
+    how = "grew" if change > 0 else "shrank"
+    return f"{line} {_PHASE_WORDS.get(phase, phase)} {how} by {duration(abs(growth[phase]))}."
+
+
+def _warnings(a: _Side, b: _Side) -> Iterator[str]:
+    if a["path"] == b["path"]:
+        yield "A and B are the same run."
+    if a["ranks"] != b["ranks"]:
+        yield (
+            f"A has {counted(a['ranks'], 'rank')} and B has {b['ranks']:,},"
+            " so a step may not be the same amount of work."
+        )
+    for name, side in ("A", a), ("B", b):
+        if not side["complete"]:
+            yield f"{name}'s record is incomplete, so its figures cover only what was kept."
+        if side["state"] != "finished":
+            yield f"{name} has not finished: its state is {side['state']}."
+        if side["steps"] < _FEW_STEPS:
+            yield f"{name} has only {counted(side['steps'], 'step')} after warm-up."
