@@ -1,5 +1,6 @@
 """Gives each test a clean environment of its own, and fails one that leaves anything behind."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -23,6 +24,24 @@ hypothesis.settings.load_profile("seeded")
 
 INHERITED = ("STEPRING_", "_STEPRING_", "OTEL_", "HYPERPOD_", "SLURM_", "TORCHELASTIC_")
 INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
+SLOWEST_FIRST = (
+    "test_keras",
+    "test_auto_frameworks",
+    "test_lightning_ranks",
+    "test_real_jobs",
+    "test_examples",
+    "test_auto_torch",
+    "test_torchrun",
+    "test_packaging",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Slow files begin first, so that no worker is left with one at the end."""
+    places = {name: place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    gc.freeze()  # or each full collection walks the frameworks that the test files imported
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """Frameworks get their adapter from Lightning's entry point, or from `stepring run`."""
 
+import functools
 import os
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -89,25 +91,38 @@ TRANSFORMERS = """
     transformers.Trainer(model, arguments, train_dataset=rows).train()
     print("weights", model.weight.tolist())
 """
+SCRIPTS = {"lightning": LIGHTNING, "keras": KERAS, "transformers": TRANSFORMERS}
 
 
-@pytest.mark.parametrize(
-    ("script", "package"),
-    [
-        pytest.param(LIGHTNING, "pytorch_lightning", id="pytorch_lightning"),
-        pytest.param(LIGHTNING, "lightning.pytorch", id="lightning", marks=pytest.mark.stress),
-        pytest.param(KERAS, "", id="keras"),
-        pytest.param(TRANSFORMERS, "", id="transformers"),
-    ],
-)
-def test_stepring_run_records_each_batch_once_and_keeps_the_weights(script, package):
-    env = {
+def environment(package):
+    return {
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "TEST_LIGHTNING_PACKAGE": package,
         "KERAS_BACKEND": "torch",
         "HF_HUB_OFFLINE": "1",
     }
-    recorded, plain = (run_script(script, prefix=prefix, env=env) for prefix in (RUN, ()))
-    assert recorded.stdout.split("weights")[1] == plain.stdout.split("weights")[1]
+
+
+def weights(result):
+    return re.findall(r"weights (\[.*\])", result.stdout)
+
+
+@functools.cache
+def plain_weights(package):
+    """Each script's weights without stepring, from one process: imports take most of the time."""
+    result = run_script("".join(SCRIPTS.values()), env=environment(package))
+    return dict(zip(SCRIPTS, weights(result), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("framework", "package"),
+    [
+        *((framework, "pytorch_lightning") for framework in SCRIPTS),
+        pytest.param("lightning", "lightning.pytorch", marks=pytest.mark.stress),
+    ],
+)
+def test_stepring_run_records_each_batch_once_and_keeps_the_weights(framework, package):
+    recorded = run_script(SCRIPTS[framework], prefix=RUN, env=environment(package))
+    assert weights(recorded) == [plain_weights(package)[framework]]
     assert warnings_in(recorded.stderr) == []
     assert (batches(), stepring.open_run().report()["state"]) == (4, "finished")
