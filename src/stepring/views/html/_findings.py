@@ -1,0 +1,98 @@
+"""The findings, each with what the scripts need to mark it on the charts."""
+
+import json
+from itertools import islice
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from stepring._words import counted, duration, percent
+from stepring.analysis._catalog import SCOPES
+from stepring.views.html._markup import cut, note, section, sentence, tag
+from stepring.views.html._sources import Sources
+
+_MOST_FINDINGS = 50
+_MOST_NOTES = 20
+_MOST_EVIDENCE = 16
+_MOST_RANGES_SHOWN = 3
+_MOST_RANKS_MARKED = 64
+_MEANINGS = {name: meaning for scope in SCOPES.values() for name, meaning in scope.items()}
+_SEVERITIES = ((0.67, "high"), (0.34, "medium"), (0.0, "low"))
+
+
+def findings(sources: Sources) -> Element:
+    found, diagnosis = sources.report["findings"], sources.report["diagnosis"]
+    notes = [sentence(each) for each in diagnosis["notes"][:_MOST_NOTES]]
+    if len(found) > _MOST_FINDINGS:
+        notes.insert(0, f"The {_MOST_FINDINGS} costliest of {len(found):,}; --json has them all.")
+    if not found:
+        steps = diagnosis["steps"]
+        looked = f"No rule held in {counted(steps, 'step')}." if steps else "No steps to analyse."
+        notes.insert(0, looked)
+    cards = [_card(sources, finding) for finding in found[:_MOST_FINDINGS]]
+    return section("findings", "Findings", cards, map(note, notes))
+
+
+def _card(sources: Sources, finding: dict[str, Any]) -> Element:
+    level = next(name for least, name in _SEVERITIES if finding["severity"] >= least)
+    cost = duration(finding["cost_s"]) if finding["cost_s"] else None
+    if cost:
+        cost = "up to " * finding["upper_bound"] + cost + " so far" * finding["ongoing"]
+    rows = [
+        (cut(name), _quantity(name, value))
+        for name, value in islice(finding["evidence"].items(), _MOST_EVIDENCE)
+    ]
+    rows += [(key, percent(finding[key])) for key in ("severity", "confidence")]
+    rows.append(("rule", cut(finding["rule"])))
+    evidence = (
+        tag("div", tag("dt", name), tag("dd", value), title=_MEANINGS.get(name, ""))
+        for name, value in rows
+    )
+    return tag(
+        f"article.finding.{level}",
+        tag(
+            "h3",
+            tag("button", cut(finding["type"]).replace("_", " "), type="button"),
+            tag("span.severity", level),
+            tag("span.cost", cost, title="What it cost in wall time"),
+        ),
+        tag("p", sentence(finding["summary"])),
+        tag("p.advice", sentence(finding["advice"])),
+        tag(
+            "details",
+            tag("summary", tag("span", "Evidence"), " · ", _where(sources, finding)),
+            note("From the costliest of its windows.") if finding["count"] > 1 else None,
+            tag("dl", evidence),
+        ),
+        data_mark=json.dumps(_mark(sources, finding), separators=(",", ":")),
+    )
+
+
+def _quantity(name: str, value: float) -> str:
+    if name.endswith("_s") and 0 <= value < 1e12:
+        return duration(value)
+    if name.endswith("_share") and 0 <= value <= 1:
+        return percent(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
+
+
+def _where(sources: Sources, finding: dict[str, Any]) -> str:
+    steps = [each for each in finding["steps"] if each[0] >= 0]  # a hang may precede all steps
+    shown = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in steps[:_MOST_RANGES_SHOWN]]
+    parts = []
+    if steps:
+        several = len(steps) > 1 or steps[0][0] != steps[0][1]
+        more = f" and {len(steps) - len(shown):,} more" if len(steps) > len(shown) else ""
+        parts.append(f"step{'s' * several} {', '.join(shown)}{more}")
+    if sources.report["attempts"] > 1 or not steps:
+        parts.append(f"attempt {finding['attempt']}")
+    return " of ".join(parts)
+
+
+def _mark(sources: Sources, finding: dict[str, Any]) -> dict[str, object]:
+    ranks = finding["ranks"]
+    return {
+        "attempt": finding["attempt"],
+        "steps": finding["steps"],
+        "ranks": ranks if len(ranks) <= _MOST_RANKS_MARKED else [],
+        "time": [sources.elapsed(finding[key]) for key in ("start_ns", "end_ns")],
+    }

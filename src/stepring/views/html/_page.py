@@ -1,0 +1,76 @@
+"""Puts the sections, styles and scripts into one file."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+from xml.etree.ElementTree import tostring
+
+from stepring.analysis._charts import Charts
+from stepring.analysis._run import Run
+from stepring.files._export import whole_or_nothing
+from stepring.views.html._findings import findings
+from stepring.views.html._markup import Child, cut, tag
+from stepring.views.html._sources import Sources
+from stepring.views.html._steps import lateness, step_time
+from stepring.views.html._summary import heading, record, verdict
+from stepring.views.html._tables import faults, ranks, spans
+from stepring.views.html._timeline import timeline
+
+# A section gives None if it has nothing to show, and must bound its own size.
+Section = Callable[[Sources], Child]
+_BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness)
+_BELOW: tuple[Section, ...] = (faults, ranks, spans, record)
+
+_STYLES = ("colours.css", "page.css")
+_SCRIPTS = ("plot.js", "time.js", "steps.js", "page.js")
+
+
+def write_html(run: Run, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Write the page, whole or not at all, and give the report that it shows."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"cannot write {path}: it is a directory. Give a file's name.")
+    # Opened first, so that a bad path is refused before a long run is read.
+    with whole_or_nothing(os.fspath(path)) as file:
+        charts = Charts()
+        report, reading = run._observe(charts.add)
+        file.write(render_page(Sources(report, reading.ledger.entries, charts)).encode())
+    return report
+
+
+def render_page(sources: Sources) -> str:
+    style, script = _shipped(_STYLES), '"use strict";\n' + _shipped(_SCRIPTS)
+    policy = (
+        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)};"
+        " img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{cut(sources.report['run'])} · stepring"),
+        tag("link", rel="icon", href="data:,"),  # or a browser asks for /favicon.ico
+        tag("style", style),
+    )
+    charts = tag("div.charts", (each(sources) for each in _BESIDE_THE_FINDINGS))
+    main = tag(
+        "main",
+        verdict(sources),
+        tag("noscript", tag("p.warning", "The charts need JavaScript. The rest is all here.")),
+        tag("div.diagnosis", findings(sources), charts),
+        (each(sources) for each in _BELOW),
+    )
+    body = tag("body", heading(sources), main, tag("script", script))
+    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+
+
+def _shipped(names: tuple[str, ...]) -> str:
+    folder = files("stepring.views.html")
+    return "".join(folder.joinpath(name).read_text("utf-8") for name in names)
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
