@@ -30,10 +30,10 @@ void gather(Cohort& self, const std::vector<int64_t>& keys, bool consume, const 
   });
 }
 
-py::list positions(const Cohort& self) {
+py::list positions(const Cohort& self, bool in_pause) {
   py::list result;
   for (const auto& pace : self.paces()) {
-    const spans::Position& at = pace->position();
+    const spans::Position& at = in_pause ? pace->position_in_pause() : pace->position();
     result.append(py::dict(
         "key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
         "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns, "moved_ns"_a = at.moved_ns,
@@ -59,7 +59,7 @@ void bind_cohort(py::module_& module) {
       .def("marks", marks)
       .def("pass_over", &Cohort::pass_over)
       .def("gather", gather)
-      .def("positions", positions)
+      .def("positions", positions, "in_pause"_a = false)
       .def("silences",
            [](const Cohort& self, size_t phase) {
              if (phase >= spans::kPhaseLimit) throw py::index_error();

@@ -6,6 +6,7 @@ namespace stepring::spans {
 namespace {
 
 constexpr uint64_t kWarmUpSteps = 3;
+constexpr int64_t kPauseNs = kSecond;
 
 bool is_training_batch(const Span& span) {
   return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
@@ -24,6 +25,13 @@ void Pace::pass_over(int64_t key) {
   while (!rows_.empty() && rows_.front().mark.key <= passed_) rows_.pop_front();
 }
 
+const Position& Pace::position_in_pause() const {
+  const Position& last = position();
+  const bool woke = pass_.ended() && paused_at_ && paused_at_->key == last.key &&
+                    last.until_ns - last.moved_ns <= kPauseNs;
+  return woke ? *paused_at_ : last;
+}
+
 void Pace::on_chunk() {
   const journal::Reader& reader = pass_.reader();
   const Losses& losses = reader.state().losses;
@@ -36,9 +44,9 @@ void Pace::on_chunk() {
 
 inline void Pace::advance(int64_t time_ns) {
   if (time_ns <= now_.moved_ns) return;
-  const int64_t previous = std::exchange(now_.moved_ns, time_ns);
-  if (previous == 0) return;
-  const int64_t elapsed = time_ns - previous;
+  const int64_t elapsed = now_.moved_ns == 0 ? 0 : time_ns - now_.moved_ns;
+  if (elapsed > kPauseNs && !failed_at_) paused_at_.emplace(now_).until_ns = time_ns;
+  now_.moved_ns = time_ns;
   spent_[now_.phase] += elapsed;
 
   auto& [longest, second] = silences_[now_.phase];

@@ -45,6 +45,8 @@ class Pace {
 
   const std::deque<StepRow>& rows() const { return rows_; }
   const Position& position() const { return failed_at_ && pass_.ended() ? *failed_at_ : now_; }
+  // The same or, if it failed on waking from a long silence in that step, where it was during it.
+  const Position& position_in_pause() const;
   uint64_t completed() const { return completed_; }
   // The longest and the second longest that it has gone without an event in a phase.
   const std::array<int64_t, 2>& silences(Phase phase) const { return silences_[phase]; }
@@ -78,6 +80,7 @@ class Pace {
   Phase gap_ = kBetween;  // the phase while none of `open_` is
   Position now_;
   std::optional<Position> failed_at_;
+  std::optional<Position> paused_at_;
   std::array<int64_t, kPhaseLimit> spent_{};
   std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
   int64_t last_step_ = kNoStep;

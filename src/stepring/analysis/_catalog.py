@@ -25,6 +25,7 @@ SCOPES: dict[str, dict[str, str]] = {
     "straggler": {
         "held_steps": "Steps in which some ranks reached the synchronisation well after the rest",
         "held_share": "Those, over the window's ordinary steps",
+        "held_ends": "How many of the window's two end steps were held",
         "delay_s": "The mean delay of a held step",
         "delay_share": "All the delay, over the time of the window's ordinary steps",
         "same_rank_share": "The share of held steps in which the most frequent rank was late",

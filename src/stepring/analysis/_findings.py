@@ -26,7 +26,7 @@ class Finding:
         self.window_steps = steps
         self.last_window = window
         self.start_ns, self.end_ns = subject.start_ns, subject.end_ns
-        self.steps = [subject.steps]
+        self.steps = [(min(subject.steps), max(subject.steps))]
         self._name = f"{subject.steps[0]}:{'' if subject.rank is None else subject.rank}"
         self.blame = Counter(dict.fromkeys(subject.ranks, 2 * weight))
         self.phases = Counter({subject.phase: weight})
@@ -39,15 +39,9 @@ class Finding:
     def take(self, other: Finding) -> None:
         """Lists and counters are replaced, not changed, so that a shallow copy is a true one."""
         runs_on = other.last_window - self.last_window <= other.count
-        steps = [*self.steps, *other.steps]
-        if runs_on and self.worst.subject.scope != "stall" and other.start_ns >= self.start_ns:
-            joint = len(self.steps) - 1
-            (first, _), (_, last) = steps[joint : joint + 2]
-            if first <= last:
-                steps[joint : joint + 2] = [(first, last)]
-        if len(steps) > _MOST_RANGES:
-            steps[_MOST_RANGES - 1 :] = [(steps[_MOST_RANGES - 1][0], steps[-1][1])]
-        self.steps = steps
+        joint = [(self.steps[-1][1], other.steps[0][0])]
+        joined = runs_on and self.worst.subject.scope != "stall"
+        self.steps = _union([*self.steps, *other.steps, *(joint if joined else ())])
         if other.worst.rule is self.worst.rule:
             self.worst = max(self.worst, other.worst, key=lambda fact: (fact.holds, fact.cost_s))
         self.count += other.count
@@ -121,6 +115,17 @@ class Finding:
         }
 
 
+def _union(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order. The last takes in all that are past the limit."""
+    union: list[tuple[int, int]] = []
+    for first, last in sorted(span for span in spans if span[0] <= span[1]):
+        if union and (first <= union[-1][1] + 1 or len(union) == _MOST_RANGES):
+            union[-1] = union[-1][0], max(union[-1][1], last)
+        else:
+            union.append((first, last))
+    return union
+
+
 def _who(ranks: list[int], host: str | None) -> str:
     if not ranks:
         return "Every rank"
@@ -175,6 +180,5 @@ class Findings:
                 alike = rule.type == rotating.worst.rule.type and rule.pattern == "fixed"
                 if alike and each.phases.keys() == rotating.phases.keys() and each.count <= windows:
                     rotating.take(each)
-                    rotating.steps = sorted(rotating.steps)
                     found.remove(each)
         return found

@@ -18,7 +18,7 @@ _LEAST_APART_S = 60.0  # outside a step, where all sorts of work is done now and
 _UNLEARNED_S = 600.0
 _STEPS = 10  # no limit is shorter than this many steps
 _MARGIN = 3  # over the longest silence that the phase is known to have
-_LEARNING_STEPS = 5
+_LEARNING_STEPS = 2
 
 
 def find_hang(
@@ -33,11 +33,15 @@ def find_hang(
     Without `all_ranks`, those in view may all be waiting for one that is not.
     """
     columns = windows.columns()
-    positions = dict(zip(windows.processes, windows.cohort.positions(), strict=True))
+    positions = _positions(attempt, windows)
     # A process that runs no batches, such as an evaluator, holds nobody up.
     ranks = [(process, at) for process, at in positions.items() if at["step"] >= 0]
     untimely = {ending.process for ending in attempt.endings}
-    finished = {p for p, _ in ranks if p.facts["ended"] and p not in untimely}
+    finished = {
+        process
+        for process, at in ranks
+        if process.facts["ended"] and process not in untimely and columns[at["phase"]].place < BATCH
+    }
     stuck = [(p, at) for p, at in ranks if p not in finished and not at["training_over"]]
     if not stuck:
         return None
@@ -51,11 +55,18 @@ def find_hang(
     # Whoever has left early is not silent for it: it is those who wait that hang.
     silent = ahead if left_early else [(p, at) for p, at in behind if p not in finished]
     since_ns = max(at["moved_ns"] + process.shift_ns for process, at in silent)
-    hang_ns = min(alive_ns(p) - p.shift_ns - at["moved_ns"] for p, at in silent)
+
+    def silence_ns(process: Process) -> int:
+        """On its own clock, since hosts' may differ."""
+        at = positions[process]
+        return (at["until_ns"] or alive_ns(process) - process.shift_ns) - at["moved_ns"]
+
+    hang_ns = min(silence_ns(process) for process, _ in silent)
+    if not any(process.facts["ended"] or process.running for process, _ in silent):
+        hang_ns = max([hang_ns, *(silence_ns(process) for process, _ in ahead)])  # no word since
     for ending in attempt.endings[:1]:
-        if not ending.silent:  # on its own clock, since hosts' may differ
-            first = positions[ending.process]
-            hang_ns = min(hang_ns, first["until_ns"] - first["moved_ns"])
+        if not ending.silent:
+            hang_ns = min(hang_ns, silence_ns(ending.process))
     if hang_ns <= 0:
         return None
 
@@ -78,6 +89,16 @@ def find_hang(
     )
 
 
+def _positions(attempt: Attempt, windows: Windows) -> dict[Process, Position]:
+    """Once a rank has given up, the one that it waited for may wake and move on, too late."""
+    latest = dict(zip(windows.processes, windows.cohort.positions(), strict=True))
+    if not attempt.endings:
+        return latest
+    first = attempt.endings[0].process
+    earlier = dict(zip(windows.processes, windows.cohort.positions(in_pause=True), strict=True))
+    return earlier | {first: latest[first]}
+
+
 def _progress(at: Position, columns: list[Column]) -> tuple[int, float, float]:
     column, reached = columns[at["phase"]], columns[at["reached"]]
     if column.number in (CHECKPOINT, VALIDATION):  # others may be waiting for it between spans
@@ -97,7 +118,8 @@ def _limit(windows: Windows, columns: list[Column], at: Position) -> float:
         is_span = column.name != "BETWEEN"
         known = longest > 0 if is_span else at["in_loop"]
         return max(_LEAST_APART_S if known else _UNLEARNED_S, least, _MARGIN * longest)
-    if at["completed"] < _LEARNING_STEPS or not longest:
+    own = column.number != column.place  # which may come only now and then
+    if at["completed"] < _LEARNING_STEPS or (own and not longest):
         return max(_UNLEARNED_S, least)
     # One stall teaches nothing, or each would hide the next.
-    return max(_LEAST_S, least, _MARGIN * second)
+    return max(_LEAST_S, least, _MARGIN * (longest if own else second))

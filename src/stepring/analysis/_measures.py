@@ -27,6 +27,7 @@ from stepring.analysis._windows import (
 Mask = npt.NDArray[np.bool_]
 
 _SAMPLE_RANKS = 33  # enough for a median
+_SPREAD = np.arange(_SAMPLE_RANKS) * 1_000_003
 _LEAST_STALL_S = 0.1
 _RECURRING = 4  # this many long steps of one kind in a window are no one-offs
 
@@ -41,6 +42,7 @@ class Measured:
     carried: int  # how many of the first of them belong to the step before
     seconds: Seconds
     usual_s: Seconds  # the median rank's
+    ends_s: Seconds  # when each rank ended each phase
     arrival_s: Seconds  # when each rank reached the last phase
     late_s: Seconds
     loners: Mask  # ranks that take longer over every step, so that nobody waits for them
@@ -49,18 +51,43 @@ class Measured:
     stalled: Mask
     ordinary: Mask  # steps with no stall, checkpoint or validation
 
+    def meeting_after(self, phase: int) -> int:
+        """The last phase, from `phase` on, before the ranks next wait for each other.
+
+        That can be ahead of the synchronisation, as when PyTorch broadcasts buffers in the forward
+        pass. A phase holds a wait if it is shorter by as much as a rank comes late to it.
+        """
+        if self.loners.any():
+            return len(self.columns) - 1
+        for index in range(phase, len(self.columns) - 2):
+            ends = _sample(self.ends_s[index])[self.ordinary]
+            ends = ends - ends.mean(axis=1, keepdims=True)
+            following = _sample(self.seconds[index + 1])[self.ordinary]
+            if (ends * following).sum() < -0.6 * (ends * ends).sum():
+                return index
+        return max(len(self.columns) - 2, phase)
+
+    def saving_s(self, removed: Seconds, phase: int) -> Seconds:
+        """How much shorter each step would be, had the ranks been `removed` quicker by `phase`."""
+        at = self.ends_s[self.meeting_after(phase)]
+        saving: Seconds = np.maximum(at.max(axis=1) - (at - removed).max(axis=1), 0)
+        return saving * self.ordinary
+
     def index_of(self, number: int) -> int | None:
         return next((i for i, each in enumerate(self.columns) if each.number == number), None)
 
 
+def _sample(values: Seconds) -> Seconds:
+    """Some of the ranks. Not by a stride, which could pick the same device of each host."""
+    count = values.shape[-1]
+    return values if count <= _SAMPLE_RANKS else values[..., _SPREAD % count]
+
+
 def middle(values: Seconds, quantile: float = 0.5) -> Seconds:
     """The lower median over the last axis: with two ranks, the quicker one."""
-    count = values.shape[-1]
-    if count > _SAMPLE_RANKS:
-        # Not a stride, which could pick the same device of each host.
-        values = values[..., np.arange(_SAMPLE_RANKS) * 7919 % count]
-    elif count <= 2:
+    if values.shape[-1] <= 2:
         return np.minimum(values[..., 0], values[..., -1])
+    values = _sample(values)
     return np.sort(values)[..., int((values.shape[-1] - 1) * quantile)]
 
 
@@ -73,17 +100,20 @@ def measure(grid: Grid) -> Measured:
     seconds[:carried, 1:] = grid.seconds[sync + 1 :, :-1]
     seconds[:carried, 0] = grid.before[sync + 1 :]
 
+    ends = np.empty_like(seconds)
     arrival, late = np.zeros_like(seconds[0]), np.zeros_like(seconds[0])
-    for phase in seconds[:-1]:
-        arrival += phase
+    for index, phase in enumerate(seconds[:-1]):
+        arrival = np.add(arrival, phase, out=ends[index])
         np.maximum(late, arrival - middle(arrival)[:, None], out=late)
-    total = arrival + seconds[-1]
+    total = np.add(arrival, seconds[-1], out=ends[-1])
     typical_total = middle(total)
     behind = total - typical_total[:, None]
     loners = (behind > 0.08 * np.median(typical_total)).mean(axis=0) >= 0.9
     late[:, loners] = np.maximum(late[:, loners], behind[:, loners])
 
-    step_s = total[np.arange(len(total)), late.argmax(axis=1)]
+    step_s = arrival.max(axis=1) + seconds[-1].min(axis=1)  # the path on which nobody waits
+    if loners.any():
+        step_s = total[:, loners].max(axis=1)
     usual = middle(seconds)
     apart = np.zeros(len(step_s), bool)
     for column, phase in zip(columns, seconds, strict=True):
@@ -100,6 +130,7 @@ def measure(grid: Grid) -> Measured:
         carried=carried,
         seconds=seconds,
         usual_s=usual,
+        ends_s=ends,
         arrival_s=arrival,
         late_s=late,
         loners=loners,
@@ -127,19 +158,22 @@ def _find_sync(grid: Grid) -> int:
         for i, each in enumerate(columns)
     ]
     expected = (collectives[:1] or backward or [sizes.index(max(sizes))])[0]
-    if len(grid.steps) < 8:
-        return expected
 
     # From one step to the next, the same time passes on all ranks only at a synchronisation. On a
     # GPU that is wherever the host waits for the device.
     ends = sample.cumsum(axis=0)
-    periods = ends[-1, :-1] - ends[:, :-1] + ends[:, 1:]
+    ends += ends[-1].cumsum(axis=0) - ends[-1]
+    if "OPTIMIZER" in grid.phases:  # while gradients accumulate, there is no synchronisation
+        ends = ends[:, sample[grid.phases.index("OPTIMIZER")].any(axis=1)]
+    if ends.shape[1] < 8:
+        return expected
+    periods = np.diff(ends, axis=1)
     scatter = np.abs(periods - periods.mean(axis=2, keepdims=True)).mean(axis=(1, 2))
     for index, column in enumerate(columns):
         if backward and BATCH <= column.place < BACKWARD:
             scatter[index] = np.inf
     good = scatter <= 1.1 * scatter.min()
-    if scatter[expected] <= 2 * scatter.min() + 1e-4 * ends[-1].mean():
+    if scatter[expected] <= 2 * scatter.min() + 1e-4 * periods.mean():
         return expected
     # The phases just after it look as good, so take the one in which the time is spent.
     return int(np.argmax(np.where(good, sample.std(axis=2).mean(axis=1), -1)))

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
 import numpy.typing as npt
@@ -106,7 +107,7 @@ def _window_metrics(window: Measured, straggler: Subject | None) -> dict[str, fl
     # The quickest rank's wait is not the job's: it is the last to arrive that counts.
     saved = window.usual_s[index, ordinary].sum()
     if index + 1 < len(window.columns) and not (straggler and _is_chronic(straggler)):
-        saved = max(saved, _saving(window, window.seconds[index]))
+        saved = max(saved, window.saving_s(window.seconds[index], index).sum())
     return metrics | {
         "data_share": metrics["data_s"] / step_s,
         "compute_share": in_batches / step_s,
@@ -116,11 +117,6 @@ def _window_metrics(window: Measured, straggler: Subject | None) -> dict[str, fl
 
 def _is_chronic(straggler: Subject) -> bool:
     return straggler.metrics["held_share"] > 0.25
-
-
-def _saving(window: Measured, removed: Seconds) -> float:
-    arrival = window.arrival_s
-    return float((arrival.max(axis=1) - (arrival - removed).max(axis=1))[window.ordinary].sum())
 
 
 def _straggler(window: Measured) -> tuple[Subject | None, Seconds]:
@@ -141,27 +137,34 @@ def _straggler(window: Measured) -> tuple[Subject | None, Seconds]:
     if not marked.any():
         return none
 
-    delays = _delays(late, marked)
     blame = np.where(marked, late, 0).sum(axis=0)
     worst = int(blame.argmax())
-    same = float(delays[marked[:, worst]].sum() / delays.sum()) if delays.any() else 0.0
+    lead = np.where(marked, late, 0).max(axis=1)
+    same = float(lead[marked[:, worst]].sum() / lead.sum())
     if same >= _SAME_RANK:
         marked[:, blame < blame[worst] / 2] = False
-        delays = _delays(late, marked)
     steps, places = np.nonzero(marked)
     last = None if window.loners.any() else -1
-    excess = (window.seconds[:last, steps, places] - window.usual_s[:last, steps]).sum(axis=1)
-    column = window.columns[int(excess.argmax())]
+    excess = window.seconds[:last, steps, places] - window.usual_s[:last, steps]
+    totals = excess.sum(axis=1)
+    causes = np.flatnonzero(totals >= min(totals.max() / 5, totals.max()))
+    removed = np.zeros_like(late)
+    removed[steps, places] = excess[causes].sum(axis=0)
+    delays = window.saving_s(removed, int(causes[-1]))
+    held = marked.any(axis=1)
+    if window.meeting_after(int(causes[-1])) == len(window.columns) - 2:
+        delays = np.maximum(delays - _hidden_wait(window, held, noise), 0)
+    column = window.columns[int(totals.argmax())]
     if 0 < column.number < DATA:
         return none
 
-    held = marked.any(axis=1)
     metrics = {
         "held_steps": held.sum(),
         "held_share": held.sum() / ordinary.sum(),
         "delay_s": delays.sum() / held.sum(),
         "delay_share": delays.sum() / window.step_s[ordinary].sum(),
         "same_rank_share": same,
+        "held_ends": held[ordinary][[0, -1]].sum(),
         "delay_cost_s": delays.sum() * _whole(window),
     }
     culprits = sorted(set(places.tolist()), key=lambda place: -blame[place])
@@ -181,9 +184,19 @@ def _noise(window: Measured) -> float:
     return float(np.median(changes)) * 1.25 if len(changes) else 0.0
 
 
-def _delays(late: Seconds, marked: Mask) -> Seconds:
-    delays: Seconds = late.max(axis=1) - np.where(marked, 0, late).max(axis=1)
-    return delays
+def _hidden_wait(window: Measured, held: Mask, noise: float) -> float:
+    """How much of a delay the ranks would have spent waiting for each other in any case.
+
+    The last phase has work as well as the wait, and the slowest rank at that work cannot be seen.
+    How that work varies can: it is all the time of the rank that comes last.
+    """
+    work = window.seconds[-1].min(axis=1)[held]
+    if len(work) < 8:
+        return 0.0
+    hidden = min(float(np.median(np.abs(np.diff(work)))) * 1.05, 2 * noise)
+    ranks = len(window.grid.ranks)
+    greatest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # of so many, by Blom
+    return greatest * (math.hypot(noise, hidden) - noise)
 
 
 def _stalls(window: Measured) -> Iterator[Subject]:
@@ -222,7 +235,7 @@ def _input(window: Measured) -> Subject | None:
     metrics = {
         "slowest_data_s": means[worst],
         "data_ratio": means[worst] / max(typical, 1e-6),
-        "imbalance_cost_s": _saving(window, removed) * _whole(window),
+        "imbalance_cost_s": window.saving_s(removed, index).sum() * _whole(window),
     }
     return _over(window, "input", metrics, places=[worst], phase="DATA")
 

@@ -21,9 +21,10 @@ rules:
     derived_metrics:
       chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
-      recurring: delay_share >= 0.15 and delay_s >= 0.1 and delay_s >= step_s and held_steps >= 4
+      recurring: >-
+        delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
     when: same_rank_share >= 0.7 and (chronic or every_step or recurring)
-    adjoining: same_rank_share >= 0.7 and (held_steps >= 2 or steps < 10)
+    adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2)
     severity_score: 0.2 + 2 * delay_share
     confidence: same_rank_share * held_steps / (held_steps + 2)
     cost_s: delay_cost_s
@@ -41,7 +42,8 @@ rules:
     priority: 89
     derived_metrics:
       chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10
-      recurring: delay_share >= 0.15 and delay_s >= 0.1 and delay_s >= step_s and held_steps >= 4
+      recurring: >-
+        delay_share >= 0.15 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
     when: same_rank_share < 0.7 and (chronic or recurring)
     adjoining: delay_share >= 0.02
     severity_score: 0.2 + 2 * delay_share

@@ -55,7 +55,7 @@ def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: 
 
     def loader(first: int) -> Iterator[tuple[Array, Array]]:
         for step in range(first, first + STEPS_IN_EPOCH):
-            if SLOW_FROM <= step < SLOW_UNTIL:
+            if rank == 1 and SLOW_FROM <= step < SLOW_UNTIL:
                 time.sleep(0.01)
             yield make_batch(rank, step)
 

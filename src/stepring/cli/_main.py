@@ -57,6 +57,9 @@ def report(
     use: Annotated[
         int | None, typer.Option(help="Which job, from 1, if the run's name was used again.")
     ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as one offline page.")
+    ] = None,
     rules: RulesOption = None,
     window: WindowOption = None,
 ) -> None:
@@ -64,11 +67,19 @@ def report(
     from stepring.analysis._run import open_run
     from stepring.views._terminal import render_report
 
-    content = open_run(run, use=use, rules=rules, window=window).report()
+    opened = open_run(run, use=use, rules=rules, window=window)
+    if html is None:
+        content = opened.report()
+    else:
+        from stepring.views.html._page import write_html
+
+        content = write_html(opened, html)
     if as_json:
         print(json.dumps(content, indent=2))
     else:
         Console(highlight=False).print(render_report(content))
+        if html is not None:
+            print(plain(f"The page is in {html}."))
 
 
 app.command()(top)

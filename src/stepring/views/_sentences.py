@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from stepring._words import counted, duration, ranges
+from stepring._words import counted, duration, percent, ranges
 from stepring.analysis._ledger import RECOVERY
 
 _LOSSES = {
@@ -48,6 +48,19 @@ def fault_lines(fault: dict[str, Any]) -> FaultLines:
     so_far = " so far" if fault["downtime_s"] is None else ""
     cost = f"It cost {duration(fault['cost_s'])}{so_far}: {', '.join(parts)}." if parts else None
     return FaultLines(line + ".", exception, cost)
+
+
+def finding_details(finding: dict[str, Any], attempts: int) -> str:
+    """Its cost, where it was, and how sure it is."""
+    spans = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in finding["steps"]]
+    one = len(spans) == 1 and " to " not in spans[0]
+    where = f"{'step' if one else 'steps'} {', '.join(spans[:4])}"
+    where += f" and {len(spans) - 4} more" if spans[4:] else ""
+    where += f" of attempt {finding['attempt']}" if attempts > 1 else ""
+    cost = f"Cost {'at most ' * finding['upper_bound']}{duration(finding['cost_s'])}"
+    cost += " so far" * finding["ongoing"]
+    opening = f"{cost}, in {where}" if finding["cost_s"] else f"In {where}"
+    return f"{opening}. Confidence {percent(finding['confidence'])}."
 
 
 def record_details(report: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain
 from stepring.analysis._ledger import RECOVERY
-from stepring.views._sentences import fault_lines, record_details
+from stepring.views._sentences import fault_lines, finding_details, record_details
 from stepring.views._verdict import checkpoint_interval, judge
 
 _STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
@@ -24,11 +24,12 @@ _MOST_RANKS_APART = 4
 _MOST_NAMES = 25
 _MOST_RANKS = 8
 _MOST_FAULTS = 10
+_MOST_FINDINGS = 6
 _BAR_WIDTH = 40
 
 
 def render_report(report: dict[str, Any]) -> RenderableType:
-    sections = (_heading, _verdict, _time, _faults, _ranks, _spans)
+    sections = (_heading, _verdict, _time, _findings, _faults, _ranks, _spans)
     return Group(*(part for section in sections for part in section(report)), "", _record(report))
 
 
@@ -38,7 +39,7 @@ def _hanging(rows: Iterable[tuple[str, Text]]) -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in rows:
-        table.add_row(label, text)
+        table.add_row(Text(plain(label)), text)
     return table
 
 
@@ -92,6 +93,30 @@ def _time(report: dict[str, Any]) -> Iterator[RenderableType]:
             table.add_row(bucket, duration(seconds), percent(share), bar)
     yield Text("\nWhere the time went", "bold")
     yield table
+
+
+def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
+    findings, notes = report["findings"], report["diagnosis"]["notes"]
+    if not findings and not notes:
+        return
+    yield Text("\nFindings", "bold")
+    advised = set(judge(report).next)
+    rows = []
+    for finding in findings[:_MOST_FINDINGS]:
+        severity = finding["severity"]
+        style = "red" if severity >= 0.6 else "yellow" if severity >= 0.3 else ""
+        text = Text.assemble((plain(finding["summary"]), style), "\n")
+        text.append(finding_details(finding, report["attempts"]), "dim")
+        if finding["advice"] and finding["advice"] not in advised:
+            advised.add(finding["advice"])
+            text.append("\n" + plain(finding["advice"]))
+        rows.append((finding["type"], text))
+    if rows:
+        yield _hanging(rows)
+    if more := findings[_MOST_FINDINGS:]:
+        yield Text(f"  and {counted(len(more), 'more finding')}: see --json", "dim")
+    for note in notes:
+        yield Padding(Text(plain(note), "dim"), (0, 0, 0, 2), expand=False)
 
 
 def _faults(report: dict[str, Any]) -> Iterator[RenderableType]:

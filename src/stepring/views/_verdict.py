@@ -1,5 +1,6 @@
 """What a report comes to: the verdict, why, and what to do next."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from stepring.analysis._ledger import RECOVERY
 Report = dict[str, Any]
 
 _NOTABLE_SHARE = 0.03
+_IN_BUCKETS = ("input_bound", "checkpoint_pressure")  # findings that a bucket already tells of
 
 # For each cause of lost time: its buckets, what it is, and its remedy.
 _CAUSES = {
@@ -59,13 +61,28 @@ def judge(report: Report) -> Verdict:
         for cause in sorted(costs, key=costs.__getitem__, reverse=True)[:3]
         if costs[cause] >= _NOTABLE_SHARE * wall
     ]
-    why = [
-        f"{duration(costs[cause])} ({percent(costs[cause] / wall)}) "
-        + (_recovery(report) if cause == "recovery" else _CAUSES[cause][1])
+    telling = [
+        finding
+        for finding in report["findings"]
+        if finding["type"] == "hang"
+        or (finding["cost_s"] >= _NOTABLE_SHARE * wall and finding["type"] not in _IN_BUCKETS)
+    ][:3]
+    reasons = [
+        (
+            cost := costs[cause],
+            f"{duration(cost)} ({percent(cost / wall)}) "
+            + (_recovery(report) if cause == "recovery" else _CAUSES[cause][1]),
+        )
         for cause in notable
     ]
+    reasons += [
+        (math.inf if f["type"] == "hang" else f["cost_s"], _blame(f, wall)) for f in telling
+    ]
+    why = [line for _, line in sorted(reasons, key=lambda reason: -reason[0])]
     steps = list(_about_the_end(report))
-    for cause in notable[:2]:
+    for finding in telling[:2]:
+        steps.append(finding["advice"])
+    for cause in notable[: 2 - len(telling[:1])]:
         steps += _after_restarts(report) if cause == "recovery" else [_CAUSES[cause][2]]
     if report["metrics"]["training_lost_step_count"] is None:
         steps.append(
@@ -76,7 +93,17 @@ def judge(report: Report) -> Verdict:
         f"Goodput is {percent(report['goodput'])}: {duration(time['productive'])} of"
         f" {duration(wall)} moved training forward."
     )
+    if telling and telling[0]["ongoing"]:
+        headline = f"The job is hung. {headline}"
+    steps = list(dict.fromkeys(filter(None, steps)))
     return Verdict(headline, why or ["No one cause took as much as 3% of the time"], steps)
+
+
+def _blame(finding: dict[str, Any], wall: float) -> str:
+    summary, cost = finding["summary"].rstrip("."), finding["cost_s"]
+    if finding["type"] == "hang":
+        return str(summary)
+    return f"{duration(cost)} ({percent(min(cost / wall, 1))}): {summary}"
 
 
 def _recovery(report: Report) -> str:
@@ -86,7 +113,10 @@ def _recovery(report: Report) -> str:
 
 
 def _about_the_end(report: Report) -> Iterator[str]:
-    if report["state"] == "failed":
+    hung = any(
+        f["type"] == "hang" and f["attempt"] == report["attempts"] for f in report["findings"]
+    )
+    if report["state"] == "failed" and not hung:  # after a hang, the fault is only the timeout
         fault = report["faults"][-1]
         where = f"rank {fault['rank']}" + (f" on {fault['host']}" if fault["host"] else "")
         if fault["kind"] == "exception":
