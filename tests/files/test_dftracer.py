@@ -167,7 +167,7 @@ def test_an_export_uses_dftracers_names_and_does_not_end_what_has_not_ended():
     with Script("run", 0) as rank:
         rank.emit(1, "TRAINING_START")
         rank.batches(7, 1, 2, 4)
-    export_file(Path("run"), "dftracer", "out")
+    export_file(Path("run"), None, "out/")
     first, *lines, last = gzip.decompress(Path("out/trace-0-of-1.pfw.gz").read_bytes()).splitlines()
     batches = [line for line in map(json.loads, lines) if line["cat"] == "compute"]
     assert (first, last) == (b"[", b"]")

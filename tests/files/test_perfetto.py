@@ -103,7 +103,12 @@ def test_tracks_are_named_and_in_rank_order_and_slices_carry_what_was_recorded()
     ]
     first = {s["name"]: s for s in reversed(found) if s["group"] in (groups[2], "run")}
     assert first["BATCH"]["args"] == {
-        "lr": 0.5, "n": -3, "on": True, "note": HOSTILE, "loss": 0.25, "step": 0
+        "lr": 0.5,
+        "n": -3,
+        "on": True,
+        "note": HOSTILE,
+        "loss": 0.25,
+        "step": 0,
     }
     assert first["FORGOTTEN"]["args"]["status"] == "aborted"
     tracks = [first[name]["track"] for name in (HOSTILE, "FETCH", "CHECKPOINT_ASYNC", "attempt 2")]
@@ -138,7 +143,7 @@ def test_the_perfetto_ui_opens_it_with_no_slice_dropped():
             with chromium() as browser, visit(browser, "about:blank") as seen:
                 # The UI looks for a trace processor on another local port.
                 seen.page.route(lambda to: not to.startswith(url), lambda route: route.abort())
-                seen.page.goto(url)
+                seen.page.goto(f"{url}#!/viewer")  # with no page, it fetches a trace of its own
                 seen.page.set_input_files("input.trace_file", "run.pftrace")
                 seen.page.wait_for_function("window.app?.trace?.engine", timeout=120_000)
                 slices = query(seen.page, "select name || '|' || ts || '|' || dur as v from slice")

@@ -28,6 +28,8 @@ _FLAWS = {
 
 
 def export_file(path: Path | None, form: str | None, output: str) -> None:
+    if form is None and output.endswith("/"):
+        form = "dftracer"  # the one that makes a directory
     form = (form or os.path.splitext(output)[1].lstrip(".")).lower()
     form = _SUFFIXES.get(form, form)
     if form not in _FORMATS:

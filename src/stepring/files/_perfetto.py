@@ -24,7 +24,7 @@ def write_perfetto(
     members = sorted(use.processes, key=lambda each: (each.rank, not each.is_rank, each.first_ns))
     with whole_or_nothing(output) as file:
         trace = Trace(file)
-        # Perfetto orders its own process tracks by how busy they are, so these are plain groups.
+        # Only a track's children can be given an order, so ranks are groups under one root.
         job = trace.track(report["run"])
         attempts = [
             Slice(each.first_ns, each.last_ns, f"attempt {n}", 0, None, "ok", {"state": each.state})

@@ -19,6 +19,7 @@ _LABELS = ((0.85, "critical"), (0.60, "high"), (0.30, "medium"), (-math.inf, "lo
 _LAYERS = {"DATA": "fetch_data", "CHECKPOINT": "checkpoint"} | dict.fromkeys(
     ("BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"), "compute"
 )
+_LAYERS_OF_TYPES = {"input_bound": "fetch_data", "compute_bound": "compute"}  # these have no phase
 
 
 def envelope_frames(run: str, window: Measured | None, facts: Sequence[Fact]) -> list[bytes]:
@@ -53,6 +54,8 @@ def _fact(run: str, view: str, window: Measured | None, fact: Fact) -> dict[str,
     index = None if window is None else _whole(window.grid.index)
     rank, start_ns = _whole(subject.rank), _whole(subject.start_ns)
     ranks = ranges(sorted(map(int, subject.ranks))).replace(" ", "")
+    phase = subject.phase
+    layer = _LAYERS.get(phase, phase) if phase else _LAYERS_OF_TYPES.get(rule.type)
     return {
         "schema_version": "analysisfact.v1",
         "fact_id": digest(run, attempt, index, start_ns, rule.id, rank, subject.phase)[:16],
@@ -70,7 +73,7 @@ def _fact(run: str, view: str, window: Measured | None, fact: Fact) -> dict[str,
         },
         "scope": {
             "workload": None,
-            "layer": _LAYERS.get(subject.phase or "", subject.phase),
+            "layer": layer,
             "entity": None if rank is None else f"rank:{rank}",
             "rank_set": ranks or ("all" if rank is None else str(rank)),
         },

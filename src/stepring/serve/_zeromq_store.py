@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from stepring import _core
-from stepring.analysis._follower import IMPORT_NOTES
+from stepring.analysis._follower import IMPORT_NOTES, Follower
 from stepring.files._json_lines import BadLine, parse_line
 from stepring.files._nesting import Slice
 from stepring.files._trace_import import YEAR_NS
@@ -85,7 +85,7 @@ class TraceStore:
         self._earlier: dict[str, _Earlier] = {}
         self._unsaved: set[_core.Appender] = set()
         self._held_bytes = self._streams = self._numbered = 0
-        self._noted = _read_notes(run_path)
+        self._noted = Counter(Follower(run_path)._import_notes())  # an earlier server's
         self._flaws = self._noted.copy()
         self.ended = 0  # how many traces have come to their end
         if os.path.isdir(os.path.join(run_path, "journal")):
@@ -234,12 +234,3 @@ class TraceStore:
         parent = self._senders.get((sender.key[0], -1 if sender.parent is None else sender.parent))
         rank = parent.given_rank if parent and sender.given_rank is None else sender.given_rank
         appender.describe(rank=rank, child=not sender.trains)
-
-
-def _read_notes(run_path: str) -> Counter[str]:
-    """What an earlier server counted."""
-    try:
-        with open(os.path.join(run_path, IMPORT_NOTES), "rb") as file:
-            return Counter({key: int(count) for key, count in json.load(file).items()})
-    except (OSError, ValueError, TypeError, AttributeError):
-        return Counter()
