@@ -120,12 +120,13 @@ def test_bad_lines_are_named_and_the_rest_is_kept(capsys):
     tracer = Tracer(1).train()
     good = json.loads(tracer.lines[2])
     flaws = [{"dur": -1}, {"ts": "soon"}, {"ph": "C"}, {"args": []}, {"pid": None}, {"ts": 5}]
+    flaws.append({"ph": "M", "name": "HH", "args": {"value": tracer.hhash}})
     tracer.lines[2:2] = [json.dumps(good | flaw) for flaw in flaws]
     save("t.pfw", tracer)
     report = imported("t.pfw").report()
-    assert (totals(report), report["wall_s"], report["events"]["bad_records"]) == (TOTALS, 22, 6)
+    assert (totals(report), report["wall_s"], report["events"]["bad_records"]) == (TOTALS, 22, 7)
     said = capsys.readouterr().err
-    assert re.findall(r"t\.pfw:(\d+): ", said) == list("45678")
+    assert re.findall(r"t\.pfw:(\d+): ", said) == ["4", "5", "6", "7", "8", "10"]
     assert "Is it in microseconds?" in said
 
 

@@ -42,6 +42,7 @@ _BOOKKEEPING = {"hhash", "hostname", "p_idx", "level", STEP, STATUS, TASK, PROCE
 _MAX_NS = (1 << 62) - 1
 _MAX_NAMES = 100_000
 _MAX_NAME = 1024
+_MAX_ABOUT_BYTES = 16 << 10  # a journal has room for this and for what we add
 
 
 class TraceLine(NamedTuple):
@@ -92,7 +93,10 @@ class TraceReader:
 
     def _metadata(self, kind: str, args: dict[str, Any]) -> int | None:
         if (names := self._names.get(kind)) is not None:
-            names[str(args.get("value"))[:_MAX_NAME]] = sound(str(args.get("name"))[:_MAX_NAME])
+            name, value = args.get("name"), args.get("value")
+            if name in (None, "") or value is None:
+                raise ValueError(f'the "args" of an {kind} line need "name" and "value"')
+            names[str(value)[:_MAX_NAME]] = sound(str(name)[:_MAX_NAME])
             if len(names) > _MAX_NAMES:
                 names.popitem(last=False)
         elif kind in ("PR", "CM") and args.get("name") == "rank":
@@ -147,6 +151,8 @@ def _exported(text: object) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise ValueError(f'"{PROCESS}" must hold a JSON object')
     about = nested(given, "resource")
+    if len(json.dumps(about)) > _MAX_ABOUT_BYTES:
+        raise ValueError(f'"{PROCESS}" is over {_MAX_ABOUT_BYTES >> 10} KiB')
     return {
         "resource": {sound(k): sound(str(v)) for k, v in about.items() if not k.startswith(".")},
         "child": given.get("child") is True,

@@ -200,7 +200,7 @@ class TraceStore:
         self._unsaved.add(appender)
 
     def _open(self, sender: _Sender, first_ns: int) -> _core.Appender | None:
-        key = ascii(sender.key)
+        key = digest(sender.key)
         stream = digest(key, sender.start.start_ns if sender.start else first_ns)[:20]
         earlier = self._earlier.pop(key, None)
         if earlier is not None and (sender.start is None or earlier.stream == stream):
