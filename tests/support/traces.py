@@ -80,6 +80,11 @@ def steps_of(run, name, rank=0):
 
 
 TOTALS = {
-    "TRAINING": (1, 20), "EPOCH": (2, 20), "DATA": (6, 6), "BATCH": (6, 12),
-    "FORWARD": (6, 6), "CHECKPOINT": (2, 2), "pread": (6, 1.5),
+    "TRAINING": (1, 20),
+    "EPOCH": (2, 20),
+    "DATA": (6, 6),
+    "BATCH": (6, 12),
+    "FORWARD": (6, 6),
+    "CHECKPOINT": (2, 2),
+    "pread": (6, 1.5),
 }
