@@ -36,10 +36,8 @@ void Pace::on_chunk() {
   const journal::Reader& reader = pass_.reader();
   const Losses& losses = reader.state().losses;
   const uint64_t absent = reader.cursor() - reader.events();
-  const uint64_t lost = losses[kDropped] + losses[kDamaged] + absent;
-  // A count of drops does not say where in the chunk they were.
-  lossy_chunk_ = std::exchange(lost_, lost) != lost;
-  whole_ &= !lossy_chunk_;
+  whole_ &= std::exchange(absent_, absent) == absent;
+  drops_ = losses[kDropped] + losses[kDamaged] > 0;
 }
 
 inline void Pace::advance(int64_t time_ns) {
@@ -156,6 +154,7 @@ inline void Pace::on_span(const Span& span, const Ending& ending) {
 inline void Pace::end_batch(const Span& span, Status status) {
   if (status == Status::kOk) {
     const int64_t previous = std::exchange(last_step_, span.step);
+    whole_ &= !drops_ || previous == kNoStep || span.step <= previous + 1;
     now_.key =
         previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
     if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
@@ -172,7 +171,7 @@ inline void Pace::end_batch(const Span& span, Status status) {
     }
   }
   spent_ = {};
-  whole_ = !lossy_chunk_;
+  whole_ = true;
   batch_.reset();
   open_.clear();
   enter(now_.reached = gap_ = kBetween);

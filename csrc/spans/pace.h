@@ -86,9 +86,9 @@ class Pace {
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;
   uint64_t completed_ = 0;
-  uint64_t lost_ = 0;
+  uint64_t absent_ = 0;  // events, from the journal
   bool whole_ = true;
-  bool lossy_chunk_ = false;
+  bool drops_ = false;  // so a jump in the steps is no choice of the program's
 };
 
 }  // namespace stepring::spans

@@ -180,8 +180,7 @@ def test_steps_with_lost_events_are_left_out_and_counted(tmp_path):
     job.commit()
     job.scripts[0].appender.describe(losses={"dropped": 800})
     job.now[0] += 100 * STEP_S
-    job.train(range(130, 135)).commit()
-    job.train(range(135, 160)).finish()
+    job.train(range(130, 160)).finish()
     report = stepring.open_run(tmp_path).report()
     assert [each["type"] for each in report["findings"]] == ["compute_bound"]
-    assert report["diagnosis"]["notes"] == ["6 steps had lost events, and were not analysed."]
+    assert report["diagnosis"]["notes"] == ["Lost events kept 1 step out of the analysis."]

@@ -63,12 +63,9 @@ class Diagnosis:
         findings = []
         with reading_journal():
             for index, attempt in enumerate(use.attempts):
-                processes = list(attempt.ranks.values())
-                if index == len(self._attempts) or not self._attempts[index].windows.follow(
-                    processes
-                ):
+                if index == len(self._attempts) or not self._attempts[index].follow(attempt):
                     self._attempts[index : index + 1] = [_Case(self, index + 1)]
-                    self._attempts[index].windows.follow(processes)
+                    self._attempts[index].follow(attempt)
                 findings += self._attempts[index].update(attempt)
 
         latest = max((each["attempt"] for each in findings), default=0)
@@ -99,7 +96,7 @@ class Diagnosis:
         if blind and not any(each["type"] == "straggler" for each in findings):
             notes.insert(0, blind)
         if spoilt := sum(each.windows.spoilt_steps for each in cases):
-            notes.append(f"{counted(spoilt, 'step')} had lost events, and were not analysed.")
+            notes.append(f"Lost events kept {counted(spoilt, 'step')} out of the analysis.")
         if left_out := findings[MOST_FINDINGS:]:
             notes.append(f"{counted(len(left_out), 'cheaper finding')} are left out.")
         return {
@@ -125,11 +122,18 @@ class _Case:
         self._told_hang_ns: int | None = None
         self._at_rest: tuple[object, list[dict[str, Any]]] | None = None
 
+    def follow(self, attempt: Attempt) -> bool:
+        """False if it must be analysed afresh: its ranks changed, or it was not over after all."""
+        revived = self._at_rest is not None and self._at_rest[0] != _state(attempt)
+        if revived and not self._diagnosis.live:
+            return False
+        return self.windows.follow(list(attempt.ranks.values()))
+
     def update(self, attempt: Attempt) -> list[dict[str, Any]]:
         diagnosis, windows = self._diagnosis, self.windows
         self._superseded = attempt.superseded
         running = any(map(self._running, windows.processes))
-        state = attempt.superseded, sum(each.facts["cursor"] for each in windows.processes)
+        state = _state(attempt)
         if not running and self._at_rest is not None and self._at_rest[0] == state:
             return copy.deepcopy(self._at_rest[1])
 
@@ -221,6 +225,10 @@ class _Case:
             return process.alive_ns
         # Only as far as the next heartbeat is due: the flusher itself may be what has stopped.
         return max(process.alive_ns, min(now_ns - _FLUSH_NS, process.alive_ns + 5 * SECOND))
+
+
+def _state(attempt: Attempt) -> object:
+    return attempt.superseded, sum(each.facts["cursor"] for each in attempt.ranks.values())
 
 
 def _age(now_ns: int, then_ns: int) -> float:

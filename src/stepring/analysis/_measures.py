@@ -34,10 +34,9 @@ _RECURRING = 4  # this many long steps of one kind in a window are no one-offs
 
 @dataclass(frozen=True)
 class Measured:
-    """Axes are phase, step and rank. All but `grid` and `typical_s` run from sync to sync."""
+    """Axes are phase, step and rank. All but `grid` run from sync to sync."""
 
     grid: Grid
-    typical_s: Seconds  # the median rank's time in each of the grid's phases
     columns: tuple[Column, ...]  # the last is the one in which ranks wait
     carried: int  # how many of the first of them belong to the step before
     seconds: Seconds
@@ -125,7 +124,6 @@ def measure(grid: Grid) -> Measured:
     long, stalled = _long_steps(seconds, step_s, median_s, late, total, apart)
     return Measured(
         grid=grid,
-        typical_s=middle(grid.seconds),
         columns=columns,
         carried=carried,
         seconds=seconds,
@@ -168,12 +166,13 @@ def _find_sync(grid: Grid) -> int:
     if ends.shape[1] < 8:
         return expected
     periods = np.diff(ends, axis=1)
-    scatter = np.abs(periods - periods.mean(axis=2, keepdims=True)).mean(axis=(1, 2))
-    for index, column in enumerate(columns):
-        if backward and BATCH <= column.place < BACKWARD:
-            scatter[index] = np.inf
-    good = scatter <= 1.1 * scatter.min()
-    if scatter[expected] <= 2 * scatter.min() + 1e-4 * periods.mean():
+    spreads = np.abs(periods - periods.mean(axis=2, keepdims=True)).mean(axis=2)
+    scatter = np.stack([spreads.mean(axis=1), np.median(spreads, axis=1)])
+    # A wrong choice blames the rank that waits, so it takes much to overrule what is expected.
+    good = (3 * scatter + 1e-3 * periods.mean() < scatter[:, [expected]]).all(axis=0)
+    if backward:
+        good &= [not BATCH <= column.place < BACKWARD for column in columns]
+    if not good.any():
         return expected
     # The phases just after it look as good, so take the one in which the time is spent.
     return int(np.argmax(np.where(good, sample.std(axis=2).mean(axis=1), -1)))

@@ -151,7 +151,7 @@ def _straggler(window: Measured) -> tuple[Subject | None, Seconds]:
     removed = np.zeros_like(late)
     removed[steps, places] = excess[causes].sum(axis=0)
     delays = window.saving_s(removed, int(causes[-1]))
-    held = marked.any(axis=1)
+    held: Mask = marked.max(axis=1)
     if window.meeting_after(int(causes[-1])) == len(window.columns) - 2:
         delays = np.maximum(delays - _hidden_wait(window, held, noise), 0)
     column = window.columns[int(totals.argmax())]

@@ -24,7 +24,7 @@ rules:
       recurring: >-
         delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
     when: same_rank_share >= 0.7 and (chronic or every_step or recurring)
-    adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2)
+    adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2 or delay_share >= 0.04)
     severity_score: 0.2 + 2 * delay_share
     confidence: same_rank_share * held_steps / (held_steps + 2)
     cost_s: delay_cost_s
@@ -32,7 +32,7 @@ rules:
     suppresses_tags: [compute_bound, input_imbalance]
     summary: "{who} held the others up in {phase}, by {delay_s} a step."
     advice: >-
-      Compare its {phase} with its peers': its share of the data, what else runs on its host, and
+      Compare the slow rank's {phase} with its peers': its share of the data, what else runs on its host, and
       its device's clocks. If the delay follows the host, replace the host.
 
   - id: straggler_rotating
@@ -97,7 +97,7 @@ rules:
   - id: input_bound
     priority: 60
     when: data_share >= 0.15 and steps >= 3
-    adjoining: data_share >= 0.08
+    adjoining: data_share >= 0.1
     severity_score: (data_share - 0.1) / 0.4
     confidence: 0.9
     cost_s: data_cost_s

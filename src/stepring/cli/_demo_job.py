@@ -56,7 +56,7 @@ def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: 
     def loader(first: int) -> Iterator[tuple[Array, Array]]:
         for step in range(first, first + STEPS_IN_EPOCH):
             if rank == 1 and SLOW_FROM <= step < SLOW_UNTIL:
-                time.sleep(0.01)
+                time.sleep(0.02)
             yield make_batch(rank, step)
 
     while recorder.step < STEPS:

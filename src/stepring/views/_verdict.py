@@ -47,6 +47,12 @@ class Verdict(NamedTuple):
     next: list[str]
 
 
+class _Reason(NamedTuple):
+    weight: float
+    why: str
+    next: list[str]
+
+
 def judge(report: Report) -> Verdict:
     if not report["metrics"]["training_batch_count"] or report["goodput"] is None:
         steps = list(_about_the_end(report))
@@ -55,35 +61,9 @@ def judge(report: Report) -> Verdict:
         return Verdict("No training batch has been completed.", [], steps)
 
     time, wall = report["time_s"], report["wall_s"]
-    costs = {cause: sum(time[bucket] for bucket in each[0]) for cause, each in _CAUSES.items()}
-    notable = [
-        cause
-        for cause in sorted(costs, key=costs.__getitem__, reverse=True)[:3]
-        if costs[cause] >= _NOTABLE_SHARE * wall
-    ]
-    telling = [
-        finding
-        for finding in report["findings"]
-        if finding["type"] == "hang"
-        or (finding["cost_s"] >= _NOTABLE_SHARE * wall and finding["type"] not in _IN_BUCKETS)
-    ][:3]
-    reasons = [
-        (
-            cost := costs[cause],
-            f"{duration(cost)} ({percent(cost / wall)}) "
-            + (_recovery(report) if cause == "recovery" else _CAUSES[cause][1]),
-        )
-        for cause in notable
-    ]
-    reasons += [
-        (math.inf if f["type"] == "hang" else f["cost_s"], _blame(f, wall)) for f in telling
-    ]
-    why = [line for _, line in sorted(reasons, key=lambda reason: -reason[0])]
-    steps = list(_about_the_end(report))
-    for finding in telling[:2]:
-        steps.append(finding["advice"])
-    for cause in notable[: 2 - len(telling[:1])]:
-        steps += _after_restarts(report) if cause == "recovery" else [_CAUSES[cause][2]]
+    reasons = sorted([*_buckets(report), *_findings(report)], key=lambda each: -each.weight)[:4]
+    why = [reason.why for reason in reasons]
+    steps = [*_about_the_end(report), *(step for each in reasons[:2] for step in each.next)]
     if report["metrics"]["training_lost_step_count"] is None:
         steps.append(
             "Set recorder.step when resuming. Without it the steps that a restart redoes are"
@@ -93,17 +73,33 @@ def judge(report: Report) -> Verdict:
         f"Goodput is {percent(report['goodput'])}: {duration(time['productive'])} of"
         f" {duration(wall)} moved training forward."
     )
-    if telling and telling[0]["ongoing"]:
+    if any(finding["ongoing"] for finding in report["findings"]):
         headline = f"The job is hung. {headline}"
     steps = list(dict.fromkeys(filter(None, steps)))
     return Verdict(headline, why or ["No one cause took as much as 3% of the time"], steps)
 
 
-def _blame(finding: dict[str, Any], wall: float) -> str:
-    summary, cost = finding["summary"].rstrip("."), finding["cost_s"]
-    if finding["type"] == "hang":
-        return str(summary)
-    return f"{duration(cost)} ({percent(min(cost / wall, 1))}): {summary}"
+def _buckets(report: Report) -> Iterator[_Reason]:
+    for cause, (buckets, what, remedy) in _CAUSES.items():
+        cost = sum(report["time_s"][bucket] for bucket in buckets)
+        if (share := cost / report["wall_s"]) >= _NOTABLE_SHARE:
+            opening = f"{duration(cost)} ({percent(share)})"
+            if cause == "recovery":
+                yield _Reason(cost, f"{opening} {_recovery(report)}", [*_after_restarts(report)])
+            else:
+                yield _Reason(cost, f"{opening} {what}", [remedy])
+
+
+def _findings(report: Report) -> Iterator[_Reason]:
+    for finding in report["findings"]:
+        summary, cost = finding["summary"].rstrip("."), finding["cost_s"]
+        share = min(cost / report["wall_s"], 1)
+        if finding["type"] == "hang":
+            latest = finding["attempt"] == report["attempts"]
+            yield _Reason(math.inf if latest else cost, summary, [finding["advice"]])
+        elif share >= _NOTABLE_SHARE and finding["type"] not in _IN_BUCKETS:
+            opening = f"{duration(cost)} ({percent(share)})"
+            yield _Reason(cost, f"{opening}: {summary}", [finding["advice"]])
 
 
 def _recovery(report: Report) -> str:
