@@ -75,6 +75,8 @@ class Finding:
             processes[rank].host if rank is not None else hosts.pop() if len(hosts) == 1 else None
         )
         phase = self.phases.most_common(1)[0][0]
+        on_input = "data_cost_s" in fact.evidence
+        phase = phase or ("DATA" if on_input else None)
         severity, confidence, steps = self._scores
         values = {
             **fact.metrics,
@@ -107,7 +109,7 @@ class Finding:
             "confidence": round(confidence / steps, 3),
             "cost_s": self.cost_s,
             "ongoing": False,
-            "upper_bound": on_device and "data_cost_s" in fact.evidence,
+            "upper_bound": on_device and on_input,
             "evidence": fact.evidence,
             "tags": list(rule.tags),
             "summary": rule.summary(values),

@@ -90,10 +90,14 @@ app.command()(compare)
 def export(
     run: RunArgument = None,
     form: Annotated[
-        str | None, typer.Option("--format", help="jsonl, parquet, perfetto or dftracer.")
+        str | None,
+        typer.Option(
+            "--format", help="jsonl, parquet, perfetto or dftracer.", show_default="by the suffix"
+        ),
     ] = None,
     output: Annotated[
-        str | None, typer.Option("-o", "--output", help="The file, or - for standard output.")
+        str | None,
+        typer.Option("-o", "--output", help="The file or directory, or - for standard output."),
     ] = None,
     otlp: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="Send it to this collector.")
