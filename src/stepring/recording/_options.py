@@ -46,6 +46,7 @@ class GivenOptions(TypedDict, total=False):
     metrics_host: str | None
     metrics_textfile_dir: str | os.PathLike[str] | None
     rules: str | os.PathLike[str] | None
+    device_timing: bool | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -69,6 +70,7 @@ class Options(NamedTuple):
     metrics_host: str = "127.0.0.1"
     metrics_textfile_dir: str | None = None
     rules: str | None = None
+    device_timing: bool = False
     auto_instrument: bool = False
     disabled: bool = False
 
@@ -194,6 +196,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "metrics_host": _address,
     "metrics_textfile_dir": _path,
     "rules": lambda value: _path(value, "a YAML file"),
+    "device_timing": parse_boolean,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }
