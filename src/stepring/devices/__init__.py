@@ -1,0 +1,1 @@
+"""Readings of GPUs, network links and the processes of ranks. Private."""

@@ -1,0 +1,48 @@
+"""What every source of device readings gives to the sampler."""
+
+import socket
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol
+
+from stepring._device_metrics import Metric
+
+Complain = Callable[[str], None]
+
+
+class Device(NamedTuple):
+    kind: Literal["gpu", "link", "rank"]
+    labels: tuple[tuple[str, str], ...]
+
+
+class Reading(NamedTuple):
+    device: Device
+    values: dict[str, float]  # finite; what is absent is left out; counters are raw totals
+
+
+class Rank(NamedTuple):
+    rank: int
+    pid: int
+    about: Mapping[str, str]
+
+
+class Source(Protocol):
+    name: str
+
+    @property
+    def units(self) -> Mapping[str, Metric]:
+        """Of the fields that `describe` does not know."""
+
+    def read(self) -> list[Reading]:
+        """May block, or raise. Either is a gap, and the next call tries again."""
+
+    def close(self) -> None: ...
+
+
+def local_device(kind: Literal["gpu", "link", "rank"], **labels: str) -> Device:
+    return Device(kind, (*labels.items(), ("hostname", socket.gethostname())))
+
+
+def gpu_device(platform: str, index: str, uuid: str, model: str) -> Device:
+    return local_device(
+        "gpu", platform=platform, gpu_index=index, gpu_uuid=uuid, gpu_model_name=model
+    )
