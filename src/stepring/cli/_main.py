@@ -12,6 +12,7 @@ from rich.console import Console
 from stepring._version import VERSION
 from stepring._words import plain
 from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
+from stepring.cli._cluster_config import cluster_config
 from stepring.cli._compare import compare
 from stepring.cli._serve import serve
 from stepring.cli._top import top
@@ -132,6 +133,7 @@ def import_(
 
 
 app.command()(serve)
+app.command()(cluster_config)
 
 
 @app.command()

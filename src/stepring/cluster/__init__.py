@@ -1,0 +1,1 @@
+"""The files that connect a cluster to Prometheus and Grafana. Private."""

@@ -1,0 +1,135 @@
+"""Prometheus alert rules. A device's may come from a job, or from the node's exporters."""
+
+from stepring.cluster._documents import Document, as_yaml
+
+_JOB = "{{ $labels.job_name }}"
+_NODE = "{{ $labels.instance }}"
+_GPU = "GPU {{ $labels.gpu_index }} of " + _NODE
+_RANK = "{{ with $labels.rank }} at rank {{ . }}{{ end }}"
+
+# Named one by one: increase() drops the name, and refuses series that differ in nothing else.
+_EFA_ERRORS = ("rx_drops", "rdma_read_wr_err", "rdma_write_wr_err", "retrans_timeout_events")
+_LINK_ERRORS = (
+    *(f"efa_{name}" for name in _EFA_ERRORS),
+    *(f"node_amazonefa_{name}{suffix}" for name in _EFA_ERRORS for suffix in ("", "_total")),
+    *(f"infiniband_{name}" for name in ("symbol_error", "link_downed", "port_rcv_errors")),
+    *(
+        f"node_infiniband_{name}_total"
+        for name in ("symbol_error", "link_downed", "port_errors_received")
+    ),
+)
+_NVLINK_ERRORS = ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY")
+
+
+def alert_rules() -> Document:
+    groups = [
+        {"name": "stepring-jobs", "rules": _job_rules()},
+        {"name": "stepring-nodes", "rules": _node_rules()},
+    ]
+    text = as_yaml("For the server that receives the remote writes.", {"groups": groups})
+    return Document("alerts.yaml", "Alert rules", text)
+
+
+def _job_rules() -> list[dict[str, object]]:
+    lost = _changed('stepring_events_lost_total{reason!="trimmed"}')
+    return [
+        _rule(
+            "StepringHang",
+            "max by (job_name) (stepring_hang_seconds) > 60",
+            f"{_JOB} has not moved for {{{{ $value | humanizeDuration }}}}.",
+            severity="critical",
+        ),
+        _rule(
+            "StepringStraggler",
+            'max by (job_name, rank) (stepring_finding_active{type="straggler"}) == 1',
+            f"{_JOB} is held up by a straggler{_RANK}.",
+            lasting="10m",
+        ),
+        _rule(
+            "StepringLowGoodput",
+            "max by (job_name) (stepring_goodput_ratio) < 0.5"
+            " and on (job_name) stepring_running == 1"
+            " and on (job_name) sum by (job_name, instance) (stepring_time_seconds) > 3600",
+            f"{_JOB} has a goodput of {{{{ $value | humanizePercentage }}}}.",
+            lasting="15m",
+        ),
+        _rule(
+            "StepringEventsLost",
+            f"max by (job_name, reason) ({lost})",
+            f"{_JOB} has {{{{ $labels.reason }}}} events, so its report is incomplete.",
+        ),
+        _rule(
+            "StepringExportLag",
+            "max by (job_name, instance) (stepring_export_lag_events) > 100000",
+            f"{_JOB} on {_NODE} has {{{{ $value | humanize }}}} events yet to send.",
+            lasting="10m",
+        ),
+    ]
+
+
+def _node_rules() -> list[dict[str, object]]:
+    nvlink = [f"DCGM_FI_DEV_NVLINK_{name}_ERROR_COUNT_TOTAL" for name in _NVLINK_ERRORS]
+    return [
+        _rule(
+            "StepringGpuHot",
+            _by_gpu(
+                "nvidia_temperature > 85 or amd_temperature > 100", "DCGM_FI_DEV_GPU_TEMP > 85"
+            ),
+            f"{_GPU} is at {{{{ $value }}}} C.",
+            lasting="5m",
+        ),
+        _rule(
+            "StepringGpuXid",
+            _by_gpu(_changed("nvidia_xid_errors"), _changed("DCGM_FI_DEV_XID_ERRORS")),
+            f"{_GPU} reported XID {{{{ $value }}}}.",
+            severity="critical",
+        ),
+        _rule(
+            "StepringNvlinkErrors",
+            _by_gpu(_rising("nvidia_nvlink_errors"), _rising(*nvlink)),
+            f"{_GPU} has NVLink errors.",
+        ),
+        _rule(
+            "StepringLinkErrors",
+            f"max by (instance, device, port) ({_rising(*_LINK_ERRORS)})",
+            f"{{{{ $labels.device }}}} of {_NODE} has errors or drops.",
+        ),
+        _rule(
+            "StepringExporterDown",
+            'up{job=~"node|dcgm|efa|slurm"} == 0',  # a job's port is shut between jobs
+            f"The {{{{ $labels.job }}}} exporter of {_NODE} does not answer.",
+            lasting="5m",
+        ),
+        _rule(
+            "StepringNodeSilent",
+            'max_over_time(up{job="node"}[1h]) unless up{job="node"}',
+            f"{_NODE} has stopped sending metrics.",
+            lasting="5m",
+        ),
+    ]
+
+
+def _changed(series: str) -> str:
+    """Unlike increase(), this suits a code, and sees a series that begins above 0."""
+    return f"{series} > 0 unless {series} == {series} offset 15m"
+
+
+def _rising(*counters: str) -> str:
+    return " or ".join(f"increase({name}[10m]) > 0" for name in counters)
+
+
+def _by_gpu(from_jobs: str, from_dcgm: str) -> str:
+    relabelled = f'label_replace({from_dcgm}, "gpu_index", "$1", "gpu", "(.*)")'
+    return f"max by (instance, gpu_index) ({from_jobs} or {relabelled})"
+
+
+def _rule(
+    name: str, expression: str, summary: str, lasting: str = "0s", severity: str = "warning"
+) -> dict[str, object]:
+    return {
+        "alert": name,
+        "expr": expression,
+        "for": lasting,
+        "labels": {"severity": severity},
+        "annotations": {"summary": summary},
+    }

@@ -1,0 +1,51 @@
+"""Grafana's provisioning: the data source, and the dashboards."""
+
+from typing import Any
+
+from stepring.cluster._dashboards import dashboards
+from stepring.cluster._documents import Document, as_yaml, unexpanded
+from stepring.cluster._endpoints import Endpoint
+from stepring.cluster._plan import Plan
+
+
+def grafana_provisioning(plan: Plan) -> list[Document]:
+    provider = {
+        "name": "stepring",
+        "type": "file",
+        "folder": "stepring",
+        "options": {"path": "/etc/grafana/dashboards/stepring"},
+    }
+    providers = as_yaml("Loads the dashboards.", {"apiVersion": 1, "providers": [provider]})
+    return [
+        *([_data_source(plan, plan.query)] if plan.query else []),
+        Document("grafana/provisioning/dashboards/stepring.yaml", "Loads dashboards", providers),
+        *(
+            Document(f"grafana/dashboards/stepring/{name}", "Dashboard", text)
+            for name, text in dashboards().items()
+        ),
+    ]
+
+
+def _data_source(plan: Plan, query: Endpoint) -> Document:
+    source: dict[str, Any] = {
+        "name": "stepring",
+        "uid": "stepring-prometheus",
+        "type": "prometheus",
+        "access": "proxy",
+        "url": unexpanded(query.url),
+        "jsonData": {"httpMethod": "POST", "timeInterval": f"{plan.interval_s}s"},
+    }
+    if plan.sigv4_region:
+        source["jsonData"].update(
+            sigV4Auth=True, sigV4AuthType="default", sigV4Region=plan.sigv4_region
+        )
+    if query.login:
+        user, password = map(unexpanded, query.login)
+        source.update(
+            basicAuth=True, basicAuthUser=user, secureJsonData={"basicAuthPassword": password}
+        )
+    text = as_yaml(
+        "The dashboards find this by its uid.", {"apiVersion": 1, "datasources": [source]}
+    )
+    path = "grafana/provisioning/datasources/stepring.yaml"
+    return Document(path, "Data source", text, query.secret)
