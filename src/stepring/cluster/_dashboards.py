@@ -28,6 +28,10 @@ def _document(dashboard: Dashboard) -> Json:
         "type": "dashboards",
         "title": _TAG,
         "tags": [_TAG],
+        "icon": "dashboard",
+        "tooltip": "",
+        "asDropdown": False,
+        "targetBlank": False,
         "includeVars": True,
         "keepTime": True,
     }
@@ -41,6 +45,7 @@ def _document(dashboard: Dashboard) -> Json:
         "time": {"from": "now-3h", "to": "now"},
         "refresh": "1m",
         "links": [others],
+        "annotations": {"list": []},
         "templating": {"list": list(_variables(dashboard))},
         "panels": [panel | {"id": n} for n, panel in enumerate(_laid_out(dashboard), 1)],
     }

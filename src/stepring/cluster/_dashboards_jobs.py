@@ -83,9 +83,9 @@ _BATCHES = _span_rate("stepring_spans_total", "BATCH")
 _PACE = f"({_BATCHES} and on (rank) {_RUNNING} == 1)"
 _BATCH_TIME = f"{_span_rate('stepring_span_seconds_total', 'BATCH')} / ({_BATCHES} > 0)"
 _INPUT = _span_rate("stepring_span_seconds_total", "DATA")
-_SPAN_TIME = f"max by (rank, span) ({rate(f'stepring_span_seconds_total{{{_RANKS}}}')})"
-_WHOLE = 'span!~"TRAINING|EPOCH"'
-_PHASES = _SPAN_TIME.replace(_RANKS, f"{_RANKS}, {_WHOLE}")
+# A span counts when it ends, so one that lasts for hours would be a spike.
+_SHORT_SPANS = f'stepring_span_seconds_total{{{_RANKS}, span!~"TRAINING|EPOCH"}}'
+_PHASES = f"max by (rank, span) ({rate(_SHORT_SPANS)})"
 _RUNNING_RANKS = stat(
     "Ranks running", "none", "Ranks that are running at the end of the time range.",
     f"sum(max by (rank) ({_RUNNING}))", now=True,

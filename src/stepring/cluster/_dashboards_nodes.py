@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from stepring._device_metrics import LINK_COUNTERS, is_link_error
 from stepring.cluster._dashboards_panels import (
     ANY_IS_BAD,
     ANY_IS_ODD,
@@ -17,8 +18,6 @@ _GPU = "{{instance}} GPU {{gpu_index}}"
 _NODE = "{{instance}}"
 _HEAT: Levels = {None: "green", 80: "orange", 87: "red"}
 _FULL: Levels = {None: "green", 0.9: "red"}
-_EFA_ERRORS = ("rx_drops", "retrans_pkts", "rdma_read_wr_err", "rdma_write_wr_err")
-_INFINIBAND_ERRORS = ("symbol_error", "port_rcv_errors", "port_xmit_discards", "link_downed")
 
 
 def _on(name: str, *matchers: str) -> str:
@@ -41,27 +40,28 @@ def _gpus(dcgm: str, over: Callable[[str], str], *ours: str) -> str:
     return f"({one} ({dcgm}) or on (gpu_uuid) {one} ({own}))"
 
 
-def _ports(query: str) -> str:
+def _link(platform: str, counter: str) -> str:
+    """From stepring, or from the EFA exporter, to whose names a Collector may add `_total`."""
+    prefix = "(node_amazon)?efa" if platform == "efa" else platform
+    return rate(_on("", f'__name__=~"{prefix}_{counter}(_total)?"'))
+
+
+def _traffic(efa: str, infiniband: str, node_exporter: str) -> str:
     """Two jobs on a node, and an exporter beside them, all read the same counters."""
-    return f"sum by (instance) (max by (instance, device, port) ({query}))"
-
-
-def _efa(counter: str) -> str:
-    # A Collector may add `_total` to the EFA exporter's names.
-    names = (f"node_amazonefa_{counter}", f"node_amazonefa_{counter}_total", f"efa_{counter}")
-    return " or ".join(rate(_on(name)) for name in names)
-
-
-def _traffic(efa: str, infiniband: str) -> str:
-    theirs = rate(_on(f"node_infiniband_port_data_{infiniband}_bytes_total"))
-    return _ports(f"{_efa(efa)} or {theirs}")
+    theirs = rate(_on(f"node_infiniband_port_data_{node_exporter}_bytes_total"))
+    ports = f"{_link('efa', efa)} or {_link('infiniband', infiniband)} or {theirs}"
+    return f"sum by (instance) (max by (instance, device, port) ({ports}))"
 
 
 def _link_errors() -> str:
-    counters = {name: _efa(name) for name in _EFA_ERRORS}
-    counters |= {name: rate(_on(f"infiniband_{name}")) for name in _INFINIBAND_ERRORS}
-    named = (f'label_replace({q}, "counter", "{name}", "", "")' for name, q in counters.items())
-    return f"max by (instance, device, port, counter) ({' or '.join(named)})"
+    # One selector for all would not do: `rate` drops the names that tell the counters apart.
+    each = (
+        f'label_replace({_link(platform, counter)}, "counter", "{counter}", "", "")'
+        for platform, counters in LINK_COUNTERS.items()
+        for counter in counters
+        if is_link_error(f"{platform}_{counter}")
+    )
+    return f"max by (instance, device, port, counter) ({' or '.join(each)})"
 
 
 def _of_hosts(query: str) -> dict[str, str]:
@@ -127,7 +127,7 @@ NODES = Dashboard(
                   {_GPU: extremes(_BUSY, "gpu_uuid", "bottomk")}),
             graph("Hottest GPUs", "celsius", "The top five.",
                   {_GPU: extremes(_HOT, "gpu_uuid")}, _HEAT),
-            graph("Slowest SM clocks", "suffix: MHz", "The bottom five. NVIDIA only.",
+            graph("Slowest SM clocks", "rotmhz", "The bottom five. NVIDIA only.",
                   {_GPU: extremes(_CLOCK, "gpu_uuid", "bottomk")}),
         ], [
             graph("Throttled GPUs", "none", "How many were slowed, on the top five hosts.",
@@ -139,9 +139,9 @@ NODES = Dashboard(
         ]],
         "Links: EFA and InfiniBand": [[
             graph("Link traffic sent", "Bps", "Across the hosts.",
-                  spread(_traffic("tx_bytes", "transmitted"))),
+                  spread(_traffic("tx_bytes", "port_xmit_data", "transmitted"))),
             graph("Link traffic received", "Bps", "Across the hosts.",
-                  spread(_traffic("rx_bytes", "received"))),
+                  spread(_traffic("rx_bytes", "port_rcv_data", "received"))),
         ], [
             graph("Link errors a second", "short", "Errors, drops and retransmissions.",
                   {"{{counter}}": f"sum by (counter) ({_ERRORS})"}),

@@ -12,6 +12,10 @@ ANY_IS_BAD: Levels = {None: "green", 1: "red"}
 ANY_IS_ODD: Levels = {None: "green", 1: "orange"}
 
 _LAST = {"calcs": ["lastNotNull"], "fields": "", "values": False}
+_NO_DATA = {  # which would otherwise take the colour of the lowest level, and so might look well
+    "type": "special",
+    "options": {"match": "null+nan", "result": {"text": "no data", "color": "text"}},
+}
 
 
 class Panel(NamedTuple):
@@ -37,7 +41,7 @@ def stat(
         "colorMode": "value",
         "textMode": "value",
     }
-    field = {"unit": unit, "noValue": "no data", **_coloured(levels)}
+    field = {"unit": unit, "mappings": [_NO_DATA], **_coloured(levels)}
     return Panel(4, _body("stat", title, about, _targets({title: query}, now), options, field))
 
 
