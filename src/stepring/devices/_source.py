@@ -1,6 +1,6 @@
 """What every source of device readings gives to the sampler."""
 
-import socket
+import os
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
@@ -39,10 +39,10 @@ class Source(Protocol):
 
 
 def local_device(kind: Literal["gpu", "link", "rank"], **labels: str) -> Device:
-    return Device(kind, (*labels.items(), ("hostname", socket.gethostname())))
+    labels["hostname"] = labels.get("hostname") or os.uname().nodename
+    return Device(kind, tuple(labels.items()))
 
 
-def gpu_device(platform: str, index: str, uuid: str, model: str) -> Device:
-    return local_device(
-        "gpu", platform=platform, gpu_index=index, gpu_uuid=uuid, gpu_model_name=model
-    )
+def gpu_device(platform: str, index: str, uuid: str, model: str, host: str = "") -> Device:
+    labels = {"gpu_index": index, "gpu_uuid": uuid, "gpu_model_name": model, "hostname": host}
+    return local_device("gpu", platform=platform, **labels)

@@ -1,0 +1,70 @@
+"""Which of its host's GPUs a rank uses."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+_INDEX = re.compile(r"\+?[0-9]{1,9}")  # CUDA reads a number as C does, up to the first non-digit
+
+
+def gpus_of(about: Mapping[str, str], gpus: Sequence[Mapping[str, str]]) -> list[str]:
+    """The UUIDs, from the rank's attributes and the GPUs' labels. Empty if it cannot be told."""
+    if len({gpu.get("platform") for gpu in gpus}) > 1:
+        gpus = [gpu for gpu in gpus if gpu.get("platform") == about.get("stepring.accelerator")]
+    local = _index(about.get("stepring.local_rank", ""))
+    listed = about.get("stepring.visible_devices")
+    numbered = _numbered(gpus)
+    if listed is None:
+        if len(gpus) == 1:
+            return [gpus[0]["gpu_uuid"]]
+        visible = [] if local is None else [numbered.get(local)]
+    else:
+        visible = _visible(listed, numbered, [gpu["gpu_uuid"] for gpu in gpus])
+        if local is not None and local < len(visible):
+            visible = [visible[local]]
+    return list(dict.fromkeys(uuid for uuid in visible if uuid))
+
+
+def _index(text: str) -> int | None:
+    found = _INDEX.match(text)
+    return int(found[0]) if found else None
+
+
+def _numbered(gpus: Sequence[Mapping[str, str]]) -> dict[int, str | None]:
+    # CUDA numbers the fastest model first and NVML goes by bus, so they agree only on like GPUs.
+    models = {gpu.get("gpu_model_name") for gpu in gpus if gpu.get("platform") == "nvidia"}
+    numbered: dict[int, str | None] = {}
+    for gpu in gpus:
+        index = _index(gpu.get("gpu_index", ""))
+        if index is not None:
+            numbered[index] = None if len(models) > 1 or index in numbered else gpu["gpu_uuid"]
+    return numbered
+
+
+def _visible(listed: str, numbered: dict[int, str | None], uuids: list[str]) -> list[str | None]:
+    """The devices as the rank counts them. One that is there, but is not known, is None."""
+    entries = [entry.strip() for entry in listed.split(",")]
+    by_uuid = entries[0].startswith(("GPU-", "MIG-"))
+    visible: list[str | None] = []
+    named: set[int | str] = set()
+    for entry in entries:
+        device: int | str
+        if not by_uuid:
+            index = _index(entry)
+            if index is None or index > max(numbered, default=-1):
+                break
+            device, uuid = index, numbered.get(index)
+        elif entry.startswith("MIG-") and not entry.startswith("MIG-GPU-"):
+            # An instance's own UUID does not name its GPU.
+            device, uuid = entry, uuids[0] if len(uuids) == 1 else None
+        else:
+            prefix = entry.removeprefix("MIG-").partition("/")[0].lower()
+            matches = [each for each in uuids if each.lower().startswith(prefix)]
+            if not prefix.startswith("gpu-") or len(matches) != 1:
+                break
+            uuid = matches[0]
+            device = entry if entry.startswith("MIG-") else uuid
+        if device in named:
+            return []  # CUDA shows no device at all for a list that repeats one
+        named.add(device)
+        visible.append(uuid)
+    return visible

@@ -1,0 +1,205 @@
+"""NVIDIA GPUs, through the driver's management library."""
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepring._device_metrics import Metric
+from stepring.devices._fields import Fields
+from stepring.devices._nvidia import CounterSum, throttle_status
+from stepring.devices._source import Complain, Device, Reading, gpu_device
+
+# nvmlReturn_t: not supported, no permission, no such function, deprecated.
+_LASTING = (3, 4, 13, 26)
+# The totals over all links of flow-control CRC, data CRC, replay and recovery errors.
+_NVLINK_ERRORS = (38, 45, 52, 59)
+_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
+
+
+def open_nvml(complain: Complain, _driver: str = "/dev/nvidiactl") -> "Nvml | None":
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")  # first, as the bindings are slow to import
+    except OSError:
+        problem = (
+            "libnvidia-ml.so.1 cannot be loaded. It comes with the driver; a container needs"
+            " `utility` in NVIDIA_DRIVER_CAPABILITIES"
+        )
+    else:
+        try:
+            import pynvml
+        except ImportError:
+            problem = "that needs stepring's `devices` extra: pip install nvidia-ml-py"
+        else:
+            try:
+                return Nvml(pynvml, complain)
+            except pynvml.NVMLError as error:
+                problem = f"NVML did not start ({error}). See whether nvidia-smi works"
+    if os.path.exists(_driver):
+        complain(f"NVIDIA GPUs are not sampled: {problem}")
+    return None
+
+
+def _is_lasting(error: Exception) -> bool:
+    return getattr(error, "value", None) in _LASTING
+
+
+class Nvml:
+    name = "nvml"
+    units: Mapping[str, Metric] = {}
+
+    def __init__(self, nvml: Any, complain: Complain) -> None:
+        self._nvml = nvml
+        self._complain = complain
+        self._gpus: dict[int, _Gpu] = {}
+        self._failed: set[int] = set()
+        nvml.nvmlInit()
+        try:
+            self._count = nvml.nvmlDeviceGetCount()
+        except nvml.NVMLError:
+            self.close()
+            raise
+
+    def read(self) -> list[Reading]:
+        readings = []
+        for index in range(self._count):
+            try:
+                if index not in self._gpus:
+                    self._gpus[index] = _Gpu(self._nvml, index)
+            except self._nvml.NVMLError as error:
+                if not _is_lasting(error):  # or it is another job's
+                    self._fail(index, error)
+                continue
+            gpu = self._gpus[index]
+            values, failure = gpu.fields.read()
+            if values:
+                readings.append(Reading(gpu.device, values))
+            elif failure:
+                self._fail(index, failure)
+        return readings
+
+    def close(self) -> None:
+        for gpu in self._gpus.values():
+            gpu.activity.close()
+        self._gpus, self._count = {}, 0
+        with contextlib.suppress(self._nvml.NVMLError):
+            self._nvml.nvmlShutdown()
+
+    def _fail(self, index: int, error: Exception) -> None:
+        if index not in self._failed:
+            self._failed.add(index)
+            self._complain(f"NVIDIA GPU {index} gives no readings ({error}). See nvidia-smi")
+
+
+class _Gpu:
+    def __init__(self, nvml: Any, index: int) -> None:
+        self._nvml = nvml
+        self._handle = gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, model = nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetName(gpu)
+        self.device: Device = gpu_device("nvidia", str(index), uuid, model)
+        self.activity = _SmActivity(nvml, gpu)
+        self._nvlink = CounterSum()
+        queries: dict[str, Callable[[], object]] = {
+            "power_usage": lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1e3,
+            "energy_consumption": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1e9,
+            "utilization": self._utilization,
+            "memory_used": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used / 1e9,
+            "temperature": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            "sm_utilization": self.activity.read,
+            "sm_clock": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+            "encoder_utilization": lambda: nvml.nvmlDeviceGetEncoderUtilization(gpu)[0],
+            "decoder_utilization": lambda: nvml.nvmlDeviceGetDecoderUtilization(gpu)[0],
+            "jpg_utilization": lambda: nvml.nvmlDeviceGetJpgUtilization(gpu)[0],
+            "power_violation": lambda: self._violation(nvml.NVML_PERF_POLICY_POWER),
+            "thermal_violation": lambda: self._violation(nvml.NVML_PERF_POLICY_THERMAL),
+            "throttle_status": self._throttled,
+            "pcie_replay_counter": lambda: nvml.nvmlDeviceGetPcieReplayCounter(gpu),
+            "nvlink_errors": self._nvlink_errors,
+        }
+        named = {f"nvidia_{name}": query for name, query in queries.items()}
+        self.fields = Fields(named, nvml.NVMLError, _is_lasting)
+
+    def _utilization(self) -> dict[str, int]:
+        rates = self._nvml.nvmlDeviceGetUtilizationRates(self._handle)
+        return {"nvidia_gpu_utilization": rates.gpu, "nvidia_memory_utilization": rates.memory}
+
+    def _violation(self, policy: int) -> float:
+        nanoseconds = self._nvml.nvmlDeviceGetViolationStatus(self._handle, policy).violationTime
+        return float(nanoseconds / 1e3)
+
+    def _throttled(self) -> float:
+        try:
+            reasons = self._nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
+        except (AttributeError, self._nvml.NVMLError_FunctionNotFound):  # its name in older drivers
+            reasons = self._nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
+        return throttle_status(reasons)
+
+    def _nvlink_errors(self) -> float | None:
+        fields = self._nvml.nvmlDeviceGetFieldValues(self._handle, _NVLINK_ERRORS)
+        if all(field.nvmlReturn in _LASTING for field in fields):
+            raise self._nvml.NVMLError(fields[0].nvmlReturn)
+        given = [field for field in fields if field.nvmlReturn == 0]
+        return self._nvlink.of(
+            {field.fieldId: getattr(field.value, _MEMBERS[field.valueType]) for field in given}
+        )
+
+
+class _SmActivity:
+    """From GPM (Hopper and later), which compares two samples; or else the sum over processes."""
+
+    def __init__(self, nvml: Any, handle: Any) -> None:
+        self._nvml = nvml
+        self._handle = handle
+        self._samples: list[Any] = []
+        self._has_earlier = False
+        self._seen_us = time.time_ns() // 1000 - 1_000_000
+        try:
+            if nvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+                self._request = nvml.c_nvmlGpmMetricsGet_t()
+                for _ in range(2):
+                    self._samples.append(nvml.nvmlGpmSampleAlloc())
+        except (AttributeError, nvml.NVMLError):
+            self.close()
+
+    def read(self) -> float | None:
+        if self._samples:
+            try:
+                return self._from_gpm()
+            except self._nvml.NVMLError as error:
+                if not _is_lasting(error):
+                    raise
+                self.close()
+        return self._from_processes()
+
+    def close(self) -> None:
+        while self._samples:
+            with contextlib.suppress(self._nvml.NVMLError):
+                self._nvml.nvmlGpmSampleFree(self._samples.pop())
+
+    def _from_gpm(self) -> float | None:
+        nvml, request = self._nvml, self._request
+        had_earlier, self._has_earlier = self._has_earlier, False
+        self._samples.reverse()
+        nvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+        self._has_earlier = True
+        if not had_earlier:
+            return None
+        request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, 1
+        request.sample1, request.sample2 = self._samples
+        metric = request.metrics[0]
+        metric.metricId = nvml.NVML_GPM_METRIC_SM_UTIL
+        nvml.nvmlGpmMetricsGet(request)
+        if metric.nvmlReturn:
+            raise nvml.NVMLError(metric.nvmlReturn)
+        return float(metric.value)
+
+    def _from_processes(self) -> float | None:
+        samples = self._nvml.nvmlDeviceGetProcessUtilization(self._handle, self._seen_us)
+        if not samples:
+            return None
+        samples = sorted(samples, key=lambda sample: sample.timeStamp)
+        self._seen_us = samples[-1].timeStamp
+        latest = {sample.pid: sample.smUtil for sample in samples}
+        return float(min(100, sum(latest.values())))

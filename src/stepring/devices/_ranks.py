@@ -1,0 +1,185 @@
+"""The CPU, memory and I/O of each rank, with those of its children."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+
+from stepring._device_metrics import Metric
+from stepring.devices._new_processes import NewProcesses
+from stepring.devices._source import Complain, Rank, Reading, local_device
+from stepring.recording._identity import namespace
+
+PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same
+
+_Key = tuple[int, int]  # a rank and its pid
+
+
+class _Used(NamedTuple):
+    """A process's totals. The kernel adds in those of each child that it has waited for."""
+
+    own_cpu_s: float = 0
+    cpu_s: float = 0
+    read: int = 0
+    written: int = 0
+
+
+@dataclass
+class _Account:
+    since: float | None = None
+    cpu_s: float = 0  # since then
+    read: int = 0
+    written: int = 0
+
+
+class _Process:
+    def __init__(self, pid: int, owner: _Key | None) -> None:
+        self.handle = psutil.Process(pid)
+        self.owner = owner
+        self.parent = 0
+        self.counted = self.used = _Used()
+        self.has_io = False
+        self.resident = self.private = self.inherited = 0
+
+    def look(self) -> bool:
+        """Whether it is still there."""
+        handle = self.handle
+        try:
+            with handle.oneshot():
+                self.parent = handle.ppid()  # which raises if the pid is now another's
+                times, memory = handle.cpu_times(), handle.memory_info()
+        except (psutil.Error, OSError):
+            return False
+        try:
+            io = handle.io_counters()
+            read, written, self.has_io = io.read_bytes, io.write_bytes, True
+        except (psutil.Error, OSError, AttributeError):  # a zombie, or a kernel that keeps none
+            read, written, self.has_io = self.used.read, self.used.written, False
+        own = times.user + times.system
+        self.used = _Used(own, own + times.children_user + times.children_system, read, written)
+        self.resident, self.private = memory.rss, memory.rss - memory.shared
+        self.inherited = min(self.inherited, self.private)
+        return True
+
+
+class Ranks:
+    name = "ranks"
+    units: Mapping[str, Metric] = {}
+
+    def __init__(self, ranks: Callable[[], list[Rank]], complain: Complain) -> None:
+        self._ranks = ranks
+        self._complain = complain
+        self._namespace = namespace("pid")
+        self._strangers: set[int] = set()
+        self._new = NewProcesses()
+        self._processes: dict[int, _Process] = {}
+        self._accounts: dict[_Key, _Account] = {}
+        self._turns_to_skip = 0
+
+    def read(self) -> list[Reading]:
+        keys = [(rank.rank, rank.pid) for rank in self._ranks() if self._is_ours(rank)]
+        arrived = [key for key in keys if key not in self._accounts]
+        self._accounts = {key: self._accounts.get(key) or _Account() for key in keys}
+        if not keys:
+            self._processes.clear()
+            return []
+        if self._turns_to_skip > 0 and not arrived:
+            self._turns_to_skip -= 1
+            return []
+        for key in arrived:  # only then: if its process dies, the pid may become a stranger's
+            self._claim(key)
+        self._adopt(self._new.parents(self._processes, everyone=bool(arrived)))
+        self._charge(self._look())
+        self._turns_to_skip = math.ceil(len(self._processes) / PROCESSES_A_TURN) - 1
+        now = time.monotonic()
+        return [reading for key in keys if (reading := self._reading(key, now))]
+
+    def close(self) -> None:
+        self._processes.clear()
+
+    def _is_ours(self, rank: Rank) -> bool:
+        if rank.about.get("stepring.pid_namespace", self._namespace) == self._namespace:
+            return rank.pid > 0
+        if rank.rank not in self._strangers:
+            self._strangers.add(rank.rank)
+            self._complain(
+                f"rank {rank.rank}'s CPU, memory and I/O are not sampled: it is in another PID"
+                " namespace than the flusher. Give each container its own shm_dir"
+            )
+        return False
+
+    def _claim(self, key: _Key) -> None:
+        """A rank may have been counted as another's child until now, as Lightning's are."""
+        pid = key[1]
+        with contextlib.suppress(psutil.Error):
+            if pid not in self._processes or not self._processes[pid].handle.is_running():
+                self._processes[pid] = _Process(pid, key)
+            former, family = self._processes[pid].owner, {pid}
+            for each, process in self._processes.items():
+                if each == pid or (process.parent in family and process.owner == former):
+                    process.owner = key
+                    family.add(each)
+
+    def _adopt(self, parents: dict[int, int]) -> None:
+        while children := [pid for pid, parent in parents.items() if parent in self._processes]:
+            for pid in children:
+                parent = self._processes[parents.pop(pid)]
+                with contextlib.suppress(psutil.Error):
+                    child = _Process(pid, None if pid == os.getpid() else parent.owner)
+                    # A fork seems to hold all that its parent does, but shares it.
+                    if child.handle.cmdline() == parent.handle.cmdline():
+                        memory = parent.handle.memory_info()
+                        child.inherited = memory.rss - memory.shared
+                    self._processes[pid] = child
+
+    def _look(self) -> dict[int, _Process]:
+        """Brings all up to date, and gives those that have gone."""
+        gone: dict[int, _Process] = {}
+        # Again after each loss, so that a parent is seen with what it took over from the child.
+        while lost := [pid for pid, process in self._processes.items() if not process.look()]:
+            gone.update((pid, self._processes.pop(pid)) for pid in lost)
+        return gone
+
+    def _charge(self, gone: dict[int, _Process]) -> None:
+        for child in gone.values():
+            heir = child.parent
+            for _ in gone:
+                heir = gone[heir].parent if heir in gone else heir
+            if parent := self._processes.get(heir):  # or the child's whole life would count again
+                had, more = parent.counted, child.counted
+                parent.counted = _Used(
+                    had.own_cpu_s,
+                    had.cpu_s + more.cpu_s,
+                    had.read + more.read,
+                    had.written + more.written,
+                )
+        for process in self._processes.values():
+            before, now = process.counted, process.used
+            process.counted = now
+            if process.owner in self._accounts:
+                account = self._accounts[process.owner]
+                # A child that nobody waited for left its parent nothing, hence the floors.
+                account.cpu_s += max(now.cpu_s - before.cpu_s, now.own_cpu_s - before.own_cpu_s)
+                account.read += max(now.read - before.read, 0)
+                account.written += max(now.written - before.written, 0)
+
+    def _reading(self, key: _Key, now: float) -> Reading | None:
+        rank, pid = key
+        account, root = self._accounts[key], self._processes.get(pid)
+        if root is None or root.owner != key or not root.resident:
+            return None
+        children = (each for each in self._processes.values() if each.owner == key)
+        added = sum(each.private - each.inherited for each in children if each is not root)
+        values = {"rank_memory_used": (root.resident + added) / 1e9}
+        if account.since is not None and now > account.since:
+            values["rank_cpu_utilization"] = 100 * account.cpu_s / (now - account.since)
+        if root.has_io:
+            values["rank_read_bytes"] = float(account.read)
+            values["rank_write_bytes"] = float(account.written)
+        account.since, account.cpu_s = now, 0
+        return Reading(local_device("rank", platform="host", rank=str(rank)), values)
