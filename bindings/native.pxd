@@ -43,6 +43,7 @@ cdef extern from "writer_glue.h" namespace "stepring":
     const size_t kMaxNameBytes
     const size_t kMaxTextBytes
     string_view kLossNames[]
+    string_view kBuiltInNames[]
 
     cppclass SplitName:
         string_view base
@@ -66,6 +67,7 @@ cdef extern from "writer_glue.h" namespace "stepring::name":
         kOverflow
         kBatch
         kData
+        kCheckpointAsync
         kProcessStart
         kProcessEnd
         kProcessLost
@@ -135,6 +137,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
         int64_t next_step()
         int64_t latest_step()
         void set_next_step(int64_t step)
+        void forget_thread()
         void deselect()
         uint64_t stamp(Kind kind, Status status, NameId name, int64_t step)
         bint try_write(uint64_t word)

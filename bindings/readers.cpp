@@ -56,8 +56,13 @@ py::dict snapshot(const spans::Summary& summary) {
   py::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
     exceptions.append(to_dict(moment, names));
+  py::dict device_time;
+  for (size_t i = 0; summary.device_steps() > 0 && i < spans::kDevicePhases.size(); ++i) {
+    device_time[py::str(spans::kDevicePhases[i].key)] = summary.device_time()[i];
+  }
   const journal::State& state = reader.state();
   return py::dict(
+      "device_steps"_a = summary.device_steps(), "device_time"_a = device_time,
       "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
       "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
       "cursor"_a = reader.cursor(), "last_ns"_a = summary.last_ns(),

@@ -24,6 +24,8 @@ cdef _Name BLANK_NAME = _Name()
 cdef int64_t LONG_WAIT_NS = 10_000_000_000
 
 LOSSES = tuple([native.kLossNames[i].data().decode() for i in range(<int>native.kLossCount)])
+cdef tuple STANDARD_SPANS = tuple(
+    [native.kBuiltInNames[i].data().decode() for i in range(<int>native.kCheckpointAsync)])
 
 
 cdef class Tracer:
@@ -32,6 +34,7 @@ cdef class Tracer:
     cdef bint before_batches
     cdef bint shut  # for good, so that _on_closed() need not be asked again
     cdef uint32_t warned  # a bit for each Loss
+    cdef public object _timer  # told of each start and end of a standard span
     cdef dict names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
 
@@ -173,8 +176,13 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
         tracer._on_first_batch()
     if not select(tracer):
         return 0
-    return write(tracer, tracer.producer.stamp(kind, status, name, step), attributes, since_ns,
-                 may_wait)
+    write(tracer, tracer.producer.stamp(kind, status, name, step), attributes, since_ns, may_wait)
+    if tracer._timer is not None:
+        tracer.producer.forget_thread()  # so the fast path needs no test of its own
+        if kind != Kind.kInstant and name < <NameId>native.kCheckpointAsync:
+            tracer._timer.on_boundary(STANDARD_SPANS[name], kind == Kind.kStart, <int>status,
+                                      since_ns != 0, tracer.producer.latest_step())
+    return 0
 
 
 cdef inline bint is_open(Tracer tracer) noexcept:

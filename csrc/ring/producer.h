@@ -36,6 +36,8 @@ class Producer {
   }
   void select(uint64_t thread, const void* context);
   void deselect();
+  // Sends the next call down the slow path, and changes nothing else.
+  void forget_thread() { thread_ = 0; }
 
   // Recording is: select() if need be; stamp(), once; then try_write() or write().
   [[gnu::always_inline]] uint64_t stamp(Kind kind, Status status, NameId name, int64_t step) {

@@ -6,6 +6,7 @@ namespace stepring::spans {
 namespace {
 
 constexpr uint64_t kWarmUpSteps = 3;
+constexpr size_t kMostAwaiting = 1024;
 constexpr int64_t kPauseNs = kSecond;
 
 bool is_training_batch(const Span& span) {
@@ -15,7 +16,7 @@ bool is_training_batch(const Span& span) {
 }  // namespace
 
 void Pace::read(size_t count, int64_t key) {
-  while (rows_.size() < count && now_.key < key && pass_.advance()) {
+  while (rows_.size() < count && released_ < key && pass_.advance()) {
   }
   pass_.rest();
 }
@@ -46,14 +47,46 @@ inline void Pace::advance(int64_t time_ns) {
   if (elapsed > kPauseNs && !failed_at_) paused_at_.emplace(now_).until_ns = time_ns;
   now_.moved_ns = time_ns;
   spent_[now_.phase] += elapsed;
+  quiet_[now_.phase] = std::max(quiet_[now_.phase], elapsed);
+}
 
-  auto& [longest, second] = silences_[now_.phase];
-  if (elapsed <= second || !whole_) return;
-  // Compilation is not met again, but the loader's start-up is, at each epoch.
-  const bool recurs = now_.phase >= kInCheckpoint && now_.phase <= kInData;
-  if (completed_ < kWarmUpSteps && !recurs) return;
-  second = completed_ == 0 ? elapsed : std::min(longest, elapsed);
-  longest = std::max(longest, elapsed);
+// Only from a step that training went on from, or a hang would teach its own limit.
+inline void Pace::learn_silences() {
+  for (size_t phase = 0; phase < kPhaseLimit; ++phase) {
+    auto& [longest, second] = silences_[phase];
+    const int64_t quiet = quiet_before_[phase];
+    if (quiet <= second) continue;
+    // Compilation is not met again, but the loader's start-up is, at each epoch.
+    const bool recurs = phase >= kInCheckpoint && phase <= kInData;
+    if (completed_ <= kWarmUpSteps && !recurs) continue;
+    second = completed_ == 1 ? quiet : std::min(longest, quiet);
+    longest = std::max(longest, quiet);
+  }
+  quiet_before_ = whole_ ? quiet_ : decltype(quiet_){};
+}
+
+inline void Pace::release(const StepRow& row) {
+  released_ = row.mark.key;
+  if (released_ > passed_) rows_.push_back(row);
+}
+
+// Steps that the device's times pass over are left out, since the two kinds do not compare.
+void Pace::take_device_time(int64_t step, const DeviceTime& time) {
+  if (!std::exchange(device_timed_, true)) {
+    for (; !rows_.empty() && rows_.back().mark.step >= step; rows_.pop_back()) {
+      awaiting_.push_front(rows_.back());
+      released_ = rows_.back().mark.key - 1;
+    }
+  }
+  const auto row = std::find_if(awaiting_.begin(), awaiting_.end(),
+                                [&](const StepRow& each) { return each.mark.step == step; });
+  if (row == awaiting_.end()) return;
+  row->seconds = {};
+  for (size_t i = 0; i < time.size(); ++i) {
+    row->seconds[kDevicePhases[i].phase] = static_cast<float>(time[i]) * 1e-9f;
+  }
+  release(*row);
+  awaiting_.erase(awaiting_.begin(), row + 1);
 }
 
 void Pace::note_failure(int64_t time_ns) {
@@ -67,9 +100,10 @@ inline void Pace::enter(Phase phase) {
 
 inline void Pace::on_event(const Event& event, const Span* span) {
   const auto thread = static_cast<uint32_t>(event.track);
+  if (!thread_) thread_ = thread;
   if (event.kind == Kind::kStart) {
     epochs_ += event.name == name::kEpoch;
-    if (thread != thread_ && (!thread_ || is_training_batch(*span))) {
+    if (thread != thread_ && is_training_batch(*span)) {
       thread_ = thread;
       open_.clear();
     }
@@ -82,6 +116,7 @@ inline void Pace::on_event(const Event& event, const Span* span) {
     } else if (thread == thread_) {
       advance(event.time_ns);
     }
+    if (const auto time = device_time_of(event, pass_.names())) take_device_time(event.step, *time);
   }
 }
 
@@ -160,17 +195,17 @@ inline void Pace::end_batch(const Span& span, Status status) {
     if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
       now_.pace_ns = completed_ <= kWarmUpSteps ? spent : now_.pace_ns + (spent - now_.pace_ns) / 8;
     }
+    learn_silences();
     ++completed_;
-    if (now_.key > passed_) {
-      StepRow& row = rows_.emplace_back();
-      row.mark = {now_.key, span.step, now_.moved_ns, epochs_};
-      row.whole = whole_;
-      for (size_t i = 0; i < kPhaseLimit; ++i) {
-        row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
-      }
+    StepRow row{{now_.key, span.step, now_.moved_ns, epochs_}, whole_, {}};
+    for (size_t i = 0; i < kPhaseLimit; ++i) row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
+    device_timed_ ? awaiting_.push_back(row) : release(row);
+    if (awaiting_.size() == kMostAwaiting) {  // device timing has stopped
+      for (const StepRow& each : std::exchange(awaiting_, {})) release(each);
+      device_timed_ = false;
     }
   }
-  spent_ = {};
+  spent_ = quiet_ = {};
   whole_ = true;
   batch_.reset();
   open_.clear();

@@ -1,8 +1,8 @@
 // Folds one rank's training thread into a row for each step, and says where that thread now is.
 #pragma once
 
+#include "spans/device_time.h"
 #include "spans/pass.h"
-#include "spans/phases.h"
 
 namespace stepring::spans {
 
@@ -48,7 +48,7 @@ class Pace {
   // The same or, if it failed on waking from a long silence in that step, where it was during it.
   const Position& position_in_pause() const;
   uint64_t completed() const { return completed_; }
-  // The longest and the second longest that it has gone without an event in a phase.
+  // The longest that it has gone without an event in a phase, in the worst step and the next worst.
   const std::array<int64_t, 2>& silences(Phase phase) const { return silences_[phase]; }
 
   void on_chunk();
@@ -64,6 +64,9 @@ class Pace {
   void advance(int64_t time_ns);
   void note_failure(int64_t time_ns);
   void enter(Phase phase);
+  void learn_silences();
+  void take_device_time(int64_t step, const DeviceTime& time);
+  void release(const StepRow& row);
   void begin(const Span& span);
   void begin_batch(const Span& span);
   void end_batch(const Span& span, Status status);
@@ -72,7 +75,10 @@ class Pace {
   Pass<Pace> pass_;
   Phases& phases_;
   std::deque<StepRow> rows_;
+  std::deque<StepRow> awaiting_;  // their device times
+  int64_t released_ = -1;         // the key of the latest row
   int64_t passed_ = -1;
+  bool device_timed_ = false;
 
   std::optional<uint32_t> thread_;  // that runs the batches
   std::vector<Open> open_;          // its spans that have a phase, but for the batch
@@ -82,6 +88,7 @@ class Pace {
   std::optional<Position> failed_at_;
   std::optional<Position> paused_at_;
   std::array<int64_t, kPhaseLimit> spent_{};
+  std::array<int64_t, kPhaseLimit> quiet_{}, quiet_before_{};  // in this step, and the last
   std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;

@@ -30,6 +30,12 @@ inline void Summary::on_event(const Event& event, const Span*) {
     return;
   }
   ++totals_of(event.name).single_events;
+  if (const auto time = device_time_of(event, pass_.names())) {
+    ++device_steps_;
+    for (size_t i = 0; i < time->size(); ++i) {
+      device_time_[i] = wrapping_add(device_time_[i], (*time)[i]);
+    }
+  }
   if (ends_process(event)) end_ = moment(event, std::nullopt);
   if (event.name == name::kExceptionDetected) {
     if (exceptions_.size() == kMaxExceptions) exceptions_.pop_front();

@@ -1,6 +1,7 @@
 // Folds a stream into what a report needs of it.
 #pragma once
 
+#include "spans/device_time.h"
 #include "spans/durations.h"
 #include "spans/pass.h"
 
@@ -40,6 +41,8 @@ class Summary {
   std::optional<int64_t> latest_batch_ns() const { return latest_batch_ns_; }  // when it began
   const std::vector<NameTotals>& totals() const { return totals_; }            // by NameId
   const std::deque<Moment>& exceptions() const { return exceptions_; }
+  uint64_t device_steps() const { return device_steps_; }
+  const DeviceTime& device_time() const { return device_time_; }  // of all those steps
   // The end of the process or, until there is one, the latest event's time.
   Moment last() const;
 
@@ -60,6 +63,8 @@ class Summary {
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;
   std::optional<Moment> end_;
+  uint64_t device_steps_ = 0;
+  DeviceTime device_time_{};
 };
 
 }  // namespace stepring::spans

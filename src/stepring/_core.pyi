@@ -102,6 +102,8 @@ class Snapshot(TypedDict):
     losses: dict[str, int]
     spans: dict[str, tuple[list[int], Durations]]  # counts by status; those that ended ok
     single_events: dict[str, int]
+    device_steps: int
+    device_time: dict[str, int]  # of those steps, by the keys of DEVICE_TIME
     exceptions: list[Moment]
     ended: bool
     last: Moment
@@ -179,6 +181,29 @@ class Cohort:
         """Each phase's name, the standard phase that it follows, and whether it is a collective."""
 
 @final
+class SampleStream:
+    """One flusher's samples, indexed by time. See csrc/samples/stream.h."""
+
+    def __init__(self, samples_path: str, stream: str) -> None: ...
+    def update(self) -> None: ...
+    def about(self) -> dict[str, str]: ...
+    def metrics(self) -> dict[str, tuple[str, str]]:
+        """The unit and kind of each."""
+
+def fold_samples(
+    streams: list[tuple[SampleStream, int]], edges: list[int], only: list[str]
+) -> list[tuple[str, dict[str, str], dict[str, bytes]]]:
+    """Each device's kind, labels, and tallies by metric. See csrc/samples/fold.h."""
+
+@final
+class Walk:
+    """Follows who writes a stream, at next to no cost: it decodes no event."""
+
+    def __init__(self, run_path: str, stream: str) -> None: ...
+    def identify(self) -> tuple[int, bool, dict[str, str]] | None:
+        """Its rank, whether it is a child, and its description. None before its first chunk."""
+
+@final
 class Appender:
     """Writes a stream from events that come from elsewhere, or takes up one that exists.
 
@@ -201,6 +226,7 @@ class Appender:
         track: int = 0,
         span_id: int = 0,
         status: int = 0,
+        sample: bool = False,
     ) -> None:
         """`track` is task << 32 | thread. What is past a recorder's limits is cut and counted."""
     def describe(

@@ -29,6 +29,7 @@ def test_a_healthy_job_is_only_bound_by_its_computation(tmp_path):
         "late_ranks": [],
         "dead_ranks": [],
         "unseen_ranks": [],
+        "device_time": False,
         "notes": [],
     }
 
@@ -184,3 +185,55 @@ def test_steps_with_lost_events_are_left_out_and_counted(tmp_path):
     report = stepring.open_run(tmp_path).report()
     assert [each["type"] for each in report["findings"]] == ["compute_bound"]
     assert report["diagnosis"]["notes"] == ["Lost events kept 1 step out of the analysis."]
+
+
+def test_a_rotating_start_does_not_hide_a_later_fixed_straggler(tmp_path):
+    def delay(rank, step, phase):
+        return 0.03 * (phase == "DATA" and rank == (step % 4 if step < 43 else 2))
+
+    Job(tmp_path, 4).train(range(400), delay).finish()
+    fixed, rotating = findings(tmp_path)
+    assert (brief(fixed), rotating["pattern"]) == (("straggler", 2, "DATA", "fixed"), "rotating")
+    assert fixed["cost_s"] + rotating["cost_s"] == pytest.approx(400 * 0.03, rel=0.1)
+
+
+def test_a_rank_seen_without_its_peers_is_not_blamed_for_waiting(tmp_path):
+    job = Job(tmp_path, 1, about={"stepring.world_size": "2"})
+    job.train(range(60), slow(0, "BACKWARD", 1, [50])).finish()
+    assert list(map(brief, findings(tmp_path))) == [("stall", None, "BACKWARD", None)]
+
+
+def test_a_loader_that_restarts_after_each_validation_is_seen(tmp_path):
+    job = Job(tmp_path)
+    for first in range(0, 200, 50):
+        job.train(range(first, first + 50), lambda r, step, p: 5 * (p == "DATA" and step % 50 == 0))
+        with job.span("VALIDATION"):
+            job.now = [now + 2 for now in job.now]
+    job.finish()
+    (finding,) = stepring.open_run(tmp_path).report()["findings"]
+    assert (brief(finding), finding["count"]) == (("stall", None, "DATA", None), 3)
+    assert finding["cost_s"] == pytest.approx(15, rel=0.01)
+
+
+@pytest.mark.parametrize(("ranks", "steps", "every"), [(1, 43, 10), (2, 4000, 100)])
+def test_pauses_that_recur_are_all_counted(tmp_path, ranks, steps, every):
+    pauses = range(5, steps, every)
+    Job(tmp_path, ranks).train(range(steps), slow(0, "FORWARD", 1, pauses)).finish()
+    (finding,) = findings(tmp_path)
+    assert finding["cost_s"] == pytest.approx(len(pauses), rel=0.02)
+
+
+def test_a_pause_in_the_very_last_step_is_a_stall(tmp_path):
+    Job(tmp_path).train(range(44), slow(1, "DATA", 30, [43])).finish()
+    assert list(map(brief, findings(tmp_path))) == [("stall", 1, "DATA", None)]
+
+
+@pytest.mark.parametrize("pause", [0, 2])
+def test_the_long_step_that_ends_an_accumulation_is_no_stall(tmp_path, pause):
+    job, micro = Job(tmp_path), {k: v for k, v in WORK.items() if k != "OPTIMIZER"}
+    for first in range(0, 192, 16):
+        job.train(range(first, first + 15), slow(1, "BACKWARD", pause, [49]), work=micro, sync=None)
+        job.train([first + 15], work=WORK | {"BACKWARD": 0.2, "OPTIMIZER": 0.15})
+    job.finish()
+    stalls = [(each["rank"], each["step"]) for each in findings(tmp_path)]
+    assert stalls == [(1, 49)] * bool(pause)

@@ -130,3 +130,30 @@ def test_a_window_does_not_wait_for_a_dead_rank(tmp_path):
     job.commit()
     diagnosis = stepring.open_run(tmp_path, window=10).report()["diagnosis"]
     assert (diagnosis["windows"], diagnosis["dead_ranks"]) == (4, [1])
+
+
+@pytest.mark.parametrize("name", ["VALIDATION", "CHECKPOINT", "log"])
+def test_a_fatal_hang_does_not_teach_its_own_limit(tmp_path, name):
+    job = Job(tmp_path).train(range(20))
+    with job.span(name):
+        job.now = [now + 1 for now in job.now]
+    job.train(range(20, 40)).emit(1, f"{name}_START")
+    job.now[1] = FOREVER
+    job.train([40]).time_out(0, after=100)
+    assert [(each["rank"], each["phase"]) for each in hangs(tmp_path)] == [(1, name)]
+
+
+def test_a_rank_that_never_reaches_its_first_step_is_named(tmp_path):
+    job = Job(tmp_path)
+    job.now[1] = FOREVER
+    job.heard[1] = 0
+    job.train([0]).time_out(0, after=1800)
+    assert [(each["rank"], each["step"]) for each in hangs(tmp_path)] == [(1, 0)]
+
+
+def test_between_batches_the_rank_that_is_in_another_span_than_the_rest_is_named(tmp_path):
+    job = Job(tmp_path, 4).train(range(20))
+    for rank in range(4):
+        job.emit(rank, "log_START" if rank == 3 else "VALIDATION_START")
+    job.time_out(0, after=1800)
+    assert [(each["ranks"], each["phase"]) for each in hangs(tmp_path)] == [([3], "log")]

@@ -22,6 +22,9 @@ SCOPES: dict[str, dict[str, str]] = {
         "compute_share": "The same for all time inside batches",
         "data_cost_s": "What the window would have saved with no wait for input",
     },
+    "rank": {
+        "late_s": "By how much the rank trailed the median one in an ordinary step",
+    },
     "straggler": {
         "held_steps": "Steps in which some ranks reached the synchronisation well after the rest",
         "held_share": "Those, over the window's ordinary steps",
@@ -32,7 +35,8 @@ SCOPES: dict[str, dict[str, str]] = {
         "delay_cost_s": "All the delay",
     },
     "stall": {
-        "stall_s": "By how much one step exceeded `step_s`",
+        "stall_s": "By how much one step exceeded those like it",
+        "recurring": "1 if at least 4 of the window's steps, and 8%, stalled in that phase",
     },
     "hang": {
         "hang_s": "How long the job has made no progress",
@@ -58,3 +62,9 @@ SCOPES: dict[str, dict[str, str]] = {
         "slowdown_data_share": "How much of the growth is in the wait for input",
     },
 }
+_NAMES = {name for metrics in SCOPES.values() for name in metrics}
+
+
+def is_of_steps(name: str) -> bool:
+    """If not, it is a device's reading, and one rank's does not stand for another's."""
+    return name in _NAMES or name.startswith("span_")

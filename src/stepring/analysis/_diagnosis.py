@@ -18,7 +18,9 @@ from stepring.analysis._hangs import find_hang
 from stepring.analysis._measures import Measured, measure
 from stepring.analysis._processes import SECOND, Process
 from stepring.analysis._rules import RuleSet
-from stepring.analysis._subjects import History, subjects_of
+from stepring.analysis._samples import Samples
+from stepring.analysis._subjects import History, each_rank, subjects_of
+from stepring.analysis._symptoms import reads_devices, with_readings, with_symptoms
 from stepring.analysis._windows import BATCH, DATA, Grid, Windows
 
 MOST_FINDINGS = 100
@@ -54,6 +56,8 @@ class Diagnosis:
         self.on_window = on_window
         self.observe_unfinished = observe_unfinished
         self.live = False
+        self.samples = Samples(run_path)
+        self.reads_devices = reads_devices(rules)
         self._attempts: list[_Case] = []
 
     def update(self, use: Use, *, live: bool = False) -> Diagnosed:
@@ -103,6 +107,7 @@ class Diagnosis:
             "windows": sum(each.windows.count for each in cases),
             "steps": sum(each.windows.steps for each in cases),
             **{f"{kind}_ranks": ranks for kind, ranks in absent.items()},
+            "device_time": any(each.device_time for each in cases),
             "notes": notes,
         }
 
@@ -114,11 +119,13 @@ class _Case:
         self.windows = Windows(diagnosis.run_path, number, diagnosis.rules.windowing, self._running)
         self.unseen: list[int] = []
         self.blindness: str | None = None
+        self.device_time = False
         self._diagnosis = diagnosis
         self._number = number
         self._history = History()
         self._findings = Findings()
         self._superseded = False
+        self._all_ranks = True
         self._told_hang_ns: int | None = None
         self._at_rest: tuple[object, list[dict[str, Any]]] | None = None
 
@@ -138,6 +145,7 @@ class _Case:
             return copy.deepcopy(self._at_rest[1])
 
         missing = sorted(set(range(_world_size(attempt))) - attempt.ranks.keys())
+        self._all_ranks = not missing
         self.unseen = missing if diagnosis.whole_job else []
         now_ns = max(map(self._alive_ns, windows.processes))
         for grid in windows.closed(now_ns, more_ranks=bool(self.unseen)):
@@ -146,16 +154,17 @@ class _Case:
         if not diagnosis.live and (open_grid := windows.unfinished()) is not None:
             findings, steps = findings.copy(), steps + len(open_grid.steps)
             observer = diagnosis.on_window if diagnosis.observe_unfinished else None
-            self._analyse(open_grid, copy.copy(self._history), findings, observer)
+            self._analyse(open_grid, copy.deepcopy(self._history), findings, observer)
 
-        hangs = self._hangs(attempt, all_ranks=not missing)
+        self.device_time = any(each.facts["device_steps"] for each in windows.processes)
+        hangs = self._hangs(attempt)
         described = [
-            Finding(fact, 0, 1).describe(self._number, attempt.ranks)
+            Finding(fact, 0, 1).describe(self._number, attempt.ranks, device_time=False)
             | {"ongoing": running and not attempt.fault}
             for fact in hangs
         ]
         described += [
-            finding.describe(self._number, attempt.ranks)
+            finding.describe(self._number, attempt.ranks, device_time=self.device_time)
             for finding in findings.settled(steps)
             if not any(fact.rule.removes(finding.worst.rule) for fact in hangs)
         ]
@@ -191,15 +200,22 @@ class _Case:
     def _analyse(
         self, grid: Grid, history: History, findings: Findings, observer: Observer | None
     ) -> None:
-        window = measure(grid)
-        facts = apply_rules(self._diagnosis.rules, subjects_of(window, history))
+        window = measure(grid, history.usual_steps)
+        rules, samples = self._diagnosis.rules, self._diagnosis.samples
+        ranks = {process.rank: process for process in self.windows.processes}
+        subjects = subjects_of(window, history, all_ranks=self._all_ranks)
+        if any(rule.scope == "rank" for rule in rules.rules):
+            subjects += each_rank(window)
+        if self._diagnosis.reads_devices:
+            subjects = [with_readings(subject, samples, ranks) for subject in subjects]
+        facts = [with_symptoms(fact, samples, ranks) for fact in apply_rules(rules, subjects)]
         findings.add(facts, grid.index, len(grid.steps))
         self.blindness = _blindness(grid)
         if observer is not None:
             observer(window, [fact for fact in facts if fact.holds])
 
-    def _hangs(self, attempt: Attempt, *, all_ranks: bool) -> list[Fact]:
-        hang = find_hang(attempt, self.windows, self._alive_ns, all_ranks=all_ranks)
+    def _hangs(self, attempt: Attempt) -> list[Fact]:
+        hang = find_hang(attempt, self.windows, self._alive_ns, all_ranks=self._all_ranks)
         facts = apply_rules(self._diagnosis.rules, [hang]) if hang else []
         facts = [fact for fact in facts if fact.holds]
         observer = self._diagnosis.on_window

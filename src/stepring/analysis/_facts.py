@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from stepring.analysis._catalog import is_of_steps
 from stepring.analysis._rules import Rule, RuleSet
 from stepring.analysis._subjects import Subject
+
+
+class Symptom(NamedTuple):
+    """Something wrong with a culprit's device, at the same time."""
+
+    kind: str
+    metric: str
+    value: float
+    words: str
 
 
 class Fact(NamedTuple):
@@ -20,6 +30,7 @@ class Fact(NamedTuple):
     cost_s: float
     evidence: dict[str, float]
     metrics: Mapping[str, float]  # all that the rule could see
+    symptoms: tuple[Symptom, ...] = ()
 
 
 def apply_rules(rules: RuleSet, subjects: Iterable[Subject]) -> list[Fact]:
@@ -28,7 +39,7 @@ def apply_rules(rules: RuleSet, subjects: Iterable[Subject]) -> list[Fact]:
     shared: dict[str, float] = {}
     for subject in subjects:
         if subject.scope == "window":
-            shared = subject.metrics
+            shared = {k: v for k, v in subject.metrics.items() if is_of_steps(k)}
         by_scope.setdefault(subject.scope, []).append((subject, shared | subject.metrics))
 
     facts: list[Fact] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepring._words import ranges
 from stepring.analysis._facts import Fact
-from stepring.analysis._processes import Process
+from stepring.analysis._processes import SECOND, Process
 
 _MOST_RANGES = 64
 
@@ -22,6 +22,8 @@ class Finding:
         weight = int(fact.cost_s * 1e9) + 1
         self.worst = fact
         self.count = 1
+        self.symptoms = {each.kind: each for each in fact.symptoms}
+        self._symptom_weights = Counter(dict.fromkeys(self.symptoms, weight))
         self.cost_s = fact.cost_s
         self.window_steps = steps
         self.last_window = window
@@ -44,6 +46,8 @@ class Finding:
         self.steps = _union([*self.steps, *other.steps, *(joint if joined else ())])
         if other.worst.rule is self.worst.rule:
             self.worst = max(self.worst, other.worst, key=lambda fact: (fact.holds, fact.cost_s))
+        self.symptoms = self.symptoms | other.symptoms
+        self._symptom_weights = self._symptom_weights + other._symptom_weights
         self.count += other.count
         self.cost_s += other.cost_s
         self.window_steps += other.window_steps
@@ -58,12 +62,14 @@ class Finding:
         rule, subject = fact.rule, fact.subject
         if rule is not self.worst.rule:
             return False
-        if subject.scope not in ("straggler", "stall", "input", "checkpoint_skew"):
+        if subject.scope not in ("straggler", "stall", "input", "checkpoint_skew", "rank"):
             return True
         same = subject.rank in self.blame if self.blame else subject.rank is None
         return subject.phase in self.phases and (same or rule.pattern == "rotating")
 
-    def describe(self, attempt: int, processes: Mapping[int, Process]) -> dict[str, Any]:
+    def describe(
+        self, attempt: int, processes: Mapping[int, Process], *, device_time: bool
+    ) -> dict[str, Any]:
         fact = self.worst
         rule, subject = fact.rule, fact.subject
         most = max(self.blame.values(), default=0)
@@ -89,6 +95,12 @@ class Finding:
             "cost_s": self.cost_s,
             "count": self.count,
         }
+        symptoms = [  # that came with a third of the cost, and so by no mere chance
+            each
+            for kind, each in self.symptoms.items()
+            if rank is not None and self._symptom_weights[kind] >= self.phases.total() / 3
+        ]
+        meanwhile = f" Meanwhile {', and '.join(each.words for each in symptoms)}." * bool(symptoms)
         on_device = any("stepring.accelerator" in p.facts["about"] for p in processes.values())
         return {
             "id": f"{rule.id}:{attempt}:{self._name}",
@@ -109,10 +121,11 @@ class Finding:
             "confidence": round(confidence / steps, 3),
             "cost_s": self.cost_s,
             "ongoing": False,
-            "upper_bound": on_device and on_input,
-            "evidence": fact.evidence,
+            "upper_bound": on_device and on_input and not device_time,
+            "evidence": fact.evidence | {each.metric: each.value for each in symptoms},
+            "symptoms": [each.kind for each in symptoms],
             "tags": list(rule.tags),
-            "summary": rule.summary(values),
+            "summary": rule.summary(values) + meanwhile,
             "advice": rule.advice(values),
         }
 
@@ -130,7 +143,7 @@ def _union(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 def _who(ranks: list[int], host: str | None) -> str:
     if not ranks:
-        return "Every rank"
+        return "The job"
     listed = ranges(ranks)
     who = f"Rank{'s' * (len(ranks) > 1)} {listed}" if len(listed) < 40 else f"{len(ranks):,} ranks"
     return f"{who} on {host}" if host else who
@@ -139,9 +152,7 @@ def _who(ranks: list[int], host: str | None) -> str:
 class Findings:
     def __init__(self) -> None:
         self._found: list[Finding] = []
-        self._doubtful: list[
-            Finding
-        ] = []  # unbroken runs of windows in which only `adjoining` held
+        self._doubtful: list[Finding] = []  # runs of windows in which only `adjoining` held
 
     def copy(self) -> Findings:
         twin = Findings()
@@ -167,20 +178,20 @@ class Findings:
 
     def settled(self, steps: int) -> list[Finding]:
         """`steps` is how many were analysed."""
-        # What costs nothing describes the job, and so must be true of most of it.
+        # To be bound by computation must be true of most of the job, and the whole story.
+        cost_ns = sum(each.cost_s for each in self._found) * SECOND
         found = [
             copy.copy(each)
             for each in self._found
-            if each.cost_s
-            or each.window_steps > steps / 2
-            or each.worst.rule.type != "compute_bound"
+            if each.worst.rule.type != "compute_bound"
+            or (each.window_steps > steps / 2 and cost_ns < (each.end_ns - each.start_ns) / 10)
         ]
         for rotating in [each for each in found if each.worst.rule.pattern == "rotating"]:
-            windows = rotating.count
             for each in list(found):  # a window that happened to fall within one rank's turn
                 rule = each.worst.rule
                 alike = rule.type == rotating.worst.rule.type and rule.pattern == "fixed"
-                if alike and each.phases.keys() == rotating.phases.keys() and each.count <= windows:
+                brief = each.count <= min(2 * len(each.steps), rotating.count)
+                if alike and each.phases.keys() == rotating.phases.keys() and brief:
                     rotating.take(each)
                     found.remove(each)
         return found

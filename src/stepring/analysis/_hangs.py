@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepring.analysis._attempts import Attempt
 from stepring.analysis._processes import SECOND, Process
 from stepring.analysis._subjects import Subject
-from stepring.analysis._windows import BATCH, CHECKPOINT, DATA, VALIDATION, Column, Windows
+from stepring.analysis._windows import BATCH, DATA, Column, Windows
 
 if TYPE_CHECKING:
     from stepring._core import Position
@@ -34,8 +35,13 @@ def find_hang(
     """
     columns = windows.columns()
     positions = _positions(attempt, windows)
-    # A process that runs no batches, such as an evaluator, holds nobody up.
-    ranks = [(process, at) for process, at in positions.items() if at["step"] >= 0]
+    # A process that runs no batches, such as an evaluator, holds nobody up once others have.
+    begun = any(at["completed"] for at in positions.values())
+    ranks = [
+        (p, at) for p, at in positions.items() if at["step"] >= 0 or (at["moved_ns"] and not begun)
+    ]
+    if not any(at["step"] >= 0 for _, at in ranks):
+        return None
     untimely = {ending.process for ending in attempt.endings}
     finished = {
         process
@@ -70,12 +76,17 @@ def find_hang(
     if hang_ns <= 0:
         return None
 
-    process, at = min(behind, key=lambda each: each[0].rank)
-    limit_s = _limit(windows, columns, silent[0][1])
+    limit_s = max(_limit(windows, columns, at) for at in _one_of_each_phase(silent))
+    # Between batches the order of spans is not known, so the odd ones out are taken to be behind.
+    groups = Counter(at["phase"] for _, at in behind).most_common()
+    if len(groups) > 1 and groups[-1][1] < groups[-2][1]:
+        ahead += [(p, at) for p, at in behind if at["phase"] != groups[-1][0]]
+        behind = [(p, at) for p, at in behind if at["phase"] == groups[-1][0]]
     if not ahead and not all_ranks:
         limit_s = max(limit_s, _UNLEARNED_S)
-    named = bool(ahead) or (len(ranks) == 1 and all_ranks)
-    step = at["step"]
+    named = bool(ahead) or (len(positions) == 1 and all_ranks)
+    process, at = min(behind, key=lambda each: each[0].rank)
+    step = at["step"] if at["step"] >= 0 else max(each["step"] for _, each in ranks)
     return Subject(
         "hang",
         {"hang_s": hang_ns / SECOND, "limit_s": limit_s, "waiting_ranks": len(ahead)},
@@ -87,6 +98,10 @@ def find_hang(
         phase=columns[at["phase"]].name,
         step=step,
     )
+
+
+def _one_of_each_phase(ranks: list[tuple[Process, Position]]) -> list[Position]:
+    return list({at["phase"]: at for _, at in ranks}.values())
 
 
 def _positions(attempt: Attempt, windows: Windows) -> dict[Process, Position]:
@@ -101,10 +116,8 @@ def _positions(attempt: Attempt, windows: Windows) -> dict[Process, Position]:
 
 def _progress(at: Position, columns: list[Column]) -> tuple[int, float, float]:
     column, reached = columns[at["phase"]], columns[at["reached"]]
-    if column.number in (CHECKPOINT, VALIDATION):  # others may be waiting for it between spans
+    if column.place < DATA and column.number > 0:  # others may be waiting for it outside any span
         return at["key"], -1, 0
-    if column.place < DATA and column.number != column.place:
-        return at["key"], -1, column.number
     if reached.place == column.place >= BATCH and reached.number > column.number:
         return at["key"], column.place, reached.number + 0.5
     return at["key"], column.place, column.number
@@ -114,12 +127,14 @@ def _limit(windows: Windows, columns: list[Column], at: Position) -> float:
     column = columns[at["phase"]]
     longest, second = (each / SECOND for each in windows.cohort.silences(column.number))
     least = _STEPS * at["pace_ns"] / SECOND
+    if at["completed"] < _LEARNING_STEPS:
+        return max(_UNLEARNED_S, least)
     if column.place < BATCH and column.number != DATA:
         is_span = column.name != "BETWEEN"
         known = longest > 0 if is_span else at["in_loop"]
         return max(_LEAST_APART_S if known else _UNLEARNED_S, least, _MARGIN * longest)
     own = column.number != column.place  # which may come only now and then
-    if at["completed"] < _LEARNING_STEPS or (own and not longest):
+    if own and not longest:
         return max(_UNLEARNED_S, least)
     # One stall teaches nothing, or each would hide the next.
     return max(_LEAST_S, least, _MARGIN * (longest if own else second))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from stepring.analysis._stalls import Stall, find_stalls
 from stepring.analysis._windows import (
     BACKWARD,
     BATCH,
@@ -28,8 +29,6 @@ Mask = npt.NDArray[np.bool_]
 
 _SAMPLE_RANKS = 33  # enough for a median
 _SPREAD = np.arange(_SAMPLE_RANKS) * 1_000_003
-_LEAST_STALL_S = 0.1
-_RECURRING = 4  # this many long steps of one kind in a window are no one-offs
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Measured:
     loners: Mask  # ranks that take longer over every step, so that nobody waits for them
     step_s: Seconds  # the job's
     median_step_s: float
-    stalled: Mask
+    stalls: list[Stall]
     ordinary: Mask  # steps with no stall, checkpoint or validation
 
     def meeting_after(self, phase: int) -> int:
@@ -90,7 +89,8 @@ def middle(values: Seconds, quantile: float = 0.5) -> Seconds:
     return np.sort(values)[..., int((values.shape[-1] - 1) * quantile)]
 
 
-def measure(grid: Grid) -> Measured:
+def measure(grid: Grid, usual_steps: dict[int, float]) -> Measured:
+    """`usual_steps` is carried from window to window."""
     sync = _find_sync(grid)
     carried = len(grid.columns) - sync - 1
     columns = grid.columns[sync + 1 :] + grid.columns[: sync + 1]
@@ -113,29 +113,32 @@ def measure(grid: Grid) -> Measured:
     step_s = arrival.max(axis=1) + seconds[-1].min(axis=1)  # the path on which nobody waits
     if loners.any():
         step_s = total[:, loners].max(axis=1)
-    usual = middle(seconds)
-    apart = np.zeros(len(step_s), bool)
+    aside_s = np.zeros_like(step_s)
     for column, phase in zip(columns, seconds, strict=True):
         if column.number in (CHECKPOINT, VALIDATION):
-            apart |= phase.any(axis=1)
+            aside_s += phase.max(axis=1)
+    apart = aside_s > 0
     if apart.mean() > 0.5:
         apart[:] = False
-    median_s = float(np.median(step_s[~apart]))
-    long, stalled = _long_steps(seconds, step_s, median_s, late, total, apart)
+    stalls = find_stalls(grid, columns, seconds, late, step_s - aside_s, usual_steps)
+    ordinary = ~apart
+    ordinary[[stall.at for stall in stalls if not stall.recurring]] = False
+    if not ordinary.any():
+        ordinary = ~apart
     return Measured(
         grid=grid,
         columns=columns,
         carried=carried,
         seconds=seconds,
-        usual_s=usual,
+        usual_s=middle(seconds),
         ends_s=ends,
         arrival_s=arrival,
         late_s=late,
         loners=loners,
         step_s=step_s,
-        median_step_s=median_s,
-        stalled=stalled,
-        ordinary=~(apart | long),
+        median_step_s=float(np.median(step_s[ordinary])),
+        stalls=stalls,
+        ordinary=ordinary,
     )
 
 
@@ -176,22 +179,3 @@ def _find_sync(grid: Grid) -> int:
         return expected
     # The phases just after it look as good, so take the one in which the time is spent.
     return int(np.argmax(np.where(good, sample.std(axis=2).mean(axis=1), -1)))
-
-
-def _long_steps(
-    seconds: Seconds, step_s: Seconds, median_s: float, late: Seconds, total: Seconds, apart: Mask
-) -> tuple[Mask, Mask]:
-    """The steps that stand out for their length, and those of them that are stalls."""
-    excess = step_s - median_s
-    limit = max(median_s, _LEAST_STALL_S, 10 * float(np.median(np.abs(excess[~apart]))))
-    long = (excess > limit) & ~apart
-    if not long.any():
-        return long, long
-    steps = np.flatnonzero(long)
-    culprits = late[steps].argmax(axis=1)
-    usual = np.median(seconds[:, :, 0], axis=1, keepdims=True)
-    phases = (seconds[:, steps, culprits] - usual).argmax(axis=0)
-    long[steps[np.bincount(phases)[phases] >= _RECURRING]] = False
-    # Otherwise some ranks are only waiting out an earlier delay, as under gradient accumulation.
-    own = (late.max(axis=1) > excess / 2) | (total.min(axis=1) - median_s > excess / 2)
-    return long, long & own

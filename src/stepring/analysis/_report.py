@@ -37,7 +37,9 @@ class Reading(NamedTuple):
     import_notes: Mapping[str, int]
 
 
-def build_report(reading: Reading, diagnosed: "Diagnosed") -> dict[str, Any]:
+def build_report(
+    reading: Reading, diagnosed: "Diagnosed", devices: dict[str, Any]
+) -> dict[str, Any]:
     use, ledger = reading.use, reading.ledger
     attempts, entries = use.attempts, ledger.entries
     events = _event_counts(use.processes, reading.unreadable_bytes)
@@ -65,6 +67,7 @@ def build_report(reading: Reading, diagnosed: "Diagnosed") -> dict[str, Any]:
         "findings": diagnosed.findings,
         "diagnosis": diagnosed.summary,
         "checkpoint_advice": checkpoint_advice(ledger),
+        **devices,
         "events": events,
         "complete": not any(events[kind] for kind in _GAPS),
     }
@@ -123,10 +126,19 @@ def _per_rank(attempts: list[Attempt], spans: list[dict[str, Any]]) -> list[dict
                 "step": process.facts["latest_step"],
                 "batches": batches.get("count", 0),
                 "batch_p50_s": batches.get("p50_s"),
+                "device_time": _device_time([a.ranks[rank] for a in attempts if rank in a.ranks]),
                 "input_s": totals.get((rank, "DATA"), {}).get("total_s", 0.0),
             }
         )
     return rows
+
+
+def _device_time(processes: list[Process]) -> dict[str, float] | None:
+    totals: Counter[str] = Counter()
+    for process in processes:
+        totals.update(process.facts["device_time"])
+    seconds = {key.replace("_ns", "_s"): ns / SECOND for key, ns in totals.items()}
+    return {"steps": sum(p.facts["device_steps"] for p in processes), **seconds} if totals else None
 
 
 def _fault(entries: list[Entry], index: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from typing import TypeVar
 
+from stepring._device_metrics import METRICS, OLD_NAMES
 from stepring.analysis._catalog import SCOPES
 from stepring.analysis._expression import RESERVED, Evaluate, parse_expression
 from stepring.analysis._rule_yaml import Value
@@ -86,7 +87,9 @@ class Vocabulary:
 
     def __init__(self, scope: str, required: tuple[str, ...]) -> None:
         self._scope = scope
-        self._metrics = {*SCOPES[scope], *(() if scope == "hang" else SCOPES["window"]), *required}
+        self._metrics = {*SCOPES[scope], *required}
+        if scope != "hang":
+            self._metrics |= {*SCOPES["window"], *METRICS, *OLD_NAMES, "link_errors"}
         self._derived: set[str] = set()
         self.read = dict.fromkeys(required)
         self.terms = 0

@@ -55,7 +55,7 @@ class Rule:
     tags: tuple[str, ...]
     suppresses: tuple[str, ...]
     _required: tuple[str, ...]
-    _reads: tuple[str, ...]
+    reads: tuple[str, ...]
     _derived: tuple[tuple[str, Evaluate], ...]
     _when: Evaluate
     _adjoining: Evaluate
@@ -72,7 +72,7 @@ class Rule:
             if not isfinite(metrics.get(name, nan)):
                 return None
         values = {}
-        for name in self._reads:
+        for name in self.reads:
             value = float(metrics.get(name, nan))
             values[name] = value if isfinite(value) else nan
         for name, derive in self._derived:
@@ -96,7 +96,7 @@ class Rule:
     def summary(self, values: Mapping[str, object]) -> str:
         if self._summary:
             return fill(self._summary, values)
-        names = [name for name in (*self._reads, *dict(self._derived)) if name in values]
+        names = [name for name in (*self.reads, *dict(self._derived)) if name in values]
         evidence = ", ".join(f"{name} is {shown(name, values[name])}" for name in names)
         return f"{self.id}: {evidence or 'it holds'}."
 
@@ -214,6 +214,6 @@ def _build(fields: Fields) -> Rule:
         _cost=words.expression(fields, "cost_s", "0"),
         _summary=words.template(fields, "summary"),
         _advice=words.template(fields, "advice"),
-        _reads=tuple(words.read),
+        reads=tuple(words.read),
         _terms=words.terms,
     )

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from stepring.analysis._measures import Mask, Measured, middle
 from stepring.analysis._processes import SECOND
-from stepring.analysis._windows import BATCH, DATA, Seconds
+from stepring.analysis._windows import BATCH, DATA, FORWARD, OPTIMIZER, Seconds
 
 _LATE_SHARE = 0.1  # of a step
 _SAME_RANK = 0.7
@@ -40,17 +40,23 @@ class History:
     baseline_s: float | None = None
     baseline_phases: dict[int, float] = field(default_factory=dict)
     since_checkpoint_s: float = 0.0
+    usual_steps: dict[int, float] = field(default_factory=dict)
 
 
-def subjects_of(window: Measured, history: History) -> list[Subject]:
+def subjects_of(window: Measured, history: History, *, all_ranks: bool) -> list[Subject]:
     """The window itself comes first. Brings `history` up to date."""
     straggler, delays = _straggler(window)
     return [
         _over(window, "window", _window_metrics(window, straggler)),
         *filter(None, [straggler, _input(window), _slowdown(window, delays, history)]),
         *_checkpoints(window, history),
-        *_stalls(window),
+        *_stalls(window, all_ranks=all_ranks),
     ]
+
+
+def each_rank(window: Measured) -> list[Subject]:
+    lateness = window.late_s[window.ordinary].mean(axis=0)
+    return [_over(window, "rank", {"late_s": late}, places=[i]) for i, late in enumerate(lateness)]
 
 
 def _over(
@@ -199,26 +205,26 @@ def _hidden_wait(window: Measured, held: Mask, noise: float) -> float:
     return greatest * (math.hypot(noise, hidden) - noise)
 
 
-def _stalls(window: Measured) -> Iterator[Subject]:
-    grid, ordinary = window.grid, window.ordinary
-    for index in np.flatnonzero(window.stalled):
-        excess = window.step_s[index] - window.median_step_s
-        place = int(window.late_s[index].argmax())
-        own = window.seconds[:, :, place]
-        phase = int((own[:, index] - np.median(own[:, ordinary], axis=1)).argmax())
-        alone = len(grid.ranks) == 1 or window.late_s[index, place] > excess / 2
+def _stalls(window: Measured, *, all_ranks: bool) -> Iterator[Subject]:
+    grid = window.grid
+    for index, excess_s, phase, place, recurring in window.stalls:
+        column = window.columns[phase]
+        # A rank seen alone may only have been waiting for one that is out of view.
+        if len(grid.ranks) == 1 and (all_ranks or column.number in (DATA, FORWARD, OPTIMIZER)):
+            place = 0
         step = int(grid.steps[index])
-        if phase < window.carried and window.columns[phase].place >= BATCH:
+        if phase < window.carried and column.place >= BATCH:
             step = int(grid.steps[index - 1]) if index else grid.step_before
+        ranks = [] if place is None else [int(grid.ranks[place])]
         yield Subject(
             "stall",
-            {"stall_s": float(excess)},
+            {"stall_s": excess_s, "recurring": float(recurring)},
             (step, step),
             int(grid.end_ns[index]) - int(float(window.step_s[index]) * SECOND),
             int(grid.end_ns[index]),
-            rank=int(grid.ranks[place]) if alone else None,
-            ranks=[int(grid.ranks[place])] if alone else [],
-            phase=window.columns[phase].name,
+            rank=next(iter(ranks), None),
+            ranks=ranks,
+            phase=column.name,
             step=step,
         )
 

@@ -21,15 +21,15 @@ rules:
     derived_metrics:
       chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
-      recurring: >-
+      now_and_then: >-
         delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
-    when: same_rank_share >= 0.7 and (chronic or every_step or recurring)
+    when: same_rank_share >= 0.7 and (chronic or every_step or now_and_then)
     adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2 or delay_share >= 0.04)
     severity_score: 0.2 + 2 * delay_share
     confidence: same_rank_share * held_steps / (held_steps + 2)
     cost_s: delay_cost_s
     opportunity_tags: [load_balance]
-    suppresses_tags: [compute_bound, input_imbalance]
+    suppresses_tags: [compute_bound, input_imbalance, stall_recurring, straggler_rotating]
     summary: "{who} held the others up in {phase}, by {delay_s} a step."
     advice: >-
       Compare the slow rank's {phase} with its peers': its share of the data, what else runs on its host, and
@@ -42,15 +42,15 @@ rules:
     priority: 89
     derived_metrics:
       chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10
-      recurring: >-
+      now_and_then: >-
         delay_share >= 0.15 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
-    when: same_rank_share < 0.7 and (chronic or recurring)
+    when: same_rank_share < 0.7 and (chronic or now_and_then)
     adjoining: delay_share >= 0.02
     severity_score: 0.2 + 2 * delay_share
     confidence: 0.9 * held_steps / (held_steps + 2)
     cost_s: delay_cost_s
     opportunity_tags: [load_balance]
-    suppresses_tags: [compute_bound, input_imbalance]
+    suppresses_tags: [compute_bound, input_imbalance, stall_recurring]
     summary: "One rank after another held the others up in {phase}, by {delay_s} a step."
     advice: >-
       No one host is at fault. Even out the work in {phase}: batch samples of like size, and run
@@ -59,7 +59,7 @@ rules:
   - id: stall
     scope: stall
     priority: 80
-    when: stall_s > 0
+    when: not recurring
     severity_score: 0.1 + stall_s / window_s
     confidence: 0.9
     cost_s: stall_s
@@ -102,10 +102,23 @@ rules:
     confidence: 0.9
     cost_s: data_cost_s
     opportunity_tags: [input_pipeline]
+    suppresses_tags: [stall_recurring]
     summary: "Training waited for input for {data_share} of each step."
     advice: >-
       Speed up the loader: more workers, prefetching, or less work for each item. On a GPU with no
       device timing this is an upper bound, since the wait may hide queued device work.
+
+  - id: stall_recurring
+    fact_type: stall
+    scope: stall
+    priority: 55
+    when: recurring
+    severity_score: 0.4
+    confidence: 0.8
+    cost_s: stall_s
+    suppresses_tags: [compute_bound, slowdown]
+    summary: "{who} kept pausing in {phase}, for up to {stall_s} at step {step}."
+    advice: See what runs every few steps, such as logging, and put a span around it.
 
   - id: input_imbalance
     scope: input

@@ -4,12 +4,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 from stepring.recording import _identity
 from stepring.recording._checkpoint import Checkpoint
 from stepring.recording._destinations import require_transport
+from stepring.recording._device_timer import DeviceTimer
 from stepring.recording._exceptions import cause_of, describe_exception, is_failure, outcome_of
 from stepring.recording._exit import LAUNCHED_VARIABLE, ExitWatch
 from stepring.recording._identity import Identity
@@ -165,6 +167,8 @@ class Recorder(Tracer):
         except BaseException:
             self._close()
             raise
+        if self._settings.options.device_timing and forked is None:
+            self._timer = DeviceTimer(partial(self._record, "DEVICE_TIME"))
         self._announce()
         _exit_watch.arm()
 
@@ -218,7 +222,7 @@ class Recorder(Tracer):
                 warn_once("close", f"could not close cleanly: {failure!r}")
             finally:
                 self._final_stats = self.stats()
-                self._link = None
+                self._link = self._timer = None
                 self._close()
                 if _current is self:
                     _current = None
@@ -226,6 +230,8 @@ class Recorder(Tracer):
 
     def _shut_down(self, link: Link, error: BaseException | None) -> None:
         self._on_first_batch()
+        if self._timer is not None:
+            self._timer.finish()
         error = None if error is None else cause_of(error)
         outcome = outcome_of(error)
         attributes: dict[str, object] = {
@@ -245,6 +251,8 @@ class Recorder(Tracer):
 
     def _after_fork(self) -> None:
         """The child gets a ring of its own if it ever records anything."""
+        if self._timer is not None:
+            self._timer.abandon()
         if self._link is not None:
             self._identity = self._identity._replace(child=True, parent=self._link.process)
             self._forked_from, self._link = self._link, None

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
+from stepring.recording._device_timer import DeviceTimer
+
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type[Tracer])
@@ -37,6 +39,7 @@ class Span:
     def __call__(self, function: _Function, /) -> _Function: ...
 
 class Tracer:
+    _timer: DeviceTimer | None
     step: int
     """The number of the next batch. Assign to it when resuming."""
 

@@ -10,7 +10,6 @@ from stepring.analysis._ledger import RECOVERY
 Report = dict[str, Any]
 
 _NOTABLE_SHARE = 0.03
-_IN_BUCKETS = ("input_bound", "checkpoint_pressure")  # findings that a bucket already tells of
 
 # For each cause of lost time: its buckets, what it is, and its remedy.
 _CAUSES = {
@@ -81,6 +80,8 @@ def judge(report: Report) -> Verdict:
 
 def _buckets(report: Report) -> Iterator[_Reason]:
     for cause, (buckets, what, remedy) in _CAUSES.items():
+        if cause == "input" and report["diagnosis"]["device_time"]:
+            continue  # the host's wait takes in the device's work, so the finding is the truer word
         cost = sum(report["time_s"][bucket] for bucket in buckets)
         if (share := cost / report["wall_s"]) >= _NOTABLE_SHARE:
             opening = f"{duration(cost)} ({percent(share)})"
@@ -91,13 +92,16 @@ def _buckets(report: Report) -> Iterator[_Reason]:
 
 
 def _findings(report: Report) -> Iterator[_Reason]:
+    in_buckets = {"checkpoint_pressure"}  # findings that a bucket already tells of
+    if not report["diagnosis"]["device_time"]:
+        in_buckets.add("input_bound")
     for finding in report["findings"]:
         summary, cost = finding["summary"].rstrip("."), finding["cost_s"]
         share = min(cost / report["wall_s"], 1)
         if finding["type"] == "hang":
             latest = finding["attempt"] == report["attempts"]
             yield _Reason(math.inf if latest else cost, summary, [finding["advice"]])
-        elif share >= _NOTABLE_SHARE and finding["type"] not in _IN_BUCKETS:
+        elif share >= _NOTABLE_SHARE and finding["type"] not in in_buckets:
             opening = f"{duration(cost)} ({percent(share)})"
             yield _Reason(cost, f"{opening}: {summary}", [finding["advice"]])
 
