@@ -7,8 +7,9 @@ _NODE = "{{ $labels.instance }}"
 _GPU = "GPU {{ $labels.gpu_index }} of " + _NODE
 _RANK = "{{ with $labels.rank }} at rank {{ . }}{{ end }}"
 
-# Named one by one: increase() drops the name, and refuses series that differ in nothing else.
-_EFA_ERRORS = ("rx_drops", "rdma_read_wr_err", "rdma_write_wr_err", "retrans_timeout_events")
+# Those that a healthy, busy fabric does not show: it resends some packets as a matter of course.
+# They are named one by one, since increase() refuses series that differ only in name.
+_EFA_ERRORS = ("rx_drops", "rdma_read_wr_err", "rdma_write_wr_err", "unresponsive_remote_events")
 _LINK_ERRORS = (
     *(f"efa_{name}" for name in _EFA_ERRORS),
     *(f"node_amazonefa_{name}{suffix}" for name in _EFA_ERRORS for suffix in ("", "_total")),

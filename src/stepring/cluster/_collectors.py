@@ -22,10 +22,11 @@ def collector_config(plan: Plan) -> Document:
         {"key": "service.namespace", "action": "delete"},
         {"key": "service.instance.id", "value": _COLLECTORS_HOST, "action": "upsert"},
     ]
-    # Newer Collectors would turn the scope into labels.
-    no_scope = {"context": "scope", "statements": ['set(name, "")', 'set(version, "")']}
-    remote_write = _client(plan.write) | {
-        "add_metric_suffixes": False,
+    client = _client(plan.write)
+    remote_write = {
+        "http": client,
+        "translation_strategy": "UnderscoreEscapingWithoutSuffixes",
+        "disable_scope_info": True,
         "target_info": {"enabled": False},
     }
     sink, sink_settings = _sink(plan.forward)
@@ -38,7 +39,6 @@ def collector_config(plan: Plan) -> Document:
         "processors": {
             "memory_limiter": {"check_interval": "1s", "limit_mib": 512},
             "resource": {"attributes": identity},
-            "transform": {"metric_statements": [no_scope]},
         },
         "exporters": {"prometheusremotewrite": remote_write, sink: sink_settings},
         "service": {
@@ -54,8 +54,8 @@ def collector_config(plan: Plan) -> Document:
     if plan.sigv4_region:
         config["extensions"] = {"sigv4auth": {"region": plan.sigv4_region, "service": "aps"}}
         config["service"]["extensions"] = ["sigv4auth"]
-        remote_write["auth"] = {"authenticator": "sigv4auth"}
-    comment = f"For otelcol-contrib on {plan.role} nodes. HOSTNAME must be in its environment."
+        client["auth"] = {"authenticator": "sigv4auth"}
+    comment = f"For otelcol-contrib 0.158 or later, on {plan.role} nodes. It needs HOSTNAME set."
     secret = plan.write.secret or bool(plan.forward and plan.forward.secret)
     purpose = "OpenTelemetry Collector"
     return Document("otel-collector.yaml", purpose, as_yaml(comment, config), secret)
@@ -126,7 +126,7 @@ def _scrapes(plan: Plan, of_each_target: dict[str, Any]) -> dict[str, Any]:
 def _metrics_pipeline(receiver: str, *processors: str) -> dict[str, list[str]]:
     return {
         "receivers": [receiver],
-        "processors": ["memory_limiter", *processors, "transform"],
+        "processors": ["memory_limiter", *processors],
         "exporters": ["prometheusremotewrite"],
     }
 

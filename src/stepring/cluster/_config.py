@@ -9,7 +9,7 @@ from stepring.cluster._alerts import alert_rules
 from stepring.cluster._collectors import agent_config, collector_config, job_environments
 from stepring.cluster._documents import Document
 from stepring.cluster._exporters import exporter_settings
-from stepring.cluster._grafana import grafana_provisioning
+from stepring.cluster._grafana import DATA_SOURCE, grafana_provisioning
 from stepring.cluster._output import write_documents
 from stepring.cluster._plan import INSTALLED, LOCAL_IMAGE, Plan
 
@@ -55,7 +55,7 @@ def _steps(
     yield "On Grafana's host, as root:"
     yield "  cp -r grafana/. /etc/grafana/"
     if plan.query and plan.query.secret:
-        yield "  chown grafana /etc/grafana/provisioning/datasources/stepring.yaml"
+        yield f"  install -o grafana -m 600 {DATA_SOURCE} /etc/{DATA_SOURCE}"
     yield "  systemctl restart grafana-server"
     yield "For a server on Kubernetes, with its token in the file `token`:"
     yield f"  kubectl create secret generic {_kubernetes.NAME} --from-file=token"

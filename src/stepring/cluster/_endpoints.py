@@ -27,8 +27,15 @@ class Endpoint(NamedTuple):
     @property
     def exposed(self) -> bool:
         """Whether a secret would cross the network unencrypted."""
-        parts = urlsplit(self.url)
-        return self.secret and parts.scheme == "http" and not _is_loopback(parts.hostname or "")
+        return self.secret and self.url.startswith("http:") and not self.local
+
+    @property
+    def local(self) -> bool:
+        host = urlsplit(self.url).hostname or ""
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
 
     @property
     def authorization(self) -> str | None:
@@ -76,10 +83,3 @@ def query_endpoint_of(write: Endpoint) -> Endpoint | None:
     if not found or parts.query or path.startswith("/insert/"):  # a VictoriaMetrics cluster's
         return None
     return Endpoint(parts._replace(path=path).geturl(), write.login)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

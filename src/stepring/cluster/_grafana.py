@@ -7,6 +7,8 @@ from stepring.cluster._documents import Document, as_yaml, unexpanded
 from stepring.cluster._endpoints import Endpoint
 from stepring.cluster._plan import Plan
 
+DATA_SOURCE = "grafana/provisioning/datasources/stepring.yaml"
+
 
 def grafana_provisioning(plan: Plan) -> list[Document]:
     provider = {
@@ -47,5 +49,4 @@ def _data_source(plan: Plan, query: Endpoint) -> Document:
     text = as_yaml(
         "The dashboards find this by its uid.", {"apiVersion": 1, "datasources": [source]}
     )
-    path = "grafana/provisioning/datasources/stepring.yaml"
-    return Document(path, "Data source", text, query.secret)
+    return Document(DATA_SOURCE, "Data source", text, query.secret)

@@ -1,5 +1,6 @@
 """What the user asked for, checked before anything is written."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,8 +56,7 @@ def make_plan(
     """Raises ValueError, naming the flag, for whatever could not work."""
     write = parse_endpoint("--remote-write-url", remote_write_url)
     query = query_endpoint_of(write) if query_url is None else _base("--query-url", query_url)
-    if sigv4_region is not None:
-        _check_sigv4(sigv4_region, [write, query] if query else [write])
+    _check_sigv4(sigv4_region, [write, query] if query else [write])
     if (role := role.lower()) not in _ROLES:
         raise ValueError(f"--role must be one of {', '.join(_ROLES)}")
     if not (left_out := {name.lower() for name in without}) <= set(_OPTIONAL):
@@ -64,15 +64,16 @@ def make_plan(
     if image is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}", image):
         raise ValueError("--image must be a container image, such as registry.example/name:tag")
     exporters = tuple(name for name in _ROLES[role] if name not in left_out)
+    chosen = _ports(ports, exporters)
     return Plan(
         write=write,
         query=query,
-        forward=_forward(forward, forward_token_file),
+        forward=_forward(forward, forward_token_file, chosen["otlp-http"]),
         sigv4_region=sigv4_region,
         role=role,
         advanced=advanced,
         exporters=exporters,
-        ports=_ports(ports, exporters),
+        ports=chosen,
         interval_s=interval_s,
         image=image or LOCAL_IMAGE,
     )
@@ -86,25 +87,28 @@ def _base(flag: str, text: str) -> Endpoint:
     return endpoint
 
 
-def _check_sigv4(region: str, endpoints: list[Endpoint]) -> None:
-    if not re.fullmatch(r"[a-z]{2,4}(-[a-z]{1,16}){1,2}-[0-9]{1,2}", region):
+def _check_sigv4(region: str | None, endpoints: list[Endpoint]) -> None:
+    if region is not None and not re.fullmatch(r"[a-z]{2,4}(-[a-z]{1,16}){1,2}-[0-9]{1,2}", region):
         raise ValueError("--sigv4-region must be an AWS region, such as us-west-2")
     for endpoint in endpoints:
-        if endpoint.login:
+        if region and endpoint.login:
             raise ValueError("give either --sigv4-region or a user and password in the URL")
         host = urlsplit(endpoint.url).hostname or ""
         named = re.fullmatch(r"aps-workspaces\.([a-z0-9-]+)\.amazonaws\.com", host)
         if named and named[1] != region:
-            raise ValueError(f"--sigv4-region is {region}, but the workspace is in {named[1]}")
+            raise ValueError(f"the workspace is in {named[1]}; give --sigv4-region {named[1]}")
 
 
-def _forward(url: str | None, token_file: Path | None) -> Endpoint | None:
+def _forward(url: str | None, token_file: Path | None, own_port: int) -> Endpoint | None:
     if url is None:
         if token_file is not None:
             raise ValueError("--forward-token-file needs --forward")
         return None
     endpoint = _base("--forward", url)
-    if urlsplit(endpoint.url).port == _OWN_PORTS["otlp-grpc"]:
+    port = urlsplit(endpoint.url).port
+    if endpoint.local and port == own_port:
+        raise ValueError("--forward would have each node's Collector send to itself; name the host")
+    if port == _OWN_PORTS["otlp-grpc"]:
         raise ValueError("--forward speaks OTLP over HTTP, and 4317 is gRPC's port; try 4318")
     if token_file is None:
         return endpoint
@@ -112,7 +116,8 @@ def _forward(url: str | None, token_file: Path | None) -> Endpoint | None:
         raise ValueError("give either --forward-token-file or a user and password in --forward")
     with token_file.open("rb") as file:
         saved = file.read(_LONGEST_TOKEN + 1)
-    token = saved.decode("utf-8-sig", errors="replace").strip()
+    wide = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    token = saved.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
     if len(saved) > _LONGEST_TOKEN or not re.fullmatch(r"[!-~]+", token):
         raise ValueError(f"{token_file} must hold one token, in ASCII, of at most 8 KiB")
     return endpoint._replace(token=token)

@@ -6,6 +6,7 @@ from stepring.cluster._plan import INSTALLED, LOOPBACK, Plan
 COLLECTOR_UNIT = "stepring-otel-collector"
 AGENT_UNIT = "stepring-prometheus-agent"
 
+_TITLES = {"node": "node", "dcgm": "DCGM", "efa": "EFA", "slurm": "Slurm"}
 _UNPRIVILEGED = "DynamicUser=yes"
 _HOST = "Environment=HOSTNAME=%H"
 
@@ -15,7 +16,7 @@ def exporter_units(plan: Plan) -> dict[str, Document]:
     address = {name: f"{LOOPBACK}:{port}" for name, port in plan.ports.items()}
     services = {
         "node": [
-            "User=nobody",  # DynamicUser would have it report every file system as read-only
+            _UNPRIVILEGED,
             f"EnvironmentFile={INSTALLED}/node-exporter.env",
             # Debian renames the program.
             "ExecStart=/bin/sh -c 'exec \"$$(command -v prometheus-node-exporter"
@@ -36,8 +37,11 @@ def exporter_units(plan: Plan) -> dict[str, Document]:
             f"ExecStart=slurm_exporter --web.listen-address={address['slurm']}",
         ],
     }
-    names = {name: f"stepring-{name}-exporter" for name in plan.exporters if name in services}
-    return {unit: _unit(unit, f"{name} exporter", services[name]) for name, unit in names.items()}
+    names = {f"stepring-{name}-exporter": name for name in plan.exporters if name in services}
+    return {
+        unit: _unit(unit, f"{_TITLES[name]} exporter", services[name])
+        for unit, name in names.items()
+    }
 
 
 def collector_unit(config: Document) -> Document:

@@ -1,0 +1,159 @@
+"""Each alert, evaluated by promtool on series that should fire it and on some that should not."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from stepring._device_metrics import METRICS, is_link_error
+from stepring.cluster._alerts import alert_rules
+from support.processes import require_program, run_command
+
+GPU = {"instance": "n", "gpu_index": "0"}
+OTHER_GPU = {"instance": "n", "gpu_index": "1"}
+
+# For each alert: series with a sample a minute, and all that should be firing at minute 40.
+CASES = {
+    "StepringHang": (
+        {
+            'stepring_hang_seconds{job_name="a",observer="0"}': "0x37 60 120 180",
+            'stepring_hang_seconds{job_name="a",observer="serve"}': "0x37 50 110 170",
+            'stepring_hang_seconds{job_name="brief"}': "0x39 20",
+        },
+        [({"job_name": "a"}, "a has not moved for 3m 0s.")],
+    ),
+    "StepringStraggler": (
+        {
+            'stepring_finding_active{job_name="a",type="straggler",rank="5"}': "1x40",
+            'stepring_finding_active{job_name="rotating",type="straggler"}': "1x40",
+            'stepring_finding_active{job_name="brief",type="straggler"}': "0x37 1 1 1",
+            'stepring_finding_active{job_name="fine",type="compute_bound"}': "1x40",
+        },
+        [
+            ({"job_name": "a", "rank": "5"}, "a is held up by a straggler at rank 5."),
+            ({"job_name": "rotating"}, "rotating is held up by a straggler."),
+        ],
+    ),
+    "StepringLowGoodput": (
+        {
+            f'{name}{{job_name="{job}"}}': f"{value}x40"
+            for job, values in {
+                "a": (0.25, 1, 9000),
+                "good": (0.9, 1, 9000),
+                "over": (0.25, 0, 9000),
+                "young": (0.25, 1, 600),
+            }.items()
+            for name, value in zip(
+                ("stepring_goodput_ratio", "stepring_running", "stepring_time_seconds"),
+                values,
+                strict=True,
+            )
+        },
+        [({"job_name": "a"}, "a has a goodput of 25%.")],
+    ),
+    "StepringEventsLost": (
+        {
+            'stepring_events_lost_total{job_name="a",reason="dropped"}': "_x38 7 7 7",
+            'stepring_events_lost_total{job_name="a",reason="damaged"}': "0x40",
+            'stepring_events_lost_total{job_name="a",reason="trimmed"}': "0+9x40",
+            'stepring_events_lost_total{job_name="once",reason="dropped"}': "7x40",
+        },
+        [
+            (
+                {"job_name": "a", "reason": "dropped"},
+                "a has dropped events, so its report is incomplete.",
+            )
+        ],
+    ),
+    "StepringExportLag": (
+        {
+            'stepring_export_lag_events{job_name="a",instance="n"}': "0+10000x40",
+            'stepring_export_lag_events{job_name="steady",instance="n"}': "900x40",
+        },
+        [({"job_name": "a", "instance": "n"}, "a on n has 400k events yet to send.")],
+    ),
+    "StepringGpuHot": (
+        {
+            'nvidia_temperature{instance="n",gpu_index="0"}': "90x40",
+            'DCGM_FI_DEV_GPU_TEMP{instance="n",gpu="0"}': "90x40",
+            'DCGM_FI_DEV_GPU_TEMP{instance="n",gpu="1"}': "88x40",
+            'nvidia_temperature{instance="n",gpu_index="2"}': "70x39 95",
+            'amd_temperature{instance="m",gpu_index="0"}': "90x40",
+        },
+        [(GPU, "GPU 0 of n is at 90 C."), (OTHER_GPU, "GPU 1 of n is at 88 C.")],
+    ),
+    "StepringGpuXid": (
+        {
+            'nvidia_xid_errors{instance="n",gpu_index="0"}': "79x35 48x4",
+            'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="1"}': "0x35 79x4",
+            'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="2"}': "79x40",
+            'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="3"}': "0x40",
+        },
+        [(GPU, "GPU 0 of n reported XID 48."), (OTHER_GPU, "GPU 1 of n reported XID 79.")],
+    ),
+    "StepringNvlinkErrors": (
+        {
+            'nvidia_nvlink_errors{instance="n",gpu_index="0"}': "0+1x40",
+            'DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL{instance="n",gpu="1"}': "0+1x40",
+            'nvidia_nvlink_errors{instance="n",gpu_index="2"}': "5x40",
+        },
+        [(GPU, "GPU 0 of n has NVLink errors."), (OTHER_GPU, "GPU 1 of n has NVLink errors.")],
+    ),
+    "StepringLinkErrors": (
+        {
+            'efa_rx_drops{instance="n",device="e0"}': "3x40",
+            'efa_rdma_read_wr_err{instance="n",device="e0"}': "0+1x40",
+            'node_infiniband_symbol_error_total{instance="n",device="i0"}': "0+1x40",
+            'node_amazonefa_rx_drops{instance="n",device="reset"}': "9x35 0x4",
+        },
+        [({"instance": "n", "device": d}, f"{d} of n has errors or drops.") for d in ("e0", "i0")],
+    ),
+    "StepringExporterDown": (
+        {
+            'up{instance="n",job="dcgm"}': "0x40",
+            'up{instance="n",job="node"}': "1x39 0",
+            'up{instance="n",job="stepring"}': "0x40",
+        },
+        [({"instance": "n", "job": "dcgm"}, "The dcgm exporter of n does not answer.")],
+    ),
+    "StepringNodeSilent": (
+        {'up{instance="n",job="node"}': "1x20", 'up{instance="m",job="node"}': "1x40"},
+        [({"instance": "n", "job": "node"}, "n has stopped sending metrics.")],
+    ),
+}
+
+
+def rules():
+    return [
+        rule for group in yaml.safe_load(alert_rules().text)["groups"] for rule in group["rules"]
+    ]
+
+
+def case_of(rule):
+    series, firing = CASES[rule["alert"]]
+    alerts = [
+        {"exp_labels": labels | rule["labels"], "exp_annotations": {"summary": summary}}
+        for labels, summary in firing
+    ]
+    return {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "alert_rule_test": [{"eval_time": "40m", "alertname": rule["alert"], "exp_alerts": alerts}],
+    }
+
+
+def test_each_alert_fires_for_its_trouble_and_for_nothing_else():
+    promtool = require_program("promtool")
+    assert {rule["alert"] for rule in rules()} == CASES.keys()
+    Path("alerts.yaml").write_text(alert_rules().text)
+    cases = {"rule_files": ["alerts.yaml"], "tests": [case_of(rule) for rule in rules()]}
+    Path("cases.yaml").write_text(yaml.safe_dump(cases))
+    run_command([promtool, "check", "rules", "--lint-fatal", "alerts.yaml"])
+    run_command([promtool, "test", "rules", "cases.yaml"])
+
+
+def test_the_alerts_name_only_device_series_that_a_job_gives():
+    expressions = " ".join(rule["expr"] for rule in rules())
+    names = re.findall(r"\b(?:nvidia|amd|efa|infiniband)_\w+", expressions)
+    assert names
+    assert [name for name in names if name not in METRICS and not is_link_error(name)] == []
