@@ -5,7 +5,15 @@ import pytest
 
 import stepring
 from stepring.recording._identity import launcher_rank, shared_run_name
-from support.processes import helpers, run_script, start_script, wait_until, warnings_in
+from support.processes import (
+    helpers,
+    json_lines,
+    run_script,
+    run_stepring,
+    start_script,
+    wait_until,
+    warnings_in,
+)
 
 
 def runs():
@@ -19,6 +27,7 @@ def runs():
         ({"RANK": "3", "SLURM_PROCID": "1"}, 3),
         ({"SLURM_PROCID": "2"}, 2),
         ({"OMPI_COMM_WORLD_RANK": "5"}, 5),
+        ({"OMPI_COMM_WORLD_RANK": "5", "SLURM_PROCID": "0"}, 5),
         ({"RANK": "-1", "PMI_RANK": "4"}, 4),
         ({"LOCAL_RANK": "1", "NODE_RANK": "0", "SLURM_PROCID": "0"}, 1),
     ],
@@ -79,6 +88,21 @@ def test_multiprocessing_ranks_share_a_run_and_their_launcher_is_no_rank(method,
     (report,) = runs()
     assert (report["ranks"], report["attempts"], report["uses"]) == ([0, 1], 1, 1)
     assert report["state"] == "finished"
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_ID", "SLURM_JOB_ID"])
+def test_task_zero_of_a_step_or_job_that_a_recording_process_starts_is_a_rank(variable):
+    run_script(
+        f"""
+        import os, subprocess, sys, stepring
+        with stepring.start():
+            task = "import stepring; stepring.start().emit('TASK')"
+            subprocess.run([sys.executable, "-c", task], env=os.environ | {{{variable!r}: "8"}})
+        """,
+        env={"SLURM_JOB_ID": "7", "SLURM_PROCID": "0"},
+    )
+    lines = json_lines(run_stepring("export", "--format=jsonl", "--output=-").stdout)
+    assert [line["state"]["child"] for line in lines if "resource" in line] == [False, False]
 
 
 def test_several_nodes_with_nothing_to_share_get_one_warning():

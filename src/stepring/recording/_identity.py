@@ -15,8 +15,11 @@ from stepring.recording._warn import warn_once
 # Set while a recorder is open, so that the processes it starts know whose they are.
 PARENT_VARIABLE = "_STEPRING_PARENT"
 
-_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
-SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# Open MPI's before Slurm's: in a Slurm job, all of mpirun's ranks on a node are within one task.
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "PMIX_RANK", "PMI_RANK")
+SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE")
+# A process that runs srun or sbatch may have the same SLURM_PROCID as the task that this starts.
+_MARKS = ("STEPRING_RANK", "RANK", "LOCAL_RANK", *_RANK_VARIABLES, "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 class Identity(NamedTuple):
@@ -101,7 +104,7 @@ def _parent(environ: Mapping[str, str]) -> dict[str, Any] | None:
 
 def _rank_marks(environ: Mapping[str, str]) -> list[str | None]:
     """What a launcher sets for each rank. A process that merely inherited them is no new rank."""
-    return [environ.get(name) for name in ("STEPRING_RANK", "RANK", "LOCAL_RANK", *_RANK_VARIABLES)]
+    return [environ.get(name) for name in _MARKS]
 
 
 def launcher_rank(environ: Mapping[str, str]) -> int | None:
@@ -117,9 +120,17 @@ def launcher_rank(environ: Mapping[str, str]) -> int | None:
 
 def distributed_rank() -> int | None:
     """The rank in PyTorch's process group, if the program has set one up."""
+    return _ask_process_group("get_rank")
+
+
+def distributed_size() -> int | None:
+    return _ask_process_group("get_world_size")
+
+
+def _ask_process_group(function: str) -> int | None:
     try:
         distributed = sys.modules["torch.distributed"]
-        return int(distributed.get_rank()) if distributed.is_initialized() else None
+        return int(getattr(distributed, function)()) if distributed.is_initialized() else None
     except Exception:  # not imported, half imported, or built without it
         return None
 

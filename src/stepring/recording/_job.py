@@ -4,23 +4,80 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from stepring.recording._identity import SIZE_VARIABLES, namespace
+from stepring.recording._destinations import resource_attributes
+from stepring.recording._identity import (
+    SIZE_VARIABLES,
+    distributed_size,
+    multiprocessing_parent,
+    namespace,
+)
 
 _DRIVERS = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _MAX_DEVICES_BYTES = 3000  # 64 UUIDs fit
+_MAX_NAME_BYTES = 128
+
+_SLURM = {
+    "slurm.cluster": "SLURM_CLUSTER_NAME",
+    "slurm.job.id": "SLURM_JOB_ID",
+    "slurm.array.job.id": "SLURM_ARRAY_JOB_ID",
+    "slurm.array.task.id": "SLURM_ARRAY_TASK_ID",
+    "slurm.partition": "SLURM_JOB_PARTITION",
+    "slurm.node": "SLURMD_NODENAME",
+    # Metrics leave out keys that begin like these, which would start new series at a requeue.
+    "stepring.slurm.step.id": "SLURM_STEP_ID",
+    "stepring.slurm.restart_count": "SLURM_RESTART_COUNT",
+}
 
 
 def describe_job(environ: Mapping[str, str]) -> dict[str, str]:
+    misleading = _misleading_variables(environ)
+    environ = {name: value for name, value in environ.items() if name not in misleading}
+    size = distributed_size()
     about = {
-        "stepring.world_size": _number(environ, SIZE_VARIABLES),
+        "stepring.world_size": str(size) if size else _number(environ, SIZE_VARIABLES),
         "stepring.local_rank": _number(environ, _LOCAL_RANK_VARIABLES),
         "stepring.visible_devices": _visible_devices(environ),
         "stepring.accelerator": _accelerator(environ),
         "stepring.pid_namespace": namespace("pid") or None,
     }
-    return {key: value for key, value in about.items() if value is not None}
+    return {key: value for key, value in about.items() if value is not None} | _slurm(environ)
+
+
+def _misleading_variables(environ: Mapping[str, str]) -> set[str]:
+    """Those of Slurm's that this process has inherited, and that are not true of it."""
+    names = set()
+    tasks = environ.get("SLURM_STEP_NUM_TASKS")
+    if environ.get("SLURM_NTASKS", tasks) != tasks:  # a batch job that was submitted from a step
+        names |= {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}
+    if "SLURM_PTY_PORT" in environ:  # of the shells of `srun --pty`, only one runs anything
+        names.add("SLURM_STEP_NUM_TASKS")
+    if multiprocessing_parent() is not None:  # the task may have spawned several ranks
+        names |= {"SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"}
+    return names
+
+
+def _slurm(environ: Mapping[str, str]) -> dict[str, str]:
+    if not environ.get("SLURM_JOB_ID", "").strip():
+        return {}
+    # Slurm sets the count only from the first requeue.
+    known = {"SLURM_RESTART_COUNT": "0", **environ, "SLURM_JOB_PARTITION": _partitions(environ)}
+    given = {key for key in resource_attributes(environ) if key.startswith("slurm.")}
+    about = {key: _printable(known.get(name, ""))[:_MAX_NAME_BYTES] for key, name in _SLURM.items()}
+    return {key: value for key, value in about.items() if value and key not in given}
+
+
+def _partitions(environ: Mapping[str, str]) -> str:
+    """A step across a heterogeneous job's components gives every task the last one's partition."""
+
+    def of_components(name: str) -> list[str]:
+        return [value for key, value in environ.items() if key.startswith(f"{name}_HET_GROUP_")]
+
+    partitions = of_components("SLURM_JOB_PARTITION")
+    if partitions and environ.get("SLURM_JOB_NODELIST") not in of_components("SLURM_JOB_NODELIST"):
+        return ",".join(sorted(set(partitions)))
+    return environ.get("SLURM_JOB_PARTITION", "")
 
 
 def _number(environ: Mapping[str, str], names: Iterable[str]) -> str | None:
