@@ -107,10 +107,19 @@ def devices(history):
     history.add("infiniband_port_xmit_data", lambda at: 7 * at, instance="ib", device="mlx5_0")
 
 
+def hosts(history):
+    for host, since, idle in (*((f"busy{n}", 0, 0.5) for n in range(5)), ("joined", 1020, 0.9)):
+        labels = {"since": since, "instance": host}
+        history.add("node_time_seconds", lambda at: START + at, **labels)
+        history.add(
+            "node_cpu_seconds_total", lambda at, idle=idle: 1e5 + at * idle, mode="idle", **labels
+        )
+
+
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     history, directory = History(), tmp_path_factory.mktemp("history")
-    for write in (large_job, moved_job, other_jobs, devices):
+    for write in (large_job, moved_job, other_jobs, devices, hosts):
         write(history)
     text = directory / "history.txt"
     text.write_text("".join(map("".join, history.families.values())) + "# EOF\n")
@@ -219,3 +228,10 @@ def test_each_port_counts_once_whoever_reports_it(shown):
     assert (sent["highest"], sent["lowest"]) == (100, 7)
     assert last(shown("nodes", "Link errors a second")) == {"rx_drops": 2, "retrans_pkts": 3}
     assert last(shown("nodes", "Links with most errors")) == {"n.1 rdmap0": 5}
+
+
+def test_an_idle_host_that_joined_late_does_not_seem_busy(shown):
+    assert "joined" not in shown("nodes", "Busiest hosts: CPU")
+    assert shown("nodes", "Busiest hosts: CPU", hosts=["joined"]) == {
+        "joined": pytest.approx([0.1] * 3)
+    }

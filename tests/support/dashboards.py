@@ -25,14 +25,14 @@ def panels(document):
 
 
 @contextlib.contextmanager
-def prometheus(config, *flags):
+def prometheus(config, *flags, env=None):
     """The URL of a Prometheus, which may not be ready yet."""
     (port,) = free_ports(1)
     command = [
         *(require_program("prometheus"), f"--config.file={config}", "--log.level=error"),
         *(f"--web.listen-address=127.0.0.1:{port}", *flags),
     ]
-    with subprocess.Popen(command) as server:
+    with subprocess.Popen(command, env=env) as server:
         try:
             yield f"http://127.0.0.1:{port}"
         finally:

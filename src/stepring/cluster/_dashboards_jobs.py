@@ -67,10 +67,10 @@ def _of_ranks(query: str) -> dict[str, str]:
     return {_RANK: extremes(f"max by (rank) ({query})", "rank")}
 
 
-def _total(name: str, by: str = "") -> str:
+def _total(name: str) -> str:
     """Of a rank's counter. A restart on another node does not hide what the old one counted."""
     most = f"max_over_time({name}{{{_RANKS}}}[$__range])"
-    return f"sum by ({by}) (max by (instance, rank, observer, reason) ({most}))"
+    return f"sum(max by (instance, rank, reason) ({most}))"
 
 
 def _rise(name: str) -> str:
@@ -236,7 +236,7 @@ HEALTH = Dashboard(
                   {"{{reason}}": f"sum by (reason) ({_rise('stepring_events_lost_total')})"}),
             graph("Export lag", "short",
                   "Events that OTLP has yet to send, across the ranks. They wait in the journal."
-                  " Empty without OTLP.",
+                  " Empty unless it sends logs or traces.",
                   spread(f"max by (rank) (stepring_export_lag_events{{{_RANKS}}})")),
             graph("Failures a second", "short", "Of the exporters and the live diagnosis.",
                   {legend: f"sum({_rise(name)})" for legend, name in {

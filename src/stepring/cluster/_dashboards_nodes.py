@@ -92,7 +92,9 @@ _XID = _gpus(_dcgm("XID_ERRORS", str), str, "nvidia_xid_errors")
 _ERRORS = _link_errors()
 
 _IDLE = _on("node_cpu_seconds_total", 'mode="idle"')
-_CPU = f"clamp_min(1 - avg by (instance) ({rate(_IDLE)}), 0)"
+# Over the time for which the host reported: a new one would otherwise seem busy before it came.
+_SEEN = f"max by (instance) ({rate(_on('node_time_seconds'))})"
+_CPU = f"clamp_min(1 - avg by (instance) ({rate(_IDLE)}) / {_SEEN}, 0)"
 _FREE = f"{mean(_on('node_memory_MemAvailable_bytes'))} / {mean(_on('node_memory_MemTotal_bytes'))}"
 _RAM = f"max by (instance) (1 - {_FREE})"
 _SPACE = (
@@ -100,6 +102,7 @@ _SPACE = (
     f" / ({mean(_on('node_filesystem_size_bytes'))} > 0)"
     f" and {mean(_on('node_filesystem_readonly'))} == 0)"
 )
+_DISKS = 'device!~"dm-.*|md.*"'  # whose bytes are also those of the disks beneath
 _NETWORK = 'device!~"lo|veth.*|docker.*"'
 
 # fmt: off
@@ -166,9 +169,9 @@ NODES = Dashboard(
                   {"{{instance}} {{mountpoint}}": extremes(_SPACE, "instance, mountpoint")}, _FULL),
         ], [
             graph("Busiest hosts: disk reads", "Bps", "The top five. Local disks only.",
-                  _of_hosts(_host_rate("node_disk_read_bytes_total"))),
+                  _of_hosts(_host_rate("node_disk_read_bytes_total", _DISKS))),
             graph("Busiest hosts: disk writes", "Bps", "The top five. Local disks only.",
-                  _of_hosts(_host_rate("node_disk_written_bytes_total"))),
+                  _of_hosts(_host_rate("node_disk_written_bytes_total", _DISKS))),
             graph("Busiest hosts: network", "Bps", "The top five, in bytes received. Without RDMA.",
                   _of_hosts(_host_rate("node_network_receive_bytes_total", _NETWORK))),
         ]],
