@@ -28,10 +28,23 @@ class Rising(NamedTuple):
 
 
 HEALTHY = {
-    **{"milliwatts": 300_000, "millijoules": Rising(300_000), "memory_bytes": 40e9},
-    **{"busy": 97, "memory_busy": 41, "encoder": 1, "decoder": 2, "jpg": 3},
-    **{"temperature": 60, "sm_clock": 1980, "reasons": 0, "power_ns": 0, "thermal_ns": 0},
-    **{"gpm": 1, "gpm_sm": 83.5, "process_sm": 30, "pcie_replays": 0},
+    "milliwatts": 300_000,
+    "millijoules": Rising(300_000),
+    "memory_bytes": 40e9,
+    "busy": 97,
+    "memory_busy": 41,
+    "encoder": 1,
+    "decoder": 2,
+    "jpg": 3,
+    "temperature": 60,
+    "sm_clock": 1980,
+    "reasons": 0,
+    "power_ns": 0,
+    "thermal_ns": 0,
+    "gpm": 1,
+    "gpm_sm": 83.5,
+    "process_sm": 30,
+    "pcie_replays": 0,
     **{f"field_{nvlink_errors}": 0 for nvlink_errors in (38, 45, 52, 59)},
 }
 

@@ -3,24 +3,16 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Protocol
 
 from stepring.devices._amd import open_amd
 from stepring.devices._links import open_links
 from stepring.devices._nvml import open_nvml
 from stepring.devices._source import Complain, Rank, Reading, Source
-
-
-class _Plan(Protocol):
-    @property
-    def dcgm_url(self) -> str | None: ...
-
-    @property
-    def dcgm_counters(self) -> str | None: ...
+from stepring.recording._metrics_plan import SamplingPlan
 
 
 def source_openers(
-    plan: _Plan, ranks: Callable[[], list[Rank]], complain: Complain
+    plan: SamplingPlan, ranks: Callable[[], list[Rank]], complain: Complain
 ) -> list[tuple[str, Callable[[], Source | None]]]:
     """An opener gives None if its source is absent. It may block."""
     return [
@@ -32,8 +24,8 @@ def source_openers(
     ]
 
 
-def _open_dcgm(plan: _Plan, complain: Complain) -> Source | None:
-    if not plan.dcgm_url:
+def _open_dcgm(plan: SamplingPlan, complain: Complain) -> Source | None:
+    if not (url := plan["dcgm_url"]):
         return None
     try:
         from stepring.devices._dcgm import Dcgm
@@ -45,7 +37,7 @@ def _open_dcgm(plan: _Plan, complain: Complain) -> Source | None:
         with contextlib.closing(nvml):
             local = nvml.read()
     try:
-        return Dcgm(plan.dcgm_url, plan.dcgm_counters, local, complain)
+        return Dcgm(url, plan["dcgm_counters"], local, complain)
     except ValueError as error:
         complain(str(error))
         return None
