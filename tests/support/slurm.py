@@ -81,7 +81,8 @@ class Slurm:
     def requeue(self, job):
         self.run("scontrol", "requeue", job)
         wait_until(lambda: self.states() == ["PENDING"], what="the first attempt to end")
-        self.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # and not in two minutes
+        # Not in two minutes, nor in this second, for which the job's credential is revoked.
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+1")
 
     def wait(self):
         wait_until(lambda: not self.states(), timeout=60, what="all jobs to end")
