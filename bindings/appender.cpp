@@ -1,6 +1,7 @@
 #include "journal/appender.h"
 
 #include "core.h"
+#include "spans/folder.h"
 
 namespace stepring::bindings {
 namespace {
@@ -30,7 +31,7 @@ bool add_value(AttributeBuilder& builder, NameId key, py::handle value) {
 }
 
 void add(Appender& self, int64_t time_ns, const py::str& name, std::optional<int64_t> step,
-         const py::dict& attributes, Track track, uint64_t span_id, unsigned status) {
+         const py::dict& attributes, Track track, uint64_t span_id, unsigned status, bool sample) {
   if (step && (*step < 0 || *step > kMaxStep)) throw py::value_error("the step is out of range");
   if (status >= kStatusNames.size()) throw py::value_error("no such status");
   AttributeBuilder builder;
@@ -43,6 +44,7 @@ void add(Appender& self, int64_t time_ns, const py::str& name, std::optional<int
   event.time_ns = time_ns;
   event.step = step.value_or(kNoStep);
   event.track = track;
+  if (sample) event.kind = Kind::kSample;
   event.span_id = span_id;
   event.status = static_cast<Status>(status);
   self.add(utf8_of(name, spare), event, builder);
@@ -75,11 +77,12 @@ void bind_appender(py::module_& module) {
           throw py::value_error("the resource attributes exceed 24 KiB");
         }
         return without_gil([&, path = path_of(run_path)] {
-          return std::make_unique<Appender>(path, stream, about, max_bytes);
+          return std::make_unique<Appender>(path, stream, about, max_bytes,
+                                            spans::folder(path, stream));
         });
       }))
       .def("add", add, "time_ns"_a, "name"_a, "step"_a, "attributes"_a, "track"_a = 0,
-           "span_id"_a = 0, "status"_a = 0)
+           "span_id"_a = 0, "status"_a = 0, "sample"_a = false)
       .def("describe", describe, py::kw_only(), "rank"_a = py::none(), "child"_a = py::none(),
            "steps_given"_a = py::none(), "losses"_a = py::dict())
       .def("skip_to", &Appender::skip_to)

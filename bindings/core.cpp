@@ -18,4 +18,5 @@ PYBIND11_MODULE(_core, module) {
   bind_cohort(module);
   bind_flusher(module);
   bind_readers(module);
+  bind_samples(module);
 }

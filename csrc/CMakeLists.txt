@@ -6,7 +6,8 @@ add_library(stepring STATIC
   ring/writer.cpp
   journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
-  spans/pace.cpp spans/summary.cpp spans/timeline.cpp
+  spans/folder.cpp spans/pace.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp
+  samples/fold.cpp samples/stream.cpp
   lines/feed.cpp
   otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
 )

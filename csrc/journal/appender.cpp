@@ -5,7 +5,7 @@
 namespace stepring::journal {
 
 Appender::Appender(const std::string& run_path, const std::string& stream, const About& about,
-                   uint64_t max_bytes) {
+                   uint64_t max_bytes, Writer::BeforeTrim before_trim) {
   struct Replay {
     Appender& self;
     void on_chunk() {}
@@ -27,7 +27,7 @@ Appender::Appender(const std::string& run_path, const std::string& stream, const
   // A new segment, since the last may end in part of a chunk.
   const std::vector<uint64_t> numbers = list_segments(path);
   writer_.emplace(path, reader.about().empty() ? about : reader.about(), max_bytes,
-                  numbers.empty() ? 0 : numbers.back() + 1);
+                  numbers.empty() ? 0 : numbers.back() + 1, std::move(before_trim));
 }
 
 std::optional<NameId> Appender::key(std::string_view text) {
@@ -37,7 +37,8 @@ std::optional<NameId> Appender::key(std::string_view text) {
 }
 
 void Appender::add(std::string_view name, Event event, AttributeBuilder& attributes) {
-  const auto [whole, kind] = split_event_name(name);
+  const auto [whole, kind] =
+      event.kind == Kind::kSample ? SplitName{name, Kind::kSample} : split_event_name(name);
   const std::string_view base = cut_utf8(whole, kMaxNameBytes);
   const std::optional<NameId> id = base.empty() ? std::nullopt : index_.intern(base, false);
   state_.losses[kBadNames] += base.empty() || base.size() < whole.size();

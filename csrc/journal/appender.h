@@ -15,7 +15,7 @@ class Appender {
  public:
   // `about` is used if the stream is new.
   Appender(const std::string& run_path, const std::string& stream, const About& about,
-           uint64_t max_bytes);
+           uint64_t max_bytes, Writer::BeforeTrim before_trim = {});
 
   // The number of the next event, and the latest time of any so far.
   uint64_t cursor() const { return first_ + (encoder_ ? encoder_->count() : 0); }
@@ -29,7 +29,7 @@ class Appender {
   std::optional<NameId> key(std::string_view text);
 
   // `name` is valid UTF-8, with its suffix. An event with no step gets one as a recorder's would.
-  // `event.attributes` is ignored in favour of `attributes`.
+  // `event.attributes` is ignored in favour of `attributes`, and `event.kind` unless it is kSample.
   void add(std::string_view name, Event event, AttributeBuilder& attributes);
 
   // Leaves a gap, which readers count as missing events.

@@ -83,7 +83,18 @@ class Durations:
     def total(self) -> int: ...
 
 @type_check_only
+class Folded(TypedDict):
+    """The events that are known only by their totals."""
+
+    events: int
+    from_ns: int
+    until_ns: int
+    from_step: int | None
+    until_step: int | None
+
+@type_check_only
 class Snapshot(TypedDict):
+    folded: Folded | None
     process: str
     about: dict[str, str]
     rank: int
@@ -142,6 +153,7 @@ class Timeline:
     completed: Tally
     latest: Tally
     batches: Durations
+    exact: bool
     highest_step: int  # -1 for none
 
     def __init__(self, run_path: str, stream: str, until_ns: int, done_before: int) -> None: ...
@@ -192,8 +204,8 @@ class SampleStream:
 
 def fold_samples(
     streams: list[tuple[SampleStream, int]], edges: list[int], only: list[str]
-) -> list[tuple[str, dict[str, str], dict[str, bytes]]]:
-    """Each device's kind, labels, and tallies by metric. See csrc/samples/fold.h."""
+) -> list[tuple[str, dict[str, str], set[str], dict[str, bytes]]]:
+    """Each device's kind, labels, hosts, and tallies by metric. See csrc/samples/fold.h."""
 
 @final
 class Walk:

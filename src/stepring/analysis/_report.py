@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepring import _core
@@ -68,6 +69,7 @@ def build_report(
         "diagnosis": diagnosed.summary,
         "checkpoint_advice": checkpoint_advice(ledger),
         **devices,
+        "folded": _folded(use.processes, ledger),
         "events": events,
         "complete": not any(events[kind] for kind in _GAPS),
     }
@@ -85,6 +87,24 @@ def _event_counts(processes: list[Process], unreadable_bytes: int) -> dict[str, 
         if not process.running:  # or it is a write under way
             counts["skipped_bytes"] += process.facts["trailing_bytes"]
     return dict(counts)
+
+
+def _folded(processes: list[Process], ledger: Ledger) -> dict[str, Any] | None:
+    """The period of which some process has kept only totals."""
+    found = [(each, each.facts["folded"]) for each in processes if each.facts["folded"]]
+    if not found or not ledger.entries:
+        return None
+    start_ns = ledger.entries[0].start_ns
+    from_ns, first = min(((f["from_ns"] + p.shift_ns, f) for p, f in found), key=itemgetter(0))
+    until_ns, last = max(((f["until_ns"] + p.shift_ns, f) for p, f in found), key=itemgetter(0))
+    return {
+        "events": sum(folded["events"] for _, folded in found),
+        "from_s": _seconds(from_ns - start_ns),
+        "until_s": _seconds(until_ns - start_ns),
+        "from_step": first["from_step"],
+        "until_step": last["until_step"],
+        "exact": all(entry.timeline.exact for entry in ledger.entries),
+    }
 
 
 def _span_totals(processes: list[Process]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from stepring import _core
+from stepring.analysis._devices import DeviceFigures
 from stepring.analysis._diagnosis import Diagnosis
 from stepring.analysis._facts import Fact
 from stepring.analysis._follower import Follower, RunError
@@ -41,6 +42,7 @@ class Run:
         self._lock = threading.Lock()
         self._follower = Follower(path)
         self._diagnosis = Diagnosis(path, rules)
+        self._devices = DeviceFigures(path)
 
     @property
     def path(self) -> str:
@@ -53,7 +55,7 @@ class Run:
         """The dict that `stepring report --json` prints."""
         with self._lock:
             reading = self._follower.reading(self._read(), self._use)
-            return build_report(reading, self._diagnosis.update(reading.use))
+            return self._report(reading, self._diagnosis)
 
     def spans(self) -> dict[str, npt.NDArray[Any]]:
         """Every finished span, in order of start, as columns of equal length.
@@ -92,7 +94,10 @@ class Run:
         diagnosis = Diagnosis(self._path, rules, on_window=show, observe_unfinished=True)
         with self._lock:
             reading = self._follower.reading(self._read(), self._use)
-            return build_report(reading, diagnosis.update(reading.use)), reading
+            return self._report(reading, diagnosis), reading
+
+    def _report(self, reading: Reading, diagnosis: Diagnosis) -> dict[str, Any]:
+        return build_report(reading, diagnosis.update(reading.use), self._devices.report(reading))
 
     def _processes(self) -> list[Process]:
         """Those of every use."""

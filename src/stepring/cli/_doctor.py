@@ -1,21 +1,29 @@
 """`stepring doctor`: tries each thing that a recorder would need here."""
 
+import contextlib
 import os
+import re
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stepring._words import plain
+from stepring._words import counted, plain
 from stepring.analysis._run import open_run
+from stepring.devices._source import Rank, Source
+from stepring.devices._sources import source_openers
 from stepring.export._sender import open_senders
 from stepring.export._transport import Verdict
 from stepring.recording import _identity, _writer
 from stepring.recording._destinations import describe
+from stepring.recording._job import describe_job
+from stepring.recording._metrics_plan import plan_sampling
 from stepring.recording._options import Settings, resolve_settings
 from stepring.recording._places import require_room
 from stepring.recording._recorder import start
@@ -46,6 +54,7 @@ def examine(console: Console) -> bool:
             _run_directory(settings.options.dir),
             _trial_recording(settings),
             *_endpoints(settings),
+            *_sources(settings),
         ]
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column(no_wrap=True)
@@ -65,6 +74,8 @@ def _settings_table(settings: Settings) -> Table:
         values["rank"] = _identity.launcher_rank(os.environ) or 0
     destination = next(iter(settings.destinations.values()), None)
     values["endpoint"] = describe(destination) if destination else None
+    if values["dcgm_url"] is not None:
+        values["dcgm_url"] = re.sub(r"//.*@", "//", str(values["dcgm_url"])).partition("?")[0]
     values["protocol"] = destination["protocol"] if destination else None
 
     table = Table(box=None, header_style="dim", pad_edge=False)
@@ -135,6 +146,38 @@ def _trial_recording(settings: Settings) -> _Result:
             host = "a helper process" if helped else "a thread"
             return _Result("ok", "flusher", f"a trial event reached the journal through {host}")
     return _Result("FAIL", "flusher", "a trial event did not reach the journal; see the warning")
+
+
+def _sources(settings: Settings) -> list[_Result]:
+    plan = plan_sampling(settings)
+    if plan is None or settings.options.flusher == "inline":
+        why = "sample_interval is 0" if plan is None else "an inline flusher takes none"
+        return [_Result("note", "devices", f"there are no samples: {why}")]
+    myself = [Rank(0, os.getpid(), describe_job(os.environ))]
+    complaints: list[str] = []
+    results: dict[str, _Result] = {}
+
+    def probe(name: str, opener: Callable[[], Source | None]) -> None:
+        try:
+            if (source := opener()) is None:
+                results[name] = _Result("ok", "devices", f"{name}: absent")
+                return
+            with contextlib.closing(source):
+                found = Counter(reading.device.kind for reading in source.read())
+            seen = ", ".join(counted(n, kind.replace("gpu", "GPU")) for kind, n in found.items())
+            results[name] = _Result("ok", "devices", f"{name}: present, {seen or 'no readings'}")
+        except Exception as error:
+            results[name] = _Result("note", "devices", f"{name}: {error}")
+
+    probes = []
+    for name, opener in source_openers(plan, lambda: myself, complaints.append):
+        results[name] = _Result("note", "devices", f"{name}: no answer in time")
+        probes.append(threading.Thread(target=probe, args=(name, opener), daemon=True))
+        probes[-1].start()
+    deadline = time.monotonic() + _PROBE_TIMEOUT_S
+    for thread in probes:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return [*results.values(), *(_Result("note", "devices", each) for each in complaints)]
 
 
 def _endpoints(settings: Settings) -> Iterator[_Result]:

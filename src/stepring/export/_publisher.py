@@ -3,7 +3,6 @@
 Each has its own thread and reads the journal, so none can hold up another, or the drain.
 """
 
-import contextlib
 import os
 import sys
 import threading
@@ -14,12 +13,13 @@ from typing import TYPE_CHECKING
 from stepring.export._courier import Courier
 from stepring.export._finding_log import FindingLog
 from stepring.export._findings import INTERVAL_S, LiveFindings, rest_after
+from stepring.export._note import Note, replace_file
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._prometheus import format_points
 from stepring.export._rounds import Rounds
 from stepring.export._series import RunSeries
 from stepring.recording._helper_command import Assignment
-from stepring.recording._metrics_plan import MetricsPlan, note_path
+from stepring.recording._metrics_plan import MetricsPlan
 
 if TYPE_CHECKING:
     from stepring.analysis._rules import RuleSet
@@ -32,12 +32,13 @@ _STOP_GRACE_S = 0.25
 
 
 class Publisher:
-    def __init__(self, assignment: Assignment, plan: MetricsPlan, *, inline: bool) -> None:
+    def __init__(
+        self, assignment: Assignment, plan: MetricsPlan, note: Note, *, inline: bool
+    ) -> None:
         self.series = RunSeries(assignment["run_path"], assignment["key"][:8])
         self._plan = plan
         self._pid = os.getpid()
-        self._note = note_path(assignment["run_path"], assignment["key"])
-        self._problems: dict[str, str] = {}
+        self._note = note
         self._lock = threading.RLock()
         self._stopped = False
         self._server: ScrapeServer | None = None
@@ -52,7 +53,7 @@ class Publisher:
             self._try_directory(textfile)
         rules = None if plan["rules"] is None else self._load_rules(plan["rules"])
         if plan["port"] or textfile or plan["rules"]:
-            self._write_note()
+            self._note.write()
         if plan["port"] is not None and self._server is None:
             # The flusher of the attempt before may still have it.
             self._rounds.append(Rounds("port", self._listen, 1.0))
@@ -73,7 +74,7 @@ class Publisher:
             whole_job=False,
             since_ns=time.time_ns(),
             log=self._log,
-            complain=partial(self._complain, "diagnosis"),
+            complain=partial(self._note.tell, "diagnosis"),
         )
         self._diagnosis = Rounds("diagnosis", self._diagnose, INTERVAL_S)
 
@@ -114,8 +115,7 @@ class Publisher:
             self._log.stop()
         self._findings.close(_STOP_GRACE_S)
         self.series.close(_STOP_GRACE_S)
-        with contextlib.suppress(OSError):
-            os.unlink(self._note)
+        self._note.remove()
 
     def _load_rules(self, path: str) -> "RuleSet | None":
         try:
@@ -124,7 +124,7 @@ class Publisher:
             return load_rules(path)
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")
-            self._problems["rules"] = f"{cause}. Live findings use the built-in rules alone."
+            self._note.add("rules", f"{cause}. Live findings use the built-in rules alone.")
             return None
 
     def _diagnose(self) -> float | None:
@@ -138,12 +138,6 @@ class Publisher:
             self.wake(at_once=True)
         return rest_after(update.cost_s)
 
-    def _complain(self, topic: str, problem: str) -> None:
-        with self._lock:
-            if topic not in self._problems:
-                self._problems[topic] = problem
-                self._write_note()
-
     def _listen(self) -> None:
         host, port = self._plan["host"], self._plan["port"]
         with self._lock:
@@ -154,26 +148,30 @@ class Publisher:
             try:
                 self._server = ScrapeServer(host, port, self.series)
             except (OSError, RuntimeError) as error:
-                self._problems["port"] = (
+                self._note.add(
+                    "port",
                     f"cannot serve metrics on port {port} of {host} ({error}), and will keep"
-                    " trying. Check metrics_host, and give each run on a node its own metrics_port."
+                    " trying. Check metrics_host, and give each run on a node its own"
+                    " metrics_port.",
                 )
 
     def _try_directory(self, path: str) -> None:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            _replace(f"{path}.try", b"")
+            replace_file(f"{path}.try", b"")
             os.unlink(f"{path}.try")
         except OSError as error:
-            self._problems["textfile"] = _cannot_write(path, error)
+            self._note.add("textfile", _cannot_write(path, error))
 
     def _write_textfile(self, path: str) -> float | None:
         try:
             if not (points := self.series.collect().points):
                 return _SOON_S
-            _replace(path, format_points(points), mode=0o644)  # the node exporter is another user
+            replace_file(
+                path, format_points(points), mode=0o644
+            )  # the node exporter is another user
         except Exception as error:
-            self._complain("textfile", _cannot_write(path, error))
+            self._note.tell("textfile", _cannot_write(path, error))
         return None
 
     def _send(self, courier: Courier) -> float | None:
@@ -191,32 +189,9 @@ class Publisher:
         self.series.metric_failures = (self.series.metric_failures or 0) + 1
         return again
 
-    def _write_note(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if not self._stopped:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(os.path.dirname(self._note))
-                text = "\n".join(self._problems.values()).encode(errors="replace")
-                _replace(self._note, text)
-
 
 def _cannot_write(path: str, error: Exception) -> str:
     what = f"cannot write metrics in {os.path.dirname(path)!r}"
     if isinstance(error, OSError):
         return f"{what} ({error.strerror}). Check that this user can write in metrics_textfile_dir."
     return f"{what}: {' '.join(str(error).split()).rstrip('.')}."
-
-
-def _replace(path: str, content: bytes, mode: int | None = None) -> None:
-    """In one step, so that no reader sees half of it."""
-    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(temporary, "xb") as file:
-            if mode is not None:
-                os.fchmod(file.fileno(), mode)
-            file.write(content)
-        os.replace(temporary, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise

@@ -8,10 +8,11 @@ import os
 import resource
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from stepring import _core
+from stepring._device_metrics import Metric
 from stepring.analysis._attempts import Use
 from stepring.analysis._follower import Follower, RunError
 from stepring.analysis._ledger import BUCKETS, Ledger
@@ -33,6 +34,7 @@ _RAY_TAGS = (
 _NOT_OF_THE_JOB = (".", "process.", "service.instance.", "stepring.", "ray_train_")
 
 Kind = Literal["gauge", "counter", "histogram"]
+Sampled = tuple[str, Metric, dict[str, str], float]  # a name, what it is, labels, and a value
 
 _OURS: dict[str, tuple[Kind, str]] = {
     "stepring_goodput_ratio": ("gauge", "Productive time over wall time."),
@@ -71,9 +73,12 @@ class Point(NamedTuple):
     name: str
     labels: dict[str, str]
     value: float | Histogram
+    help: str | None = None  # of a device's reading
 
     @property
     def kind_and_help(self) -> tuple[Kind, str]:
+        if self.help is not None:  # never a counter, whose name Prometheus would give a suffix
+            return "gauge", self.help
         return _OURS.get(self.name) or (_RAYS if self.name in RAY_METRICS.values() else _HYPERPODS)
 
 
@@ -92,6 +97,7 @@ class RunSeries:
     def __init__(self, run_path: str, prefix: str = "") -> None:
         self.metric_failures: int | None = None  # set by whoever sends these over OTLP
         self.finding_points: list[Point] = []  # replaced by whoever diagnoses the run
+        self.samples: Callable[[], list[Sampled]] = list  # set by whoever samples the devices
         self.path = run_path
         self._prefix = prefix
         self._follower = Follower(run_path)
@@ -152,6 +158,8 @@ class RunSeries:
             points.append(
                 Point("stepring_export_metric_failures_total", first, self.metric_failures)
             )
+        if own:
+            points += (_device_point(*each) for each in self.samples())
         for point in points:
             point.labels["job_name"] = about["stepring.run"]
         start_ns = min((process.first_ns for process in own), default=0)
@@ -220,6 +228,11 @@ class RunSeries:
         up_to = [batches.count_up_to(round(bound * SECOND)) for bound in BOUNDS_S]
         histogram = Histogram([*up_to, batches.count], batches.total / SECOND)
         yield Point("stepring_batch_duration_seconds", {}, histogram)
+
+
+def _device_point(name: str, metric: Metric, labels: dict[str, str], value: float) -> Point:
+    remarks = [metric.unit] * bool(metric.unit) + ["a running total"] * (metric.kind == "counter")
+    return Point(name, labels, value, metric.help + f" ({', '.join(remarks)})" * bool(remarks))
 
 
 def _job_points(ledger: Ledger) -> Iterator[Point]:

@@ -8,6 +8,7 @@ from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
 from stepring.files._export import Advance, whole_or_nothing
 from stepring.files._nesting import Edge, Nester, Slice, Sorter, room_to_sort
+from stepring.files._perfetto_counters import write_counters
 from stepring.files._perfetto_trace import BEGIN, END, INSTANT, Trace
 from stepring.files._slices import BACKGROUND, read_slices
 
@@ -38,6 +39,7 @@ def write_perfetto(
             attempt = attempt_of.get(process) if len(use.attempts) > 1 else None
             group = trace.track(_title(process, attempt), job, order)
             _write_process(trace, group, run_path, process, advance)
+        write_counters(trace, job, len(overview) + len(members), run_path, use)
 
 
 def _title(process: Process, attempt: int | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 BEGIN, END, INSTANT = 1, 2, 3  # TrackEvent.Type
+_COUNTER = 4
 
 _SEQUENCE = b"\x50\x01"  # trusted_packet_sequence_id
 _CLEARS_STATE, _NEEDS_STATE = b"\x68\x01", b"\x68\x02"  # sequence_flags
@@ -23,11 +24,18 @@ class Trace:
         self._news = b""
         self._packet(_CLEARS_STATE)
 
-    def track(self, name: str, parent: int | None = None, order: int = 0) -> int:
-        """Its children are shown by their `order`, and those of one name as one."""
+    def track(
+        self, name: str, parent: int | None = None, order: int = 0, unit: str | None = None
+    ) -> int:
+        """Its children are shown by their `order`, and those of one name as one.
+
+        With a `unit`, even an empty one, it is a track for `count`.
+        """
         self._tracks += 1
         descriptor = _number(1, self._tracks) + _text(2, name)
         descriptor += _number(11, _EXPLICIT) + _number(12, order)
+        if unit is not None:
+            descriptor += _sized(8, _text(6, unit))
         self._packet(_sized(60, descriptor if parent is None else descriptor + _number(5, parent)))
         return self._tracks
 
@@ -46,6 +54,10 @@ class Trace:
             event += _sized(4, b"\x08" + self._intern(_ARGUMENT_NAMES, key) + _value(value))
         news, self._news = self._news and _sized(12, self._news), b""
         self._packet(b"\x40" + _varint(max(time_ns, 0)) + _NEEDS_STATE + news + _sized(11, event))
+
+    def count(self, track: int, time_ns: int, value: float) -> None:
+        event = _head(_COUNTER, track) + b"\xe1\x02" + struct.pack("<d", value)  # field 44
+        self._packet(b"\x40" + _varint(max(time_ns, 0)) + _sized(11, event))
 
     def _intern(self, table: int, name: str) -> bytes:
         if (number := self._interned.get((table, name))) is None:

@@ -6,10 +6,13 @@ import time
 from typing import TYPE_CHECKING
 
 from stepring import _core
+from stepring.export._note import Note
 from stepring.recording._helper_command import Assignment
+from stepring.recording._metrics_plan import SamplingPlan
 from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
+    from stepring.devices._sampler import Sampler
     from stepring.export._delivery import Delivery
     from stepring.export._publisher import Publisher
 
@@ -39,16 +42,34 @@ class _NoDelivery:
         pass
 
 
-def _start_publisher(assignment: Assignment, *, inline: bool) -> "Publisher | None":
+def _start_publisher(assignment: Assignment, note: Note, *, inline: bool) -> "Publisher | None":
     if assignment["metrics"] is None:
         return None
     try:
         from stepring.export._publisher import Publisher
 
-        return Publisher(assignment, assignment["metrics"], inline=inline)
+        return Publisher(assignment, assignment["metrics"], note, inline=inline)
     except Exception as error:  # the journal must go on
         warn_once("metrics", f"there are no live metrics or findings: {type(error).__name__}")
         return None
+
+
+def _start_sampler(
+    assignment: Assignment, note: Note, publisher: "Publisher | None"
+) -> "Sampler | None":
+    if assignment["sampling"] is None:
+        return None
+    try:
+        from stepring.devices._sampler import Sampler
+
+        plan = SamplingPlan(*assignment["sampling"])  # JSON has made a list of it
+        sampler = Sampler(assignment, plan, note.tell)
+    except Exception as error:  # the journal must go on
+        note.tell("sampler", f"devices are not sampled: {type(error).__name__}.")
+        return None
+    if publisher is not None:
+        publisher.series.samples = sampler.fresh
+    return sampler
 
 
 def _start_delivery(
@@ -76,8 +97,12 @@ def _relay(
     delivery: "Delivery | _NoDelivery | None",
     publisher: "Publisher | None",
     timeout: float,
+    sampler: "Sampler | None" = None,
 ) -> None:
     streams, urgent = flusher.wait(timeout)
+    if sampler is not None:
+        for stream in streams:
+            sampler.follow(stream)
     if delivery is not None:
         for stream in streams:
             delivery.follow(stream)
@@ -89,8 +114,10 @@ def _relay(
 
 def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
-    publisher = _start_publisher(assignment, inline=False)
+    note = Note(assignment["run_path"], assignment["key"])
+    publisher = _start_publisher(assignment, note, inline=False)
     delivery = _start_delivery(flusher, assignment, publisher)
+    sampler = _start_sampler(assignment, note, publisher)
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
             for stream in _core.list_streams(assignment["run_path"]):
@@ -101,9 +128,9 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
     while True:
         if not flusher.idle():
             idle_since = last_round_since = None
-            _relay(flusher, delivery, publisher, 5.0)
+            _relay(flusher, delivery, publisher, 5.0, sampler)
             continue
-        _relay(flusher, delivery, publisher, 0.0 if idle_since is None else 0.02)
+        _relay(flusher, delivery, publisher, 0.0 if idle_since is None else 0.02, sampler)
         if idle_since is None:
             idle_since = time.monotonic()
         if delivery is not None and not delivery.caught_up():
@@ -121,6 +148,9 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
                 continue
         if flusher.retire():
             break
+    if sampler is not None:
+        sampler.stop()
+    note.remove()
     if publisher is not None:
         publisher.stop()
     if delivery is not None:
@@ -139,7 +169,8 @@ class InlineHost:
     def __init__(self, flusher: _core.Flusher, assignment: Assignment) -> None:
         self._flusher = flusher
         self._stopping = False
-        self._publisher = _start_publisher(assignment, inline=True)
+        note = Note(assignment["run_path"], assignment["key"])
+        self._publisher = _start_publisher(assignment, note, inline=True)
         self._delivery = _start_delivery(flusher, assignment, self._publisher)
         if self._delivery is not None or self._publisher is not None:
             threading.Thread(target=self._run, name="stepring-host", daemon=True).start()

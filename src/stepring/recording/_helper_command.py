@@ -6,7 +6,7 @@ import sys
 from typing import TypedDict
 
 from stepring.recording._destinations import Destination
-from stepring.recording._metrics_plan import MetricsPlan
+from stepring.recording._metrics_plan import MetricsPlan, SamplingPlan
 from stepring.recording._places import absolute
 
 # Not an argument, since it holds the export's headers and anyone can list a process's arguments.
@@ -30,6 +30,7 @@ class Assignment(TypedDict):
     run_path: str
     destinations: dict[str, Destination]
     metrics: MetricsPlan | None
+    sampling: SamplingPlan | None  # only a helper samples: a trainer must load no GPU library
     linger: float  # how long to keep trying to export once the writers are gone
 
 

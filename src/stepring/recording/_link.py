@@ -11,7 +11,13 @@ from stepring.recording._destinations import describe, resource_attributes
 from stepring.recording._helper_command import Assignment, helper_command
 from stepring.recording._identity import Identity, boot_id, digest, namespace
 from stepring.recording._job import describe_job
-from stepring.recording._metrics_plan import MetricsPlan, note_path, plan_metrics, relay_note
+from stepring.recording._metrics_plan import (
+    MetricsPlan,
+    note_path,
+    plan_metrics,
+    plan_sampling,
+    relay_note,
+)
 from stepring.recording._options import Settings
 from stepring.recording._places import require_room, ring_directories
 from stepring.recording._warn import warn_once
@@ -30,6 +36,14 @@ _LEAST_PATIENCE_S = 5.0
 _CHILD_WAIT_S = 0.5
 _NOTE_TIMEOUT_S = 5.0
 _MAX_RESOURCE_BYTES = 16 << 10
+
+
+def clock_attributes() -> dict[str, str]:
+    """Streams with one clock can be compared even if the wall clock was stepped."""
+    return {
+        "stepring.clock": digest(boot_id(), namespace("time"))[:16],
+        "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
+    }
 
 
 def _pause(seconds: float) -> None:
@@ -75,11 +89,11 @@ class Link:
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
     def _hear_of_metrics(self, timeout: float) -> None:
-        """Warn if the flusher could not have its port, its directory or its rules."""
+        """Warn if the flusher could not have its port, its directory, its rules or a device."""
         plan = self._assignment["metrics"]
-        if plan is None or self._identity.child:
+        if self._identity.child:
             return
-        if not (plan["port"] or plan["textfile"] or plan["rules"]):
+        if plan is None or not (plan["port"] or plan["textfile"] or plan["rules"]):
             timeout = 0  # nothing can go wrong yet, so no note is on its way
         path = note_path(self._identity.path, self._assignment["key"])
         deadline = time.monotonic() + timeout
@@ -157,6 +171,7 @@ class Link:
                         run_path=self._identity.path,
                         destinations=self._settings.destinations,
                         metrics=metrics,
+                        sampling=plan_sampling(self._settings),
                         linger=options.shutdown_timeout,
                     )
                 )
@@ -212,9 +227,7 @@ class Link:
             "process.pid": str(os.getpid()),
             "stepring.run": self._identity.run,
             "stepring.version": VERSION,
-            # Processes with one clock can be compared even if the wall clock was stepped.
-            "stepring.clock": digest(boot_id(), namespace("time"))[:16],
-            "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
+            **clock_attributes(),
             ".shm_dir": self._assignment["directory"],
         }
         about |= describe_job(os.environ)

@@ -1,8 +1,8 @@
-"""What a trainer asks of its flusher's metrics and findings, and how it hears what went wrong."""
+"""What a trainer asks of its flusher's metrics and samples, and how it hears what went wrong."""
 
 import os
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from stepring.recording._identity import Identity, digest
 from stepring.recording._options import Settings
@@ -20,6 +20,25 @@ class MetricsPlan(TypedDict):
     interval: float  # seconds between OTLP requests
     rules: str | None
     announce: bool  # whether findings go out as log records
+
+
+class SamplingPlan(NamedTuple):
+    interval: float
+    dcgm_url: str | None
+    dcgm_counters: str | None
+    max_bytes: int
+
+
+def plan_sampling(settings: Settings) -> SamplingPlan | None:
+    options = settings.options
+    if not options.sample_interval:
+        return None
+    return SamplingPlan(
+        interval=options.sample_interval,
+        dcgm_url=options.dcgm_url,
+        dcgm_counters=options.dcgm_counters,
+        max_bytes=int(options.max_journal_mb * (1 << 20)),
+    )
 
 
 def plan_metrics(

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple, TypedDict
+from urllib.parse import urlsplit
 
 from stepring.recording._destinations import (
     Destination,
@@ -20,6 +21,7 @@ from stepring.recording._places import absolute
 _CONFIG_VARIABLE = "STEPRING_CONFIG"
 _MAX_CONFIG_BYTES = 1 << 20
 MAX_RUN_NAME_BYTES = 200
+_URLS = ("endpoint", "dcgm_url")
 
 CODE = "code"
 DEFAULT = "default"
@@ -46,6 +48,9 @@ class GivenOptions(TypedDict, total=False):
     metrics_host: str | None
     metrics_textfile_dir: str | os.PathLike[str] | None
     rules: str | os.PathLike[str] | None
+    sample_interval: float | None
+    dcgm_url: str | None
+    dcgm_counters: str | os.PathLike[str] | None
     device_timing: bool | None
     auto_instrument: bool | None
     disabled: bool | None
@@ -70,6 +75,9 @@ class Options(NamedTuple):
     metrics_host: str = "127.0.0.1"
     metrics_textfile_dir: str | None = None
     rules: str | None = None
+    sample_interval: float = 1
+    dcgm_url: str | None = None
+    dcgm_counters: str | None = None
     device_timing: bool = False
     auto_instrument: bool = False
     disabled: bool = False
@@ -177,6 +185,22 @@ def _address(value: object) -> str:
     raise ValueError("must be an IP address of this machine, or 0.0.0.0 for all of them")
 
 
+def _sample_interval(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if not 0 < (seconds := _number(0, 3600)(value)) < 0.05:
+            return seconds
+    raise ValueError("must be a number of seconds from 0.05 to 3,600, or 0 for no samples")
+
+
+def _exporter_url(value: object) -> str:
+    if isinstance(value, str) and (text := value.strip()).isprintable() and " " not in text:
+        with contextlib.suppress(ValueError):
+            url = urlsplit(text if "://" in text else f"http://{text}")
+            if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+                return url._replace(path=url.path if url.path.strip("/") else "/metrics").geturl()
+    raise ValueError("must be an HTTP URL, such as http://localhost:9400/metrics")
+
+
 _PARSERS: dict[str, Callable[[Any], object]] = {
     "run": _run_name,
     "dir": _path,
@@ -196,6 +220,9 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "metrics_host": _address,
     "metrics_textfile_dir": _path,
     "rules": lambda value: _path(value, "a YAML file"),
+    "sample_interval": _sample_interval,
+    "dcgm_url": _exporter_url,
+    "dcgm_counters": lambda value: _path(value, "a CSV file"),
     "device_timing": parse_boolean,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
@@ -212,18 +239,18 @@ def require_prometheus() -> None:
         )
 
 
-def _require_rules(path: str, source: str) -> None:
-    """What is in the file is for the flusher to judge, since a trainer loads no YAML parser."""
+def _require_file(name: str, path: str, source: str, kind: str) -> None:
+    """What is in the file is for the flusher to judge, since a trainer loads no parser."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise ValueError(
-            f"stepring's option rules (from {source}) names {path}, which is not"
-            " a readable file. Give a YAML file that every node has, or leave the option out."
+            f"stepring's option {name} (from {source}) names {path}, which is not"
+            f" a readable file. Give a {kind} file that every node has, or leave the option out."
         )
 
 
 def shown(name: str, value: object) -> str:
     """An option's value, fit for a message."""
-    if name == "endpoint" and value is not None:
+    if name in _URLS and value is not None:
         return "an endpoint"  # it may hold a password
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
@@ -243,7 +270,7 @@ def parse_option(name: str, value: object, where: str) -> object:
     try:
         return _PARSERS[name](value)
     except ValueError as error:
-        got = "" if name == "endpoint" else f", not {shown(name, value)}"
+        got = "" if name in _URLS else f", not {shown(name, value)}"
         raise ValueError(f"{where} {error}{got}") from None
 
 
@@ -329,8 +356,9 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
     options = Options(**values)
     if (options.metrics_port or options.metrics_textfile_dir) and not options.disabled:
         require_prometheus()
-    if options.rules is not None and not options.disabled:
-        _require_rules(options.rules, sources["rules"])
+    for name, kind in (("rules", "YAML"), ("dcgm_counters", "CSV")):
+        if values.get(name) is not None and not options.disabled:
+            _require_file(name, values[name], sources[name], kind)
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if "otlp" not in options.exporters or options.disabled or sdk_disabled:
         return Settings(options, sources, {})

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain
 from stepring.analysis._ledger import RECOVERY
+from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, telling_gpus
 from stepring.views._sentences import fault_lines, finding_details, record_details
 from stepring.views._verdict import checkpoint_interval, judge
 
@@ -23,13 +24,14 @@ _KNOWN_SPANS = (
 _MOST_RANKS_APART = 4
 _MOST_NAMES = 25
 _MOST_RANKS = 8
+_MOST_GPUS = 8
 _MOST_FAULTS = 10
 _MOST_FINDINGS = 6
 _BAR_WIDTH = 40
 
 
 def render_report(report: dict[str, Any]) -> RenderableType:
-    sections = (_heading, _verdict, _time, _findings, _faults, _ranks, _spans)
+    sections = (_heading, _verdict, _time, _findings, _faults, _ranks, _devices, _spans)
     return Group(*(part for section in sections for part in section(report)), "", _record(report))
 
 
@@ -163,6 +165,21 @@ def _ranks(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield table
     if len(rows) > _MOST_RANKS:
         yield Text(f"  and {counted(len(rows) - _MOST_RANKS, 'more rank')}: see --json", "dim")
+
+
+def _devices(report: dict[str, Any]) -> Iterator[RenderableType]:
+    gpus, sentences = telling_gpus(report, _MOST_GPUS), list(device_sentences(report))
+    if gpus or sentences:
+        yield Text("\nDevices", "bold")
+    if gpus:
+        table = _table(GPU_HEADINGS[0], *map(str.lower, GPU_HEADINGS[1:]))
+        for gpu in gpus:
+            table.add_row(*map(Text, gpu_cells(gpu)))
+        yield table
+    if more := len(report["devices"]) - len(gpus):
+        yield Text(f"  and {counted(more, 'more GPU')}: see --json", "dim")
+    for sentence in sentences:
+        yield Padding(Text(sentence), (0, 0, 0, 2), expand=False)
 
 
 def _spans(report: dict[str, Any]) -> Iterator[RenderableType]:

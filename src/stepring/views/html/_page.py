@@ -11,6 +11,7 @@ from xml.etree.ElementTree import tostring
 from stepring.analysis._charts import Charts
 from stepring.analysis._run import Run
 from stepring.files._export import whole_or_nothing
+from stepring.views.html._devices import device_charts, device_tables
 from stepring.views.html._findings import findings
 from stepring.views.html._markup import Child, cut, tag
 from stepring.views.html._sources import Sources
@@ -21,8 +22,8 @@ from stepring.views.html._timeline import timeline
 
 # A section gives None if it has nothing to show, and must bound its own size.
 Section = Callable[[Sources], Child]
-_BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness)
-_BELOW: tuple[Section, ...] = (faults, ranks, spans, record)
+_BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness, device_charts)
+_BELOW: tuple[Section, ...] = (faults, ranks, device_tables, spans, record)
 
 _STYLES = ("colours.css", "page.css")
 _SCRIPTS = ("plot.js", "time.js", "steps.js", "page.js")
@@ -36,7 +37,8 @@ def write_html(run: Run, path: str | os.PathLike[str]) -> dict[str, Any]:
     with whole_or_nothing(os.fspath(path)) as file:
         charts = Charts()
         report, reading = run._observe(charts.add)
-        file.write(render_page(Sources(report, reading.ledger.entries, charts)).encode())
+        sources = Sources(report, reading.ledger.entries, charts, run._devices.samples)
+        file.write(render_page(sources).encode())
     return report
 
 
