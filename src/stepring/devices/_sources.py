@@ -25,7 +25,7 @@ def source_openers(
 
 
 def _open_dcgm(plan: SamplingPlan, complain: Complain) -> Source | None:
-    if not (url := plan["dcgm_url"]):
+    if not (url := plan.dcgm_url):
         return None
     try:
         from stepring.devices._dcgm import Dcgm
@@ -37,7 +37,7 @@ def _open_dcgm(plan: SamplingPlan, complain: Complain) -> Source | None:
         with contextlib.closing(nvml):
             local = nvml.read()
     try:
-        return Dcgm(url, plan["dcgm_counters"], local, complain)
+        return Dcgm(url, plan.dcgm_counters, local, complain)
     except ValueError as error:
         complain(str(error))
         return None
