@@ -56,13 +56,20 @@ py::dict snapshot(const spans::Summary& summary) {
   py::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
     exceptions.append(to_dict(moment, names));
+  py::object folded = py::none();
+  if (const auto& extent = summary.folded()) {
+    folded =
+        py::dict("events"_a = extent->end - extent->first, "from_ns"_a = extent->from_ns,
+                 "until_ns"_a = extent->until_ns, "from_step"_a = step_or_none(extent->from_step),
+                 "until_step"_a = step_or_none(extent->until_step));
+  }
   py::dict device_time;
   for (size_t i = 0; summary.device_steps() > 0 && i < spans::kDevicePhases.size(); ++i) {
     device_time[py::str(spans::kDevicePhases[i].key)] = summary.device_time()[i];
   }
   const journal::State& state = reader.state();
   return py::dict(
-      "device_steps"_a = summary.device_steps(), "device_time"_a = device_time,
+      "folded"_a = folded, "device_steps"_a = summary.device_steps(), "device_time"_a = device_time,
       "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
       "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
       "cursor"_a = reader.cursor(), "last_ns"_a = summary.last_ns(),
@@ -110,6 +117,7 @@ void bind_timeline(py::module_& module) {
            [](const Timeline& self, int64_t step) { return self.steps().count_from(step); })
       .def_property_readonly("highest_step",
                              [](const Timeline& self) { return self.steps().highest(); })
+      .def_property_readonly("exact", &Timeline::exact)
       .def_property_readonly("first_batch", &Timeline::first_batch)
       .def_property_readonly("redone", &Timeline::redone)
       .def_property_readonly("completed", &Timeline::completed)

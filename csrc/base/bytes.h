@@ -59,7 +59,7 @@ inline char* put_sized(char* out, std::string_view bytes) {
 
 inline void append_varint(std::string& out, uint64_t value) {
   char buffer[kMaxVarint];
-  out.append(buffer, put_varint(buffer, value));
+  out.append(buffer, static_cast<size_t>(put_varint(buffer, value) - buffer));
 }
 
 inline void append_sized(std::string& out, std::string_view bytes) {

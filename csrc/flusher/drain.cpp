@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "ring/keeper.h"
+#include "spans/folder.h"
 
 namespace stepring::flusher {
 namespace {
@@ -48,8 +49,8 @@ Drain::Drain(std::string path, const std::string& stream, bool shares_clock, Fil
       reader_(mapping_.bytes()),
       run_path_(reader_.run_path()),
       wall_offset_(header().wall_offset_ns),
-      journal_(journal::stream_path(run_path_, stream), reader_.about(),
-               header().max_journal_bytes) {}
+      journal_(journal::stream_path(run_path_, stream), reader_.about(), header().max_journal_bytes,
+               0, spans::folder(run_path_, stream)) {}
 
 Drain::~Drain() {
   if (!watcher_.joinable()) return;

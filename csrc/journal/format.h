@@ -41,8 +41,11 @@
 // if kHasAttributes, a size and the bytes of base/attributes.h. A plain event takes 3 to 7 bytes.
 //
 // A sample has no status, which frees two first bytes:
-//   kDefineName   id, size, UTF-8. Ids from name::kFirstUser need one, and keep one meaning in a
-//   stream kSetTrack     the Track of the events that follow (at first 0)
+//   kDefineName   id, size, UTF-8. Ids from name::kFirstUser need one, and keep one meaning.
+//   kSetTrack     the Track of the events that follow (at first 0)
+//
+// Before segments are removed, what they add up to is stored in <stream>/totals, as Totals chunks:
+// see spans/totals.h.
 #pragma once
 
 #include <cstdint>
@@ -57,7 +60,7 @@ inline constexpr uint8_t kVersion = 1;
 inline constexpr size_t kTargetPayloadBytes = 48 << 10;
 inline constexpr size_t kMaxPayloadBytes = 96 << 10;
 
-enum class ChunkType : uint8_t { kAbout = 1, kEvents = 2 };
+enum class ChunkType : uint8_t { kAbout = 1, kEvents = 2, kTotals = 3 };
 
 struct ChunkHeader {
   uint32_t magic;
@@ -92,6 +95,8 @@ struct State {
 inline std::string stream_path(const std::string& run_path, const std::string& stream) {
   return run_path + "/journal/" + stream;
 }
+
+inline std::string totals_path(const std::string& stream_path) { return stream_path + "/totals"; }
 
 inline std::string segment_path(const std::string& stream_path, uint64_t number) {
   const std::string digits = std::to_string(number);

@@ -23,6 +23,21 @@ uint64_t Reader::trimmed_events() const {
   return total;
 }
 
+void Reader::transfer(Archive& archive) {
+  uint64_t skipped = skipped_bytes() + trailing_bytes();
+  std::vector<std::array<uint64_t, 2>> removed;
+  for (const auto& [first, end] : removed_) removed.push_back({first, end});
+  archive(number_, next_, events_, skipped, trimmed_before_, removed, names_);
+  if (!archive.loading()) return;
+  ready_.reset();
+  segment_ = Segment();
+  resting_ = segment_gone_ = false;
+  skipped_ = skipped;
+  removed_.clear();
+  for (const auto& [first, end] : removed) removed_.emplace_back(first, end);
+  archive.require(number_ && events_ <= next_ && next_ < uint64_t{1} << 62);
+}
+
 std::optional<ChunkDecoder> Reader::next_events() {
   while (const std::optional<Chunk> chunk = next_chunk()) {
     if (chunk->version > kVersion) {
@@ -61,7 +76,7 @@ std::optional<Chunk> Reader::next_chunk() {
     const std::vector<uint64_t> numbers = list_segments(path_);
     const auto later =
         number_ ? std::upper_bound(numbers.begin(), numbers.end(), *number_) : numbers.begin();
-    if (later == numbers.end()) return std::nullopt;
+    if (later == numbers.end() || *later > last_) return std::nullopt;
     // This segment is final now, but may have grown since the look above.
     if (const auto chunk = segment_.next()) return chunk;
 

@@ -27,7 +27,7 @@ class Reader {
   // Throws std::system_error and NewerFormat.
   template <typename Visitor>
   bool read(Visitor& visitor) {
-    std::optional<ChunkDecoder> chunk = next_events();
+    std::optional<ChunkDecoder> chunk = ready_ ? std::exchange(ready_, {}) : next_events();
     if (!chunk) return false;
     const bool segment_gone = std::exchange(segment_gone_, false);
     if (chunk->first() > next_) {
@@ -44,11 +44,27 @@ class Reader {
     return true;
   }
 
+  // Finds the next chunk, which must be read before rest(), and says if segments before it are
+  // gone.
+  bool removal_is_next() {
+    if (!ready_) ready_ = next_events();
+    return ready_ && segment_gone_ && ready_->first() > next_;
+  }
+  bool ready() const { return ready_.has_value(); }
+
   // Lets go of the file and the buffer until the next read: there may be thousands of readers.
   void rest() {
     segment_.swap_file({});
     resting_ = number_.has_value();
   }
+
+  // From now on, reads no later segment than this one.
+  void stop_after(uint64_t segment) { last_ = segment; }
+  // Its place, which is the end of the segment given to stop_after(), and its counts and names.
+  void transfer(Archive& archive);
+
+  const std::string& path() const { return path_; }
+  std::optional<uint64_t> segment() const { return number_; }
 
   // The process's own name, and its run's.
   std::string_view process() const { return lookup(about_, "service.instance.id", stream_); }
@@ -71,7 +87,9 @@ class Reader {
   std::string stream_;
   std::string path_;
   std::optional<uint64_t> number_;
+  uint64_t last_ = UINT64_MAX;
   Segment segment_;
+  std::optional<ChunkDecoder> ready_;
   About about_;
   State state_;
   Names names_;

@@ -15,6 +15,7 @@ namespace {
 
 constexpr uint64_t kSegmentsInBound = 16;
 constexpr uint64_t kMinSegmentBytes = kMaxPayloadBytes + kMaxAboutBytes;
+constexpr uint64_t kMaxSegmentBytes = 8 << 20;  // the drain stands still while one is folded
 
 uint64_t size_or_zero(const std::string& path) {
   struct stat status;
@@ -24,7 +25,7 @@ uint64_t size_or_zero(const std::string& path) {
 }
 
 uint64_t segment_limit(uint64_t max_bytes) {
-  return std::max(max_bytes / kSegmentsInBound, kMinSegmentBytes);
+  return std::clamp(max_bytes / kSegmentsInBound, kMinSegmentBytes, kMaxSegmentBytes);
 }
 
 // The number of a segment's first event; 0 if it cannot be told.
@@ -50,10 +51,11 @@ std::vector<uint64_t> list_segments(const std::string& stream_path) {
 }
 
 Writer::Writer(std::string stream_path, const About& about, uint64_t max_bytes,
-               uint64_t first_segment)
+               uint64_t first_segment, BeforeTrim before_trim)
     : path_(std::move(stream_path)),
       about_(encode_about(about)),
       max_bytes_(max_bytes),
+      before_trim_(std::move(before_trim)),
       end_{first_segment, 0} {}
 
 Position Writer::prepare(Position end, size_t size) {
@@ -121,14 +123,19 @@ void Writer::begin_segment() {
 // Makes room for one more segment. The first stays, since it holds the process's start.
 uint64_t Writer::trim() {
   const std::vector<uint64_t> numbers = list_segments(path_);
-  uint64_t total = segment_limit(max_bytes_);
-  for (const uint64_t number : numbers) total += size_or_zero(segment_path(path_, number));
+  // A large bound has many segments, which need not be measured until it may have been reached.
+  const uint64_t limit = segment_limit(max_bytes_);
+  uint64_t total = limit + size_or_zero(totals_path(path_));
+  const bool near = total + (numbers.size() + 1) * limit > max_bytes_;
+  for (size_t i = 0; near && i < numbers.size(); ++i) {
+    total += size_or_zero(segment_path(path_, numbers[i]));
+  }
   size_t oldest = 1;
   for (; total > max_bytes_ && oldest + 1 < numbers.size(); ++oldest) {
-    const std::string path = segment_path(path_, numbers[oldest]);
-    total -= size_or_zero(path);
-    unlink(path.c_str());
+    total -= size_or_zero(segment_path(path_, numbers[oldest]));
   }
+  if (oldest > 1 && before_trim_) before_trim_(numbers[oldest - 1]);
+  for (size_t i = 1; i < oldest; ++i) unlink(segment_path(path_, numbers[i]).c_str());
   const bool trimmed = oldest < numbers.size() && numbers[oldest] != numbers[0] + 1;
   return trimmed ? first_event(segment_path(path_, numbers[oldest])) : 0;
 }

@@ -18,8 +18,11 @@ std::vector<uint64_t> list_segments(const std::string& stream_path);
 // Every failure is a std::system_error, after which the call may be repeated.
 class Writer {
  public:
+  // Is told the number of the last of the segments that are about to be removed.
+  using BeforeTrim = std::function<void(uint64_t)>;
+
   Writer(std::string stream_path, const About& about, uint64_t max_bytes,
-         uint64_t first_segment = 0);
+         uint64_t first_segment = 0, BeforeTrim before_trim = {});
 
   // Gets ready to add `size` bytes to a stream that ends at `end`, and says where it will then end.
   Position prepare(Position end, size_t size);
@@ -43,6 +46,7 @@ class Writer {
   std::string path_;
   std::string about_;
   uint64_t max_bytes_;
+  BeforeTrim before_trim_;
   File file_;
   Position end_;
   bool was_deleted_ = false;

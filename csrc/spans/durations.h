@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/archive.h"
+
 namespace stepring::spans {
 
 // Quantiles are exact up to kExact values, and within 0.8% beyond.
@@ -41,6 +43,14 @@ class Durations {
     total_ += other.total_;
     least_ = std::min(least_, other.least_);
     most_ = std::max(most_, other.most_);
+  }
+
+  void transfer(Archive& archive) {
+    archive(count_, total_, least_, most_, values_);
+    const uint64_t held =
+        count_ <= kExact ? values_.size() : std::reduce(values_.begin(), values_.end());
+    archive.require(held == count_ && (count_ == 0 || least_ <= most_) &&
+                    values_.size() <= bucket_of(UINT64_MAX) + 1);
   }
 
   uint64_t count() const { return count_; }

@@ -24,6 +24,11 @@ struct Span {
   bool in_validation = false;
   bool background_over = false;  // of a CHECKPOINT that is still open
   std::string attributes;        // its START's
+
+  void transfer(Archive& archive) {
+    archive(id, parent_id, start_ns, step, parent_step, global_step, track, name, in_validation,
+            background_over, attributes);
+  }
 };
 
 struct Ending {
@@ -92,6 +97,17 @@ class Pairer {
     return step == kNoStep || global_step_ == kNoStep ? step : global_step_;
   }
 
+  void transfer(Archive& archive, const Names& names) {
+    archive(stacks_, background_, aborted_, last_time_, global_step_, unpaired_ends_,
+            backward_spans_);
+    stack_ = nullptr;
+    const auto check = [&](const Span& span) {
+      archive.require(names.knows(span.name) && valid_attributes(span.attributes, names));
+    };
+    for (const auto& [track, stack] : stacks_) std::ranges::for_each(stack.spans, check);
+    for (const Background& each : background_) check(each.span);
+  }
+
   uint64_t unpaired_ends() const { return unpaired_ends_; }
   uint64_t backward_spans() const { return backward_spans_; }  // that ended before they began
 
@@ -101,6 +117,13 @@ class Pairer {
     std::vector<Span> spans;
     size_t depth = 0;
     Span* top() { return depth == 0 ? nullptr : &spans[depth - 1]; }
+
+    void transfer(Archive& archive) {
+      spans.resize(depth);
+      archive(spans);
+      depth = spans.size();
+      archive.require(depth <= kMaxDepth);
+    }
   };
 
   // How likely a CHECKPOINT_ASYNC_END is to come for a checkpoint.
@@ -108,6 +131,7 @@ class Pairer {
   struct Background {
     Span span;
     Hope hope;
+    void transfer(Archive& archive) { archive(span, hope); }
   };
 
   // A span that was aborted, and whose END may yet come.
@@ -115,6 +139,7 @@ class Pairer {
     Track track;
     NameId name;
     NameId outer;  // the span whose END aborted it, else the one around it, else itself
+    void transfer(Archive& archive) { archive(track, name, outer); }
   };
 
   void switch_to(Track track) {

@@ -16,7 +16,16 @@ class Pass {
 
   // Reads one more chunk; false if there is none for now.
   bool advance() { return reader_.read(*this); }
+  // In two halves: whether segments are gone before the next chunk, and then that very chunk.
+  bool removal_is_next() { return reader_.removal_is_next(); }
+  bool advance_if_ready() { return reader_.ready() && advance(); }
   void rest() { reader_.rest(); }
+  void stop_after(uint64_t segment) { reader_.stop_after(segment); }
+
+  void transfer(Archive& archive) {
+    archive(reader_, ended_, had_gap_);
+    pairer_.transfer(archive, names());
+  }
 
   const journal::Reader& reader() const { return reader_; }
   const Names& names() const { return reader_.names(); }

@@ -8,9 +8,37 @@ constexpr size_t kMaxOpenSpans = 64;
 }  // namespace
 
 void Summary::update() {
-  while (pass_.advance()) {
+  const journal::Reader& reader = pass_.reader();
+  const std::optional<uint64_t> segment = reader.segment();
+  const auto take_up = [&](const Totals& totals) {
+    load_state(totals.summary, *this, Summary("", ""));
+  };
+  while (advance_over_folds(pass_, take_up)) {
   }
   pass_.rest();
+  // Also for one that was never overtaken. Only the start of a segment brings a change.
+  if (reader.segment() != segment && reader.segment() > 1) {
+    if (const std::optional<Totals> totals = read_totals(reader.path())) folded_ = totals->extent;
+  }
+}
+
+void Summary::read_through(uint64_t segment) {
+  pass_.stop_after(segment);
+  while (pass_.advance()) {
+  }
+}
+
+void Summary::transfer(Archive& archive) {
+  archive(pass_, first_ns_, last_ns_, first_step_, latest_step_, latest_batch_ns_, totals_,
+          exceptions_, end_, device_steps_, device_time_);
+  const Names& names = pass_.names();
+  const auto check = [&](const Moment& moment) {
+    archive.require(names.knows(moment.name) && valid_attributes(moment.attributes, names));
+    for (const NameId name : moment.open_spans) archive.require(names.knows(name));
+  };
+  std::ranges::for_each(exceptions_, check);
+  if (end_) check(*end_);
+  archive.require(totals_.size() <= names.end());
 }
 
 inline NameTotals& Summary::totals_of(NameId name) {

@@ -4,6 +4,7 @@
 #include "spans/device_time.h"
 #include "spans/durations.h"
 #include "spans/pass.h"
+#include "spans/totals.h"
 
 namespace stepring::spans {
 
@@ -15,12 +16,16 @@ struct Moment {
   NameId name = 0;
   std::string attributes;
   std::vector<NameId> open_spans;  // oldest first
+
+  void transfer(Archive& archive) { archive(time_ns, step, name, attributes, open_spans); }
 };
 
 struct NameTotals {
   Durations ok;
   std::array<uint64_t, 4> by_status{};
   uint64_t single_events = 0;
+
+  void transfer(Archive& archive) { archive(ok, by_status, single_events); }
 };
 
 class Summary {
@@ -33,6 +38,10 @@ class Summary {
   // Takes in what has been written since the last call.
   void update();
 
+  // For spans/folder.h.
+  void read_through(uint64_t segment);
+  void transfer(Archive& archive);
+
   const Pass<Summary>& pass() const { return pass_; }
   std::optional<int64_t> first_ns() const { return first_ns_; }
   int64_t first_step() const { return first_step_; }  // of its first training batch
@@ -43,6 +52,7 @@ class Summary {
   const std::deque<Moment>& exceptions() const { return exceptions_; }
   uint64_t device_steps() const { return device_steps_; }
   const DeviceTime& device_time() const { return device_time_; }  // of all those steps
+  const std::optional<Extent>& folded() const { return folded_; }
   // The end of the process or, until there is one, the latest event's time.
   Moment last() const;
 
@@ -63,6 +73,7 @@ class Summary {
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;
   std::optional<Moment> end_;
+  std::optional<Extent> folded_;
   uint64_t device_steps_ = 0;
   DeviceTime device_time_{};
 };

@@ -1,6 +1,23 @@
 #include "spans/timeline.h"
 
 namespace stepring::spans {
+namespace {
+
+// As far from `from` to `to` as `part` is of `whole`.
+Tally between(const Tally& from, const Tally& to, int64_t part, int64_t whole) {
+  const double share =
+      whole > 0 ? std::clamp(static_cast<double>(part) / static_cast<double>(whole), 0.0, 1.0) : 0;
+  Tally tally = from;
+  for (int64_t Tally::* field : {&Tally::time_ns, &Tally::checkpoint, &Tally::validation,
+                                 &Tally::input, &Tally::productive}) {
+    const double change = share * static_cast<double>(wrapping_sub(to.*field, from.*field) / 2);
+    tally.*field =
+        wrapping_add(tally.*field, static_cast<int64_t>(std::clamp(change, -4e18, 4e18)) * 2);
+  }
+  return tally;
+}
+
+}  // namespace
 
 void StepSet::add(int64_t step) {
   auto next = ranges_.empty() || step > highest() ? ranges_.end() : ranges_.upper_bound(step);
@@ -24,9 +41,63 @@ uint64_t StepSet::count_from(int64_t step) const {
 }
 
 void Timeline::update(uint64_t cursor) {
-  while (pass_.reader().cursor() < cursor && pass_.advance()) {
+  while (pass_.reader().cursor() < cursor &&
+         advance_over_folds(pass_, [&](const Totals& totals) { take_up(totals); })) {
   }
   pass_.rest();
+}
+
+void Timeline::watch_for(const std::vector<int64_t>& done_before) {
+  for (const int64_t step : done_before) watched_.push_back({step});
+}
+
+void Timeline::read_through(uint64_t segment) {
+  pass_.stop_after(segment);
+  while (pass_.advance()) {
+  }
+}
+
+void Timeline::transfer(Archive& archive) {
+  archive(pass_, watched_, thread_, depths_, other_threads_, first_batch_, first_batch_id_,
+          batch_start_ns_, in_batch_, in_gaps_, first_step_, last_step_, tally_, after_batch_,
+          completed_, steps_, batches_);
+  archive.require(first_step_ >= kNoStep && last_step_ >= kNoStep && last_step_ <= kMaxStep);
+}
+
+void Timeline::take_up(const Totals& totals) {
+  const bool had_begun = first_batch_.has_value();
+  Tally before = tally_;
+  const Tally completed = completed_;
+  int64_t step_before = last_step_;
+  if (!load_state(totals.timeline, *this, Timeline("", "", 0, 0))) return;
+  const std::vector<Redo> watched = std::exchange(watched_, {});
+  if (!first_batch_) return;
+  if (!had_begun) {
+    redo_.tally = before = {first_batch_->start_ns};
+    redo_.going_on = first_step_ <= redo_.done_before;
+    step_before = first_step_ - 1;
+  }
+
+  if (redo_.going_on) {
+    const auto known = std::ranges::find(watched, redo_.done_before, &Redo::done_before);
+    if (known != watched.end()) {
+      redo_ = *known;
+    } else if (redo_.done_before > steps_.highest()) {
+      redo_.tally = after_batch_;
+    } else {
+      redo_.tally =
+          between(before, after_batch_, redo_.done_before - step_before, last_step_ - step_before);
+      redo_.going_on = exact_ = false;
+    }
+  }
+  if (tally_.time_ns > until_ns_) {
+    const bool cut_before = had_begun && before.time_ns >= until_ns_;
+    tally_ = between(before, tally_, wrapping_sub(until_ns_, before.time_ns),
+                     wrapping_sub(tally_.time_ns, before.time_ns));
+    completed_ = cut_before ? completed : tally_;
+    if (redo_.tally.time_ns > completed_.time_ns) redo_.tally = completed_;
+    exact_ &= cut_before;
+  }
 }
 
 void Timeline::on_chunk() {
@@ -90,12 +161,14 @@ inline void Timeline::begin_batch(const Span& span) {
     first_batch_ = FirstBatch{span.start_ns};
     first_batch_id_ = span.id;
     tally_.time_ns = span.start_ns;
-    redone_ = completed_ = tally_;
+    first_step_ = span.step;
+    after_batch_ = completed_ = tally_;
+    for_each_redo([&](Redo& redo) { redo.tally = tally_; });
   }
   // Training goes on, so a wait or a save that is still open has lost its END.
   depths_[kInput] = depths_[kCheckpoint] = 0;
   batch_start_ns_ = span.start_ns;
-  if (span.step > done_before_) redoing_ = false;
+  for_each_redo([&](Redo& redo) { redo.going_on &= span.step <= redo.done_before; });
 }
 
 inline void Timeline::on_span(const Span& span, const Ending& ending) {
@@ -132,8 +205,11 @@ inline void Timeline::end_batch(const Span& span, const Ending& ending) {
 
   tally_.productive = wrapping_add(tally_.productive, wrapping_add(own, gaps));
   if (span.id == first_batch_id_) *first_batch_ = {first_batch_->start_ns, duration, own};
-  if (redoing_ && span.step <= done_before_) redone_ = tally_;
-  if (span.step >= done_before_) redoing_ = false;
+  after_batch_ = tally_;
+  for_each_redo([&](Redo& redo) {
+    if (redo.going_on && span.step <= redo.done_before) redo.tally = tally_;
+    redo.going_on &= span.step < redo.done_before;
+  });
 }
 
 }  // namespace stepring::spans

@@ -5,6 +5,7 @@
 
 #include "spans/durations.h"
 #include "spans/pass.h"
+#include "spans/totals.h"
 
 namespace stepring::spans {
 
@@ -15,6 +16,8 @@ struct Tally {
   int64_t validation = 0;
   int64_t input = 0;
   int64_t productive = 0;
+
+  void transfer(Archive& archive) { archive(time_ns, checkpoint, validation, input, productive); }
 };
 
 // A set of steps, as ranges.
@@ -23,6 +26,7 @@ class StepSet {
   void add(int64_t step);
   uint64_t count_from(int64_t step) const;
   int64_t highest() const { return ranges_.empty() ? kNoStep : ranges_.rbegin()->second; }
+  void transfer(Archive& archive) { archive(ranges_); }
 
  private:
   std::map<int64_t, int64_t> ranges_;  // first to last
@@ -34,18 +38,27 @@ class Timeline {
   // Time after `until_ns` is in no tally. Earlier attempts completed steps up to `done_before`.
   Timeline(const std::string& run_path, const std::string& stream, int64_t until_ns,
            int64_t done_before)
-      : pass_(run_path, stream, *this), until_ns_(until_ns), done_before_(done_before) {}
+      : pass_(run_path, stream, *this), until_ns_(until_ns), redo_{done_before} {}
 
   // Reads on until it has the events before `cursor`.
   void update(uint64_t cursor);
+
+  // For spans/folder.h, which cannot know `done_before`, and so keeps a tally for several.
+  void watch_for(const std::vector<int64_t>& done_before);
+  void read_through(uint64_t segment);
+  void transfer(Archive& archive);
+
+  // False if the redoing ended, or `until_ns` fell, at an unforeseen place among folded events.
+  bool exact() const { return exact_; }
 
   struct FirstBatch {
     int64_t start_ns = 0;
     int64_t duration = 0;  // 0 unless it was completed
     int64_t productive = 0;
+    void transfer(Archive& archive) { archive(start_ns, duration, productive); }
   };
   const std::optional<FirstBatch>& first_batch() const { return first_batch_; }
-  const Tally& redone() const { return redone_; }        // at the end of the last step done before
+  const Tally& redone() const { return redo_.tally; }    // at the end of the last step done before
   const Tally& completed() const { return completed_; }  // at the last batch, validation or save
   const Tally& latest() const { return tally_; }
 
@@ -61,6 +74,19 @@ class Timeline {
   enum Cover { kCheckpoint, kValidation, kInput, kBatch, kAnother, kNone };
   using Depths = std::array<uint32_t, kNone>;
 
+  struct Redo {
+    int64_t done_before = kNoStep;
+    bool going_on = true;
+    Tally tally{};
+    void transfer(Archive& archive) { archive(done_before, going_on, tally); }
+  };
+
+  template <typename Visit>
+  void for_each_redo(Visit&& visit) {
+    visit(redo_);
+    std::ranges::for_each(watched_, visit);
+  }
+  void take_up(const Totals& totals);
   static Cover cover_of(const Span& span);
   Depths& depths_of(const Span& span);
   void advance(int64_t time_ns);
@@ -69,7 +95,9 @@ class Timeline {
 
   Pass<Timeline> pass_;
   const int64_t until_ns_;
-  const int64_t done_before_;
+  Redo redo_;
+  std::vector<Redo> watched_;
+  bool exact_ = true;
 
   uint32_t thread_ = 0;  // that runs the batches
   Depths depths_{};      // of its open spans
@@ -81,8 +109,8 @@ class Timeline {
   int64_t in_gaps_ = 0;   // productive if one more is
   int64_t last_step_ = kNoStep;
   bool incomplete_ = false;
-  bool redoing_ = true;
-  Tally tally_, redone_, completed_;
+  int64_t first_step_ = kNoStep;
+  Tally tally_, after_batch_, completed_;
   StepSet steps_;
   Durations batches_;
 };

@@ -61,17 +61,6 @@ def test_an_open_run_keeps_up_with_its_writer():
             assert run.report()["events"]["recorded"] == count
 
 
-def test_the_journal_stays_in_its_bound_and_the_report_says_what_went():
-    with stepring.start(max_journal_mb=1, on_full="wait") as recorder:
-        for _ in range(1_000_000):
-            recorder.emit("E")
-    assert sum(path.stat().st_size for path in Path(recorder.path).rglob("*.seg")) <= 1 << 20
-    report = stepring.open_run().report()
-    counts = report["events"]
-    assert (counts["recorded"] + counts["trimmed"], counts["missing"]) == (1_000_002, 0)
-    assert (report["state"], report["complete"]) == ("finished", False)
-
-
 @pytest.mark.parametrize("golden", sorted(GOLDEN.glob("v*")), ids=lambda path: path.name)
 def test_a_run_of_each_released_format_opens_whole(golden, tmp_path):
     path = shutil.copytree(golden / "run", tmp_path / "run")

@@ -124,7 +124,7 @@ def test_every_event_of_an_overfilled_ring_is_delivered_dropped_or_rejected(prot
     assert (fault["kind"], fault["open_spans"]) == ("exception", ["BATCH"])
 
 
-def test_events_trimmed_during_an_outage_count_as_rejected(tmp_path):
+def test_events_folded_during_an_outage_count_as_rejected(tmp_path):
     with Collector() as collector:
         collector.default = Unavailable()
         options = {"max_journal_mb": 1, "on_full": "wait", "shutdown_timeout": 60}
@@ -136,8 +136,9 @@ def test_events_trimmed_during_an_outage_count_as_rejected(tmp_path):
             collector.default = Accept()
         delivered = len(collector.logs)
     wait_until(lambda: not helpers(tmp_path))
-    counts = stepring.open_run(recorder.path).report()["events"]
-    assert 0 < counts["rejected"] <= counts["trimmed"]
+    report = stepring.open_run(recorder.path).report()
+    counts = report["events"]
+    assert 0 < counts["rejected"] <= report["folded"]["events"]
     assert counts["rejected"] == recorder.stats()["rejected"] == 4002 - delivered
 
 

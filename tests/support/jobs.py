@@ -13,9 +13,9 @@ _streams = itertools.count()
 class Script:
     """One process. Times are seconds; `with` writes it into the run at `path`."""
 
-    def __init__(self, path, start, rank=0, steps_given=True, **about):
+    def __init__(self, path, start, rank=0, steps_given=True, max_bytes=1 << 30, **about):
         self.stream = f"{next(_streams):020x}"
-        self.appender = _core.Appender(os.fspath(path), self.stream, about, 1 << 30)
+        self.appender = _core.Appender(os.fspath(path), self.stream, about, max_bytes)
         self.appender.describe(rank=rank, steps_given=steps_given)
         self.emit(start, "PROCESS_START")
 

@@ -9,7 +9,7 @@ _LOSSES = {
     "dropped": "dropped at a full ring",
     "damaged": "damaged stretches of a ring",
     "missing": "missing from a damaged or deleted journal",
-    "trimmed": "removed to stay under max_journal_mb",
+    "trimmed": "removed to stay under max_journal_mb, with no totals kept",
     "skipped_bytes": "unreadable bytes skipped",
     "bad_records": "bad lines left out of the import",
     "doubled": "doubled, and counted once",
@@ -66,4 +66,13 @@ def finding_details(finding: dict[str, Any], attempts: int) -> str:
 def record_details(report: dict[str, Any]) -> str:
     events = report["events"]
     losses = [f"{events[kind]:,} {words}" for kind, words in _LOSSES.items() if events[kind]]
-    return ", ".join([counted(events["recorded"], "event"), *(losses or ["none dropped"])])
+    details = ", ".join([counted(events["recorded"], "event"), *(losses or ["none dropped"])])
+    if (folded := report["folded"]) is None:
+        return details
+    step = f" (step {folded['until_step']:,})" if folded["until_step"] is not None else ""
+    details += (
+        f". To stay under max_journal_mb, {folded['events']:,} were folded into totals: there is"
+        f" detail, and so findings, for the first {duration(folded['from_s'])} and from"
+        f" {duration(folded['until_s'])}{step} on"
+    )
+    return details + ("" if folded["exact"] else ". Where recovery ended among them is an estimate")
