@@ -22,9 +22,10 @@ void Stream::update() {
     Block& block = blocks_.back();
     block.size += size;
     chunk.decode(names_, [&](const Event& event) {
+      if (event.kind == Kind::kInstant && names_[event.name] == "METRIC") define(event);
+      if (event.kind != Kind::kSample) return;
       block.first_ns = std::min(block.first_ns, event.time_ns);
       block.last_ns = std::max(block.last_ns, event.time_ns);
-      if (event.kind == Kind::kInstant && names_[event.name] == "METRIC") define(event);
     });
   });
 }

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _LATEST_FIRST_S = 1.0
 _LONGEST_BACK_OFF_S = 30.0
+_NEWCOMER_S = 30.0  # a process is looked at each time for this long: it may yet learn its rank
+_RECOUNT_S = 10.0
 
 
 class Sampler:
@@ -33,11 +35,13 @@ class Sampler:
         self._store: SampleStore | None = None
         self._writers: dict[str, _core.Walk] = {}
         self._ranks: list[Rank] = []
+        self._joined = self._counted = time.monotonic()
         _start_thread("sampler", self._begin)
 
     def follow(self, stream: str) -> None:
         """A process has joined this flusher."""
         self._writers[stream] = _core.Walk(self._assignment["run_path"], stream)
+        self._joined = time.monotonic()
 
     def fresh(self) -> "list[tuple[str, Metric, dict[str, str], float]]":
         return [] if self._store is None else self._store.fresh()
@@ -90,6 +94,10 @@ class Sampler:
     def _find_ranks(self) -> "list[Rank]":
         from stepring.devices._source import Rank
 
+        now = time.monotonic()
+        if now - self._joined > _NEWCOMER_S and now - self._counted < _RECOUNT_S:
+            return self._ranks
+        self._counted = now
         ranks: dict[int, Rank] = {}
         place = os.path.join(self._assignment["directory"], f"stepring-{self._assignment['key']}")
         # In order of joining, so that a rank takes the place of its launcher.
