@@ -16,6 +16,7 @@ from stepring.devices._store import SampleStore
 from support.collector import Collector
 from support.jobs import T0, Script
 from support.live_job import gauge, scraped
+from support.nvml import StandInGpus, uuid_of
 from support.processes import helpers, run_stepring, start_script, wait_until
 from support.servers import free_ports
 
@@ -99,6 +100,19 @@ def test_samples_reach_the_report_prometheus_and_otlp_and_a_bad_row_is_named(mon
     }
     assert "nvidia_temperature" not in gpu["metrics"]
     assert "counters.csv" in capfd.readouterr().err
+
+
+def test_nvml_is_loaded_by_the_helper_and_gives_the_energy_of_the_ranks_own_gpu(tmp_path):
+    os.environ.update(StandInGpus(tmp_path).env, CUDA_VISIBLE_DEVICES="1")
+    with stepring.start(sample_interval=0.05) as recorder:
+        energy = wait_until(lambda: reported(recorder, "energy"))
+        gpus = reported(recorder, "devices")
+        assert str(tmp_path / "nvml") not in Path("/proc/self/maps").read_text()
+    assert [(gpu["gpu_uuid"], gpu["ranks"]) for gpu in gpus] == [
+        (uuid_of(0), []),
+        (uuid_of(1), [0]),
+    ]
+    assert (gpus[1]["metrics"]["nvidia_power_usage"]["avg"], energy["gpus"]) == (300, 1)
 
 
 def test_a_hung_source_holds_up_neither_the_drain_nor_other_sources_nor_the_exit():
