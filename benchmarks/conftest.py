@@ -1,6 +1,7 @@
 """Times work in turn with its yardsticks, and prints one table.
 
-A new benchmark is a test that gives `measure` a `Work` and its `Gate`s.
+A new benchmark is a test that gives `measure` a `Work` and its `Gate`s. One that does not fit
+that table gives its lines to `show`.
 """
 
 import os
@@ -16,12 +17,21 @@ from benchmarks.gates import Verdict, Work, table
 ROUNDS = 15
 
 _VERDICTS = pytest.StashKey[list[Verdict]]()
+_FIGURES = pytest.StashKey[list[str]]()
+
+
+def pytest_configure(config):
+    config.option.dist = "no"  # pytest-benchmark turns itself off at the tests' --dist=loadfile
 
 
 def pytest_terminal_summary(terminalreporter, config):
     if verdicts := config.stash.get(_VERDICTS, []):
         terminalreporter.section(f"gates: best of {ROUNDS} rounds, loop included")
         for line in table(verdicts):
+            terminalreporter.line(line)
+    if figures := config.stash.get(_FIGURES, []):
+        terminalreporter.section("figures")
+        for line in figures:
             terminalreporter.line(line)
 
 
@@ -31,6 +41,12 @@ def _default_settings(monkeypatch, tmp_path):
         if name.startswith(("STEPRING_", "OTEL_")):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def show(request):
+    """`show(*lines)` prints them at the end of the run."""
+    return lambda *lines: request.config.stash.setdefault(_FIGURES, []).extend(lines)
 
 
 @pytest.fixture

@@ -72,7 +72,11 @@ def table(verdicts):
         )
         for verdict in verdicts
     ]
-    sides = "<><>>>><"
+    return aligned(rows, "<><>>>><")
+
+
+def aligned(rows, sides):
+    """Rows of text as lines. `sides` has a < or a > for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
     return [layout.format(*row).rstrip() for row in rows]
