@@ -3,9 +3,9 @@
 
 #include <memory>
 
+#include "base/steps.h"
 #include "journal/chunk.h"
 #include "journal/writer.h"
-#include "spans/steps.h"
 
 namespace stepring::journal {
 
@@ -43,7 +43,7 @@ class Appender {
   void write(int64_t alive_ns);
 
   NameIndex index_;
-  spans::StepCounter steps_;
+  StepCounter steps_;
   State state_;
   uint64_t first_ = 0;
   int64_t latest_ns_ = 0;

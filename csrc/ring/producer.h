@@ -3,8 +3,8 @@
 
 #include <bitset>
 
+#include "base/steps.h"
 #include "ring/session.h"
-#include "spans/steps.h"
 
 namespace stepring::ring {
 
@@ -72,7 +72,7 @@ class Producer {
   const void* context_ = nullptr;
   Lane* lane_ = &no_lane_;
   std::vector<Unfinished> unfinished_;
-  spans::StepCounter steps_;
+  StepCounter steps_;
   bool steps_given_ = false;
   bool wait_when_full_ = false;
   std::unique_ptr<Session> session_;

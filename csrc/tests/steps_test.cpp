@@ -1,11 +1,11 @@
-#include "spans/steps.h"
+#include "base/steps.h"
 
 #include "tests/check.h"
 
 namespace stepring::tests {
 namespace {
 
-struct Steps : spans::StepCounter {
+struct Steps : StepCounter {
   int64_t start(NameId name, int64_t step = kNoStep, uint32_t thread = 1) {
     return assign(Kind::kStart, name, step, thread);
   }

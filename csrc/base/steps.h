@@ -3,7 +3,7 @@
 
 #include "base/event.h"
 
-namespace stepring::spans {
+namespace stepring {
 
 class StepCounter {
  public:
@@ -70,4 +70,4 @@ class StepCounter {
   uint64_t validating_depth_ = 0;
 };
 
-}  // namespace stepring::spans
+}  // namespace stepring
