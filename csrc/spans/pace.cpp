@@ -6,7 +6,7 @@ namespace stepring::spans {
 namespace {
 
 constexpr uint64_t kWarmUpSteps = 3;
-constexpr size_t kMostAwaiting = 1024;
+constexpr size_t kPatience = 20;  // steps
 constexpr int64_t kPauseNs = kSecond;
 
 bool is_training_batch(const Span& span) {
@@ -81,6 +81,7 @@ void Pace::take_device_time(int64_t step, const DeviceTime& time) {
   const auto row = std::find_if(awaiting_.begin(), awaiting_.end(),
                                 [&](const StepRow& each) { return each.mark.step == step; });
   if (row == awaiting_.end()) return;
+  device_lag_ = std::max(device_lag_, static_cast<size_t>(awaiting_.end() - row));
   row->seconds = {};
   for (size_t i = 0; i < time.size(); ++i) {
     row->seconds[kDevicePhases[i].phase] = static_cast<float>(time[i]) * 1e-9f;
@@ -200,7 +201,7 @@ inline void Pace::end_batch(const Span& span, Status status) {
     StepRow row{{now_.key, span.step, now_.moved_ns, epochs_}, whole_, {}};
     for (size_t i = 0; i < kPhaseLimit; ++i) row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
     device_timed_ ? awaiting_.push_back(row) : release(row);
-    if (awaiting_.size() == kMostAwaiting) {  // device timing has stopped
+    if (awaiting_.size() > device_lag_ + kPatience) {  // device timing has stopped
       for (const StepRow& each : std::exchange(awaiting_, {})) release(each);
       device_timed_ = false;
     }

@@ -79,6 +79,7 @@ class Pace {
   int64_t released_ = -1;         // the key of the latest row
   int64_t passed_ = -1;
   bool device_timed_ = false;
+  size_t device_lag_ = 0;  // the most steps by which a device time has come late
 
   std::optional<uint32_t> thread_;  // that runs the batches
   std::vector<Open> open_;          // its spans that have a phase, but for the batch

@@ -44,6 +44,7 @@ def hot(rank, second):
         (lambda r, s: {"efa_rx_drops": 7 + s * (r == 1)}, ["link_errors"], "its links had"),
         (lambda r, s: hot(r, s) if s < 9 else {}, [], "a step."),  # before it was slow
         (lambda r, s: hot(1, s), [], "a step."),  # as all are
+        (lambda r, s: {"efa_rx_drops": 7 + s}, [], "a step."),
         (lambda r, s: hot(r + 1, s), [], "a step."),  # another rank's
     ],
 )

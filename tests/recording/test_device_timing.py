@@ -1,14 +1,18 @@
 """The option `device_timing`. The stand-in has no call that synchronises, so none can be made."""
 
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import stepring
 from support.cuda import Cuda
+from support.ddp import Job
 from support.journal import events
+from support.processes import run_script
 
 
 def train(recorder, cuda, steps, *, blocking=True):
@@ -97,6 +101,55 @@ def test_an_error_from_cuda_stops_the_timing_and_not_the_training(monkeypatch, c
         train(recorder, cuda, 5, blocking=False)
     assert stepring.open_run().report()["metrics"]["training_batch_count"] == 5
     assert capfd.readouterr().err.count("device timing has stopped") == 1
+
+
+def test_an_exception_from_a_signal_handler_is_the_programs(monkeypatch):
+    def pre_empt(*_):
+        raise RuntimeError("pre-empted")
+
+    cuda = Cuda().install(monkeypatch)
+    cuda.Event.record = lambda self: signal.raise_signal(signal.SIGUSR1)
+    before = signal.signal(signal.SIGUSR1, pre_empt)
+    with stepring.start(device_timing=True) as recorder, pytest.raises(RuntimeError, match="pre-"):
+        train(recorder, cuda, 5)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("closer", ["parent", "child"])
+def test_no_event_is_freed_in_a_forked_child(closer):
+    script = f"""
+        import gc, os, sys, types, stepring
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        from support.cuda import Cuda
+        gc.disable()
+        cuda, parent, leave = Cuda(), os.getpid(), os._exit
+        cuda.Event.__del__ = lambda self, pid=os.getpid: pid() == parent or leave(9)
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+        recorder = stepring.start(device_timing=True)
+        for _ in range(5):
+            with recorder.span("BATCH"):
+                pass
+        if {closer == "parent"}:
+            recorder.close()
+        if os.fork() == 0:
+            recorder.close()
+            del recorder
+            gc.collect()
+            sys.exit()
+        print(cuda.events_made > 0, os.wait()[1])
+    """
+    assert run_script(script).stdout.split() == ["True", "0"]
+
+
+def test_when_device_times_stop_coming_the_diagnosis_goes_on_in_host_time(tmp_path):
+    job = Job(tmp_path, 1)
+    for step in range(100):
+        job.train([step], lambda rank, step, phase: 30 * (step == 60 and phase == "DATA"))
+        if step < 30:
+            job.emit(0, "DEVICE_TIME", step, forward_ns=90_000_000)
+    job.finish()
+    finding = stepring.open_run(tmp_path).report()["findings"][0]
+    assert (finding["type"], finding["step"]) == ("stall", 60)
 
 
 ON_A_GPU = """

@@ -69,7 +69,8 @@ def _symptoms(own: Readings, peers: list[Readings], seconds: float) -> Iterator[
         if own.get(name, 0) >= max(_WARM, usual + _HOTTER):
             yield Symptom("heat", name, own[name], f"its GPU was at {own[name]:.0f} °C")
 
-    if errors := sum(own.get(name, 0) for name in _LINK_ERRORS):
+    errors, *others = (sum(each.get(name, 0) for name in _LINK_ERRORS) for each in (own, *peers))
+    if errors > 2 * median(others or [0]):  # a healthy fabric resends a few packets too
         words = f"its links had {counted(round(errors), 'error')}"
         yield Symptom("link_errors", "link_errors", errors, words)
 

@@ -1,5 +1,6 @@
 """Times each phase of a step on the GPU, with CUDA events that are read only once they are over."""
 
+import signal
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -21,12 +22,23 @@ _KEYS = {
     "CHECKPOINT_SYNC": "checkpoint_ns",
 }
 _WHOLE = ("data_ns", "validation_ns", "checkpoint_ns")  # what is inside them is theirs
-_MOST_MARKS = 256  # in a step
+_MOST_MARKS = 2048  # in a step
 _MOST_WAITING = 256  # steps that the device has yet to finish
 _PATIENCE = 100  # batches
+_CUDA_ERRORS = (RuntimeError, ValueError, AssertionError, AttributeError, TypeError)
 
 # A CUDA event, and the phase that begins there.
 Mark = tuple[Any, str]
+
+
+def _raised_by_a_signal_handler(error: BaseException) -> bool:
+    """A handler runs wherever the program happens to be, and what it raises is the program's."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code not in codes:
+        trace = trace.tb_next
+    return trace is not None
 
 
 class DeviceTimer:
@@ -39,7 +51,7 @@ class DeviceTimer:
         self._device: int | None = None
         self._thread: int | None = None
         self._hidden = False
-        self._failed = False
+        self._failed = self._forked = False
         self._untimed = 0
         self._open: list[str] = []
         self._marks: list[Mark] = []  # of this step; empty if it is not being timed
@@ -49,10 +61,15 @@ class DeviceTimer:
     def finish(self) -> None:
         """Record the steps that are over. The rest are not waited for."""
         self._guarded(self._collect)
+        if not self._forked:  # now, or a later fork's garbage collection would free the events
+            self._failed, self._marks, self._waiting, self._spare = True, [], deque(), []
 
     def abandon(self) -> None:
-        """CUDA does not survive a fork. The events are kept, since even freeing them calls it."""
-        self._failed = True
+        """CUDA does not survive a fork, and freeing an event calls it: they are kept for good."""
+        import ctypes
+
+        self._failed = self._forked = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _on_boundary(self, name: str, starts: bool, status: int, late: bool, step: int) -> None:
         """A span has started or ended; with `late`, some time ago."""
@@ -64,7 +81,9 @@ class DeviceTimer:
             return
         try:
             action(*arguments)
-        except Exception as error:
+        except _CUDA_ERRORS as error:
+            if _raised_by_a_signal_handler(error):
+                raise
             self._failed = True
             warn_once("device timing", f"device timing has stopped, and training goes on: {error}")
 
@@ -91,7 +110,10 @@ class DeviceTimer:
     def _mark(self, phase: str, late: bool) -> None:
         if late and self._marks:  # an event cannot be dated back, so the latest one stands for it
             self._marks[-1] = self._marks[-1][0], phase
-        elif len(self._marks) == _MOST_MARKS or not self._may_record():
+        elif len(self._marks) == _MOST_MARKS:
+            self._marks = []
+            warn_once("device marks", f"a step of over {_MOST_MARKS:,} phases gets no device time")
+        elif not self._may_record():
             self._marks = []
         else:
             event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
