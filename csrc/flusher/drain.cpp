@@ -50,7 +50,9 @@ Drain::Drain(std::string path, const std::string& stream, bool shares_clock, Fil
       run_path_(reader_.run_path()),
       wall_offset_(header().wall_offset_ns),
       journal_(journal::stream_path(run_path_, stream), reader_.about(), header().max_journal_bytes,
-               0, spans::folder(run_path_, stream)) {}
+               0, spans::folder(run_path_, stream)) {
+  journal_.trim_in_background();
+}
 
 Drain::~Drain() {
   if (!watcher_.joinable()) return;
@@ -130,6 +132,7 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder) {
   if (std::exchange(flush_requests_, flush_requests) != flush_requests) flushed_ = true;
   if (more) return Outcome::kBehind;
   if (!stopped) return Outcome::kCaughtUp;
+  journal_.await_trim();
   if (!file_.deleted()) unlink(path_.c_str());
   return Outcome::kFinished;
 }

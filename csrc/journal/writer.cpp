@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kSegmentsInBound = 16;
 constexpr uint64_t kMinSegmentBytes = kMaxPayloadBytes + kMaxAboutBytes;
-constexpr uint64_t kMaxSegmentBytes = 8 << 20;  // the drain stands still while one is folded
+constexpr uint64_t kMaxSegmentBytes = 8 << 20;  // so that one is soon folded
 
 uint64_t size_or_zero(const std::string& path) {
   struct stat status;
@@ -122,10 +122,11 @@ void Writer::begin_segment() {
 
 // Makes room for one more segment. The first stays, since it holds the process's start.
 uint64_t Writer::trim() {
+  await_trim();
   const std::vector<uint64_t> numbers = list_segments(path_);
   // A large bound has many segments, which need not be measured until it may have been reached.
   const uint64_t limit = segment_limit(max_bytes_);
-  uint64_t total = limit + size_or_zero(totals_path(path_));
+  uint64_t total = limit * (1 + in_background_) + size_or_zero(totals_path(path_));
   const bool near = total + (numbers.size() + 1) * limit > max_bytes_;
   for (size_t i = 0; near && i < numbers.size(); ++i) {
     total += size_or_zero(segment_path(path_, numbers[i]));
@@ -134,10 +135,19 @@ uint64_t Writer::trim() {
   for (; total > max_bytes_ && oldest + 1 < numbers.size(); ++oldest) {
     total -= size_or_zero(segment_path(path_, numbers[oldest]));
   }
-  if (oldest > 1 && before_trim_) before_trim_(numbers[oldest - 1]);
-  for (size_t i = 1; i < oldest; ++i) unlink(segment_path(path_, numbers[i]).c_str());
+  if (oldest > 1) {
+    const auto remove = [path = path_, before_trim = before_trim_, numbers, oldest] {
+      if (before_trim) before_trim(numbers[oldest - 1]);
+      for (size_t i = 1; i < oldest; ++i) unlink(segment_path(path, numbers[i]).c_str());
+    };
+    in_background_ ? void(trimming_ = std::async(std::launch::async, remove)) : remove();
+  }
   const bool trimmed = oldest < numbers.size() && numbers[oldest] != numbers[0] + 1;
   return trimmed ? first_event(segment_path(path_, numbers[oldest])) : 0;
+}
+
+void Writer::await_trim() {
+  if (trimming_.valid()) trimming_.get();
 }
 
 void Writer::write_at(uint64_t offset, std::string_view bytes) {

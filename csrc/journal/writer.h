@@ -1,6 +1,8 @@
 // Appends chunks to the segments of one stream, and keeps their total size in bounds.
 #pragma once
 
+#include <future>
+
 #include "base/about.h"
 #include "base/posix.h"
 #include "journal/format.h"
@@ -35,6 +37,10 @@ class Writer {
   // is of it is taken back.
   bool settle(Position before, Position after);
 
+  // From now on, old segments are folded and removed on a thread, a segment's worth earlier.
+  void trim_in_background() { in_background_ = true; }
+  void await_trim();
+
   // Whether the stream was found deleted, and was begun anew.
   bool was_deleted() const { return was_deleted_; }
 
@@ -47,6 +53,8 @@ class Writer {
   std::string about_;
   uint64_t max_bytes_;
   BeforeTrim before_trim_;
+  bool in_background_ = false;
+  std::future<void> trimming_;
   File file_;
   Position end_;
   bool was_deleted_ = false;

@@ -10,7 +10,7 @@
 namespace stepring::spans {
 namespace {
 
-constexpr int64_t kSearchNs = 2 * kSecond;  // the drain stands still meanwhile
+constexpr int64_t kSearchNs = 2 * kSecond;  // the next segment cannot be begun meanwhile
 constexpr size_t kMostSteps = 256;
 
 // Calls `visit` with each chunk of events in a segment, until it returns false.
