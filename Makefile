@@ -7,6 +7,7 @@ PYTEST_ARGS ?= -n 2 --durations 15
 FUZZ_SECONDS ?= 600
 FUZZ_CXX ?= clang++
 
+SHELL := bash
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
@@ -20,6 +21,11 @@ NATIVE := CMakeLists.txt \
 	$(shell find csrc bindings -path csrc/tests -prune -o -path csrc/fuzz -prune -o -print)
 CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
 
+CORE_REQUIREMENTS := hypothesis psutil pytest pytest-timeout pytest-xdist
+CORE_TESTS := tests/analysis/test_{findings,folding,hangs,ledger,rules,run}.py tests/cli/test_main.py \
+	tests/flusher/test_rank_death.py tests/recording/test_{concurrency,event_values,exceptions}.py \
+	tests/recording/test_{iterate,lifetime,recorder,spans}.py
+
 SANITIZE_thread := -fsanitize=thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 OPTIMISE_thread := -O1
@@ -29,7 +35,7 @@ FUZZ_address := seeded
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
-.PHONY: stress fuzz dependencies
+.PHONY: stress fuzz dependencies test-newest
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:  # two installers in one environment would corrupt it
 
@@ -39,7 +45,7 @@ demo: $(VENV)/.stepring
 # Installing and type-checking use one core, so the C++ tests are built beside them.
 test: $(VENV)/.build-tools
 	@$(MAKE) test-native & native=$$!; $(MAKE) lint; linted=$$?; wait $$native && exit $$linted
-	@$(MAKE) test-python
+	@$(MAKE) test-python test-newest
 
 lint: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/ruff" check
@@ -58,6 +64,15 @@ test-thread test-address: test-%: $(VENV)/.build-tools
 
 test-python: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+# The tests that need no framework, from an installed wheel, on the newest Python that there is.
+test-newest: $(VENV)/bin/uv
+	@newest=$$("$(BIN)/python" .ci/newest_python.py) && if [ -n "$$newest" ]; then set -x && \
+		"$$newest" -m venv --without-pip build/newest && \
+		$(UV) --python build/newest/bin/python --reinstall-package stepring -Cbuild-dir=build/newest/native \
+			-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 . $(CORE_REQUIREMENTS) && \
+		build/newest/bin/pytest -n 2 -q $(CORE_TESTS); \
+	else echo "There is no newer Python than $(VENV)'s."; fi
 
 stress: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" -m stress --timeout 3600

@@ -43,7 +43,9 @@ def main() -> None:
     options = ["--index-strategy", "unsafe-best-match"]  # as pip: the best version of any index
     if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
         options.append("--no-index")
-    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", sys.executable]
+    if "--python" not in sys.argv:
+        options += ["--python", sys.executable]
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet"]
     os.execv(sys.executable, [*uv, *options, *sys.argv[1:]])
 
 
