@@ -14,9 +14,9 @@ def gpus_of(about: Mapping[str, str], gpus: Sequence[Mapping[str, str]]) -> list
     listed = about.get("stepring.visible_devices")
     numbered = _numbered(gpus)
     if listed is None:
-        if len(gpus) == 1:
-            return [gpus[0]["gpu_uuid"]]
-        visible = [] if local is None else [numbered.get(local)]
+        if local is None:
+            return [gpus[0]["gpu_uuid"]] if len(gpus) == 1 else []
+        visible = [numbered.get(local)]
     else:
         visible = _visible(listed, numbered, [gpu["gpu_uuid"] for gpu in gpus])
         if local is not None and local < len(visible):
@@ -41,7 +41,7 @@ def _numbered(gpus: Sequence[Mapping[str, str]]) -> dict[int, str | None]:
 
 
 def _visible(listed: str, numbered: dict[int, str | None], uuids: list[str]) -> list[str | None]:
-    """The devices as the rank counts them. One that is there, but is not known, is None."""
+    """The devices as the rank counts them. One that gave no readings keeps its place, as None."""
     entries = [entry.strip() for entry in listed.split(",")]
     by_uuid = entries[0].startswith(("GPU-", "MIG-"))
     visible: list[str | None] = []
@@ -50,7 +50,7 @@ def _visible(listed: str, numbered: dict[int, str | None], uuids: list[str]) -> 
         device: int | str
         if not by_uuid:
             index = _index(entry)
-            if index is None or index > max(numbered, default=-1):
+            if index is None:
                 break
             device, uuid = index, numbered.get(index)
         elif entry.startswith("MIG-") and not entry.startswith("MIG-GPU-"):
@@ -59,10 +59,10 @@ def _visible(listed: str, numbered: dict[int, str | None], uuids: list[str]) -> 
         else:
             prefix = entry.removeprefix("MIG-").partition("/")[0].lower()
             matches = [each for each in uuids if each.lower().startswith(prefix)]
-            if not prefix.startswith("gpu-") or len(matches) != 1:
+            if not prefix.startswith("gpu-") or len(matches) > 1:
                 break
-            uuid = matches[0]
-            device = entry if entry.startswith("MIG-") else uuid
+            uuid = matches[0] if matches else None
+            device = entry if entry.startswith("MIG-") else uuid or prefix
         if device in named:
             return []  # CUDA shows no device at all for a list that repeats one
         named.add(device)

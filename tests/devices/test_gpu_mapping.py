@@ -27,7 +27,7 @@ def mapped(visible, local=None, gpus=GPUS, **more):
         ("", 0, []),
         ("NoDevFiles", 0, []),
         ("0,2,-1,1", None, [A, C]),
-        ("1,9,2", None, [B]),
+        ("1,9", None, [B]),
         ("1gpu,2", None, [B, C]),
         ("1,1", 0, []),
         ("0,GPU-cc", None, [A]),
@@ -50,6 +50,14 @@ def test_a_hosts_only_gpu_needs_no_more_telling():
 
 def test_a_gpu_that_was_never_sampled_keeps_its_place():
     assert [mapped("0,1,2", local, GPUS[::2]) for local in range(3)] == [[A], [], [C]]
+
+
+@pytest.mark.parametrize("visible", ["0,1,2,3", f"{A},{B},{C},{D}", None])
+@pytest.mark.parametrize("sampled", [(0, 1, 2), (0, 2, 3), (0,), (1,)])
+def test_a_rank_whose_gpu_gave_no_readings_is_not_given_its_peers(visible, sampled):
+    gpus = [GPUS[index] for index in sampled]
+    for local, uuid in enumerate((A, B, C, D)):
+        assert mapped(visible, local, gpus) == ([uuid] if local in sampled else [])
 
 
 def test_unlike_models_are_mapped_by_uuid_and_not_by_index():
