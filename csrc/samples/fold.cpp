@@ -111,13 +111,14 @@ class Folder {
 
   void add(const Latest& before, Latest& now, bool counter) {
     Series& series = *now.series;
-    bool joined = before.series != nullptr && before.track == now.track &&
-                  before.time_ns < now.time_ns &&
+    const bool follows = before.series != nullptr && before.track == now.track;
+    bool joined = follows && before.time_ns < now.time_ns &&
                   seconds(before.time_ns, now.time_ns) <= longest_s_;
-    if (counter && joined) {
-      if (now.value < before.value) now.fell_from = before.fell_from.value_or(before.value);
-      // A fall is a reset. If the old total is back at once, it was a bad reading instead.
-      joined = !now.fell_from && !(before.fell_from && now.value >= *before.fell_from);
+    if (counter && follows) {
+      // A fall is a reset. If the next rise brings the old total back, the reading was bad.
+      if (now.value <= before.value) now.fell_from = before.fell_from;
+      if (now.value < before.value && !now.fell_from) now.fell_from = before.value;
+      if (now.fell_from || (before.fell_from && now.value >= *before.fell_from)) joined = false;
     }
     if (now.time_ns <= series.counted_until_ns) return;
     if (passed_ > 0 && passed_ < edges_.size()) {

@@ -106,6 +106,25 @@ def test_energy_is_integrated_power_where_there_is_no_counter_and_two_flushers_c
     assert run.report() == found  # this time, most of it is not read again
 
 
+@pytest.mark.parametrize(
+    ("totals", "rise"),
+    [
+        ([700, 701, 0, 703, 704], 2),
+        ([700, 701, 0, 0, 0, 705, 706], 2),
+        ([700, 701, 0, *[None] * 9, 0, 713, 714], 2),
+        ([700, 701, *[None] * 9, 0, 712, 713], 2),
+        ([700, 701, 0, 0, 1, 2], 3),  # a true reset
+    ],
+)
+def test_a_total_that_reads_0_for_a_while_gives_no_spike(totals, rise):
+    one_rank(20)
+    with Meter("run") as meter:
+        for at, total in enumerate(totals):
+            if total is not None:
+                meter.gpu(at, nvidia_energy_consumption=total)
+    assert during(0, 20) == {"nvidia_energy_consumption": pytest.approx(rise)}
+
+
 def test_samples_stay_beside_their_steps_when_the_wall_clock_is_stepped():
     one_rank(10, **{"stepring.clock": "c", "stepring.clock_offset_ns": str(T0)})
     with Meter("run", **{"stepring.clock": "c", "stepring.clock_offset_ns": str(T0 + 10**12)}) as m:
