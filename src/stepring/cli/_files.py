@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 from stepring._words import counted, plain
+from stepring.analysis._attempts import split_uses
 from stepring.analysis._run import open_run
+from stepring.cli._folded import tell_of_folded
 from stepring.cli._progress import progress_bar
 from stepring.files._dftracer import write_dftracer
 from stepring.files._export import write_lines, write_parquet
@@ -43,6 +45,8 @@ def export_file(path: Path | None, form: str | None, output: str) -> None:
             write_perfetto(run.path, processes, run.report(), output, advance)
         else:
             _WRITERS[form](run.path, processes, output, advance)
+    latest_use_only = form in ("perfetto", "dftracer")
+    tell_of_folded(split_uses(processes)[-1].processes if latest_use_only else processes)
 
 
 def import_files(paths: list[str], output: str) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stepring._words import plain
 from stepring.analysis._run import open_run
+from stepring.cli._folded import tell_of_folded
 from stepring.cli._progress import progress_bar
 from stepring.export._delivery import ExportError, send_run
 from stepring.recording._destinations import require_transport, resolve_destinations
@@ -14,7 +15,8 @@ def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, a
     destinations = resolve_destinations(endpoint, protocol, os.environ)
     require_transport(destinations)
     run = open_run(path)
-    sizes = {process.stream: process.facts["cursor"] for process in run._processes()}
+    processes = run._processes()
+    sizes = {process.stream: process.facts["cursor"] for process in processes}
     sent = dict.fromkeys(sizes, 0)
     with progress_bar() as bar:
         task = bar.add_task("Sending", total=sum(sizes.values()))
@@ -25,6 +27,7 @@ def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, a
             sent[stream] = reached
 
         totals = send_run(run.path, destinations, show, again=again)
+    tell_of_folded(processes)
 
     done = f"{totals.delivered:,} log records and spans were delivered"
     if totals.rejected:

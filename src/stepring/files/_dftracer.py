@@ -3,14 +3,14 @@
 import gzip
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
 from stepring.files import _trace_lines as trace
-from stepring.files._export import Advance, new_directory
+from stepring.files._export import Advance, folded_events, new_directory
 from stepring.files._nesting import Slice
 from stepring.files._slices import read_slices
 from stepring.recording._identity import digest
@@ -75,12 +75,14 @@ def _describe(process: Process) -> str:
     facts = process.facts
     about = {key: text for key, text in facts["about"].items() if not key.startswith(".")}
     about.pop("stepring.clock_offset_ns", None)  # the times have been corrected
+    losses = Counter(facts["losses"])
+    losses["missing"] += folded_events(process)
     return _encode(
         {
             "resource": about | {"service.instance.id": facts["process"]},
             "child": not process.is_rank,
             "steps_given": facts["steps_given"],
-            "losses": {kind: count for kind, count in facts["losses"].items() if count},
+            "losses": {kind: count for kind, count in losses.items() if count},
         }
     )
 

@@ -54,6 +54,11 @@ def new_directory(path: str) -> Iterator[str]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def folded_events(process: Process) -> int:
+    """How many are known only by their totals, and so are in no export."""
+    return folded["events"] if (folded := process.facts["folded"]) else 0
+
+
 def write_lines(run_path: str, processes: list[Process], output: str, advance: Advance) -> None:
     """Every event, a process at a time."""
     with whole_or_nothing(output) as file:

@@ -1,0 +1,16 @@
+"""What every `stepring export` says of a run that has been folded."""
+
+import sys
+from collections.abc import Iterable
+
+from stepring.analysis._processes import Process
+from stepring.files._export import folded_events
+
+
+def tell_of_folded(processes: Iterable[Process]) -> None:
+    if count := sum(map(folded_events, processes)):
+        print(
+            f"{count:,} events are not in this export: they were folded into totals to stay under"
+            " max_journal_mb. Raise that to keep them in later runs.",
+            file=sys.stderr,
+        )
