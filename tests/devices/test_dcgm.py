@@ -50,7 +50,7 @@ def rows(gpu=0, more="", prefix="DCGM_FI_DEV_", index=None, **fields):
 
 
 def connect(url, counters=None, **options):
-    return Dcgm(url, counters, [], pytest.fail, **options)
+    return Dcgm(url, counters, dict, pytest.fail, **options)
 
 
 def values_of(source):
@@ -118,11 +118,45 @@ def test_beside_nvml_the_jobs_gpus_have_its_labels_and_counters(exporter, tmp_pa
 
         plan = SamplingPlan(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
         openers = dict(source_openers(plan, list, sys.exit))
-        print(json.dumps([openers[name]().read() for name in ("dcgm", "nvml")]))
+        print(json.dumps([openers[name]().read() for name in ("nvml", "dcgm")]))
     """
     output = run_script(script, exporter.url, env=StandInGpus(tmp_path, count=1).env).stdout
-    from_dcgm, ((device, _),) = json.loads(output)
+    ((device, _),), from_dcgm = json.loads(output)
     assert from_dcgm == [[device, {"nvidia_xid_errors": 48}]]
+
+
+def test_a_hung_nvml_does_not_stop_the_exporters_readings_and_is_heeded_once_it_answers(
+    exporter, tmp_path
+):
+    exporter.page = rows(7, index=0, GPU_TEMP=30) + rows(0, index=5, GPU_TEMP=40)
+    script = """
+        import os, pathlib, sys, threading
+        from stepring.devices import _job_gpus
+        from stepring.devices._sources import source_openers
+        from stepring.recording._metrics_plan import SamplingPlan
+
+        state, _job_gpus.PATIENCE_S = os.environ["NVML_STAND_IN"], 0.05
+        os.mkfifo("hung")  # the stand-in's first call waits to open this
+        os.environ["NVML_STAND_IN"] = "hung"
+        plan = SamplingPlan(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
+        openers = dict(source_openers(plan, list, sys.exit))
+        nvml = threading.Thread(target=lambda: openers["nvml"]().read(), daemon=True)
+        nvml.start()
+        with open("hung", "w") as pipe:  # and then for its end
+            os.environ["NVML_STAND_IN"] = state
+            dcgm = openers["dcgm"]()
+            print([dict(each.device.labels)["gpu_index"] for each in dcgm.read()])
+            pipe.write(pathlib.Path(state).read_text())
+        nvml.join()
+        print([(dict(gpu.labels)["gpu_index"], *values.values()) for gpu, values in dcgm.read()])
+    """
+    output = run_script(script, exporter.url, env=StandInGpus(tmp_path, count=1).env).stdout
+    assert output == "['0', '5']\n[('0', 40.0)]\n"
+
+
+def test_an_energy_total_of_0_is_a_gap(exporter):
+    exporter.page = rows(TOTAL_ENERGY_CONSUMPTION=0, GPU_UTIL=0)
+    assert values_of(connect(exporter.url)) == [{"gpu_utilization": 0}]
 
 
 def test_credentials_go_to_the_exporter_and_not_through_a_proxy(exporter):

@@ -149,8 +149,29 @@ def test_nvlink_errors_do_not_dip_when_one_of_their_counters_fails(gpus, source)
 def test_the_library_is_found_by_name_and_what_is_missing_is_said(gpus):
     assert run_script(OPEN, env=gpus.env).stdout == "2\n"
     assert "pip install nvidia-ml-py\nNone" in run_script(OPEN, "bare", env=gpus.env).stdout
+    gpus.set(-1, count=Error(nvml.NO_PERMISSION))
+    assert "(Insufficient Permissions)" in run_script(OPEN, env=gpus.env).stdout
+
+
+def test_a_start_that_may_yet_succeed_is_an_error_and_a_host_without_a_driver_is_not(gpus):
+    script = """
+        from stepring.devices._nvml import open_nvml
+
+        for driver in ("absent", "/dev/null"):
+            try:
+                print(open_nvml(print, _driver=driver))
+            except OSError as error:
+                print(repr(error))
+    """
     gpus.set(-1, count=Error(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
-    assert "(Driver Not Loaded)" in run_script(OPEN, env=gpus.env).stdout
+    output = run_script(script, env=gpus.env).stdout
+    assert output.startswith("None\nOSError('NVML did not start (Driver Not Loaded)")
+
+
+def test_an_energy_total_of_0_is_a_gap(gpus, source):
+    for millijoules, megajoules in [(0, None), (7e9, 7)]:
+        gpus.set(0, millijoules=millijoules)
+        assert first(source, "energy_consumption") == megajoules
 
 
 def test_no_library_matters_only_where_there_is_a_driver(complaints):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -59,13 +59,14 @@ class Dcgm:
         self,
         url: str,
         counters: str | None,
-        local: list[Reading],
+        local: Callable[[], Mapping[str, Reading]],
         complain: Complain,
         _timeout_s: float = 2.0,
     ) -> None:
-        """`local` is a reading of each GPU that NVML shows to this job."""
+        """`local` gives a reading of each GPU that NVML shows to this job, by UUID."""
         self._page = ExporterPage(url, _timeout_s)
-        self._local = {dict(each.device.labels)["gpu_uuid"]: each for each in local}
+        self._find_local = local
+        self._local: Mapping[str, Reading] = {}
         extras = read_counters(counters, _FIELDS, complain) if counters else {}
         self.units = {extra.name: extra.metric for extra in extras.values()}
         # Where two give one name, the later wins.
@@ -80,6 +81,8 @@ class Dcgm:
         self._nvlink: dict[Device, CounterSum] = {}
 
     def read(self) -> list[Reading]:
+        if (local := self._find_local()) != self._local:
+            self._local, self._series = local, {}
         rows: dict[Device, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
         for series, value in self._rows(self._page.fetch()):
             rows[series.gpu][series.field][series.instance] = value
@@ -150,6 +153,8 @@ class Dcgm:
             for field, (name, scale) in self._fields.items()
             if field in raw
         }
+        if values.get("nvidia_energy_consumption") == 0:  # a failed reading, as NVML's
+            del values["nvidia_energy_consumption"]
         for field in _REASONS:
             if field in raw:
                 values["nvidia_throttle_status"] = throttle_status(int(raw[field]))

@@ -14,12 +14,19 @@ from stepring.devices._source import Complain, Device, Reading, gpu_device
 
 # nvmlReturn_t: not supported, no permission, no such function, deprecated.
 _LASTING = (3, 4, 13, 26)
+_NO_DRIVER = 9
 # The totals over all links of flow-control CRC, data CRC, replay and recovery errors.
 _NVLINK_ERRORS = (38, 45, 52, 59)
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 
 
-def open_nvml(complain: Complain, _driver: str = "/dev/nvidiactl") -> "Nvml | None":
+Note = Callable[[list[Reading]], None]
+
+
+def open_nvml(
+    complain: Complain, note: Note | None = None, _driver: str = "/dev/nvidiactl"
+) -> "Nvml | None":
+    """`note` is given each round's readings. Raises OSError for a failure that may pass."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")  # first, as the bindings are slow to import
     except OSError:
@@ -34,9 +41,12 @@ def open_nvml(complain: Complain, _driver: str = "/dev/nvidiactl") -> "Nvml | No
             problem = "that needs stepring's `devices` extra: pip install nvidia-ml-py"
         else:
             try:
-                return Nvml(pynvml, complain)
+                return Nvml(pynvml, complain, note)
             except pynvml.NVMLError as error:
                 problem = f"NVML did not start ({error}). See whether nvidia-smi works"
+                absent = error.value == _NO_DRIVER and not os.path.exists(_driver)
+                if not absent and not _is_lasting(error):
+                    raise OSError(problem) from None
     if os.path.exists(_driver):
         complain(f"NVIDIA GPUs are not sampled: {problem}")
     return None
@@ -50,9 +60,10 @@ class Nvml:
     name = "nvml"
     units: Mapping[str, Metric] = {}
 
-    def __init__(self, nvml: Any, complain: Complain) -> None:
+    def __init__(self, nvml: Any, complain: Complain, note: Note | None = None) -> None:
         self._nvml = nvml
         self._complain = complain
+        self._note = note
         self._gpus: dict[int, _Gpu] = {}
         self._failed: set[int] = set()
         nvml.nvmlInit()
@@ -78,6 +89,8 @@ class Nvml:
                 readings.append(Reading(gpu.device, values))
             elif failure:
                 self._fail(index, failure)
+        if self._note:
+            self._note(readings)
         return readings
 
     def close(self) -> None:
@@ -103,7 +116,7 @@ class _Gpu:
         self._nvlink = CounterSum()
         queries: dict[str, Callable[[], object]] = {
             "power_usage": lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1e3,
-            "energy_consumption": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1e9,
+            "energy_consumption": self._energy,
             "utilization": self._utilization,
             "memory_used": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used / 1e9,
             "temperature": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
@@ -120,6 +133,11 @@ class _Gpu:
         }
         named = {f"nvidia_{name}": query for name, query in queries.items()}
         self.fields = Fields(named, nvml.NVMLError, _is_lasting)
+
+    def _energy(self) -> float | None:
+        """0 is a failed reading, from which the next would seem to rise by the whole total."""
+        millijoules = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
+        return millijoules / 1e9 if millijoules else None
 
     def _utilization(self) -> dict[str, int]:
         rates = self._nvml.nvmlDeviceGetUtilizationRates(self._handle)

@@ -1,30 +1,37 @@
 """Lists the sources of device readings. Each library is loaded only by its source's opener."""
 
-import contextlib
 import os
 from collections.abc import Callable
 
 from stepring.devices._amd import open_amd
+from stepring.devices._job_gpus import JobGpus
 from stepring.devices._links import open_links
 from stepring.devices._nvml import open_nvml
-from stepring.devices._source import Complain, Rank, Reading, Source
+from stepring.devices._source import Complain, Rank, Source
 from stepring.recording._metrics_plan import SamplingPlan
 
 
 def source_openers(
     plan: SamplingPlan, ranks: Callable[[], list[Rank]], complain: Complain
 ) -> list[tuple[str, Callable[[], Source | None]]]:
-    """An opener gives None if its source is absent. It may block."""
+    """An opener gives None if its source is absent. It may block, or raise to be tried again."""
+    job_gpus = JobGpus()
     return [
-        ("nvml", lambda: open_nvml(complain)),
-        ("dcgm", lambda: _open_dcgm(plan, complain)),
+        ("nvml", lambda: _open_nvml(job_gpus, complain)),
+        ("dcgm", lambda: _open_dcgm(plan, job_gpus, complain)),
         ("amdsmi", lambda: open_amd(complain)),
         ("links", lambda: open_links(complain)),
         ("ranks", lambda: _open_ranks(ranks, complain)),
     ]
 
 
-def _open_dcgm(plan: SamplingPlan, complain: Complain) -> Source | None:
+def _open_nvml(job_gpus: JobGpus, complain: Complain) -> Source | None:
+    if (nvml := open_nvml(complain, job_gpus.note)) is None:
+        job_gpus.note([])
+    return nvml
+
+
+def _open_dcgm(plan: SamplingPlan, job_gpus: JobGpus, complain: Complain) -> Source | None:
     if not (url := plan.dcgm_url):
         return None
     try:
@@ -32,12 +39,8 @@ def _open_dcgm(plan: SamplingPlan, complain: Complain) -> Source | None:
     except ImportError:
         complain("dcgm_url needs stepring's `devices` extra: pip install prometheus-client")
         return None
-    local: list[Reading] = []
-    if nvml := open_nvml(lambda _: None):  # its own opener does the complaining
-        with contextlib.closing(nvml):
-            local = nvml.read()
     try:
-        return Dcgm(url, plan.dcgm_counters, local, complain)
+        return Dcgm(url, plan.dcgm_counters, job_gpus.seen, complain)
     except ValueError as error:
         complain(str(error))
         return None
