@@ -88,8 +88,23 @@ CASES = {
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="1"}': "0x35 79x4",
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="2"}': "79x40",
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="3"}': "0x40",
+            # New jobs, on GPUs with old errors. The last has its own number for GPU 2.
+            'nvidia_xid_errors{instance="n",gpu_index="2",job_name="new"}': "_x35 79x4",
+            'nvidia_xid_errors{instance="m",gpu_index="0",job_name="new"}': "_x35 79x4",
+            'nvidia_xid_errors{instance="n",gpu_index="3",gpu_uuid="GPU-2"}': "_x35 79x4",
+            # A young job's error, and the first that an exporter has shown.
+            'nvidia_xid_errors{instance="young",gpu_index="0"}': "_x35 0 0 31x3",
+            'DCGM_FI_DEV_GPU_TEMP{instance="first",gpu="0",UUID="GPU-f"}': "60x40",
+            'DCGM_FI_DEV_XID_ERRORS{instance="first",gpu="0",UUID="GPU-f",err_code="13"}': (
+                "_x36 13x4"
+            ),
         },
-        [(GPU, "GPU 0 of n reported XID 48."), (OTHER_GPU, "GPU 1 of n reported XID 79.")],
+        [
+            (GPU, "GPU 0 of n reported XID 48."),
+            (OTHER_GPU, "GPU 1 of n reported XID 79."),
+            (GPU | {"instance": "young"}, "GPU 0 of young reported XID 31."),
+            (GPU | {"instance": "first"}, "GPU 0 of first reported XID 13."),
+        ],
     ),
     "StepringNvlinkErrors": (
         {

@@ -81,7 +81,7 @@ def _node_rules() -> list[dict[str, object]]:
         ),
         _rule(
             "StepringGpuXid",
-            _by_gpu(_changed("nvidia_xid_errors"), _changed("DCGM_FI_DEV_XID_ERRORS")),
+            _new_xid(),
             f"{_GPU} reported XID {{{{ $value }}}}.",
             severity="critical",
         ),
@@ -111,8 +111,20 @@ def _node_rules() -> list[dict[str, object]]:
 
 
 def _changed(series: str) -> str:
-    """Unlike increase(), this suits a code, and sees a series that begins above 0."""
+    """Unlike increase(), this sees a series that begins above 0."""
     return f"{series} > 0 unless {series} == {series} offset 15m"
+
+
+def _new_xid() -> str:
+    """A GPU keeps its last code, so a series that begins with one, as a new job's does, is no news.
+
+    Jobs number their GPUs from 0, so the UUID tells them apart. An exporter may show no code until
+    there is one: its temperature then stands for a code of 0.
+    """
+    dcgm = "DCGM_FI_DEV_XID_ERRORS or on (instance, gpu) 0 * DCGM_FI_DEV_GPU_TEMP"
+    relabelled = _copy_label(_copy_label(dcgm, "gpu", "gpu_index"), "UUID", "gpu_uuid")
+    code = f"max by (instance, gpu_index, gpu_uuid) (nvidia_xid_errors or {relabelled})"
+    return f"max by (instance, gpu_index) ({code} > 0 and changes({code}[15m:30s]) > 0)"
 
 
 def _rising(*counters: str) -> str:
@@ -120,8 +132,12 @@ def _rising(*counters: str) -> str:
 
 
 def _by_gpu(from_jobs: str, from_dcgm: str) -> str:
-    relabelled = f'label_replace({from_dcgm}, "gpu_index", "$1", "gpu", "(.*)")'
+    relabelled = _copy_label(from_dcgm, "gpu", "gpu_index")
     return f"max by (instance, gpu_index) ({from_jobs} or {relabelled})"
+
+
+def _copy_label(series: str, source: str, target: str) -> str:
+    return f'label_replace({series}, "{target}", "$1", "{source}", "(.*)")'
 
 
 def _rule(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepring.cluster._dashboards import dashboards
+from stepring.cluster._dashboards import DATA_SOURCE_UID, dashboards
 from stepring.cluster._documents import Document, as_yaml, unexpanded
 from stepring.cluster._endpoints import Endpoint
 from stepring.cluster._plan import Plan
@@ -31,7 +31,7 @@ def grafana_provisioning(plan: Plan) -> list[Document]:
 def _data_source(plan: Plan, query: Endpoint) -> Document:
     source: dict[str, Any] = {
         "name": "stepring",
-        "uid": "stepring-prometheus",
+        "uid": DATA_SOURCE_UID,
         "type": "prometheus",
         "access": "proxy",
         "url": unexpanded(query.url),
