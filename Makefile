@@ -90,7 +90,7 @@ fuzz: $(VENV)/.build-tools
 dist-check: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" tests/test_packaging.py -o 'python_functions=check_*' --timeout 1200
 
-bench: $(VENV)/.dev $(VENV)/.stepring
+bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.stepring
 	"$(BIN)/pytest" benchmarks --benchmark-quiet
 
 format: $(VENV)/.dev
@@ -122,5 +122,9 @@ $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
 # PyTorch first, or Lightning would bring in the newest one, with gigabytes of CUDA.
 $(VENV)/.dev: requirements-dev.txt | $(VENV)/bin/uv
 	$(PIP) --no-deps $(shell grep '^torch==' $<)
+	$(UV) -r $<
+	@touch $@
+
+$(VENV)/.peers: benchmarks/peers/requirements.txt | $(VENV)/.dev
 	$(UV) -r $<
 	@touch $@

@@ -1,0 +1,1 @@
+"""stepring beside other tools. benchmarks/test_peers.py runs each in a process of its own."""
