@@ -117,6 +117,7 @@ void bind_timeline(py::module_& module) {
            [](const Timeline& self, int64_t step) { return self.steps().count_from(step); })
       .def_property_readonly("highest_step",
                              [](const Timeline& self) { return self.steps().highest(); })
+      .def_property_readonly("cursor", &Timeline::cursor)
       .def_property_readonly("exact", &Timeline::exact)
       .def_property_readonly("first_batch", &Timeline::first_batch)
       .def_property_readonly("redone", &Timeline::redone)
@@ -150,7 +151,15 @@ void bind_readers(py::module_& module) {
       .def(py::init([](const py::str& run_path, const std::string& stream) {
         return std::make_unique<spans::Summary>(path_of(run_path), stream);
       }))
-      .def("update", [](spans::Summary& self) { without_gil([&] { self.update(); }); })
+      .def(
+          "update",
+          [](spans::Summary& self, uint64_t enough_bytes) {
+            return without_gil([&] { return self.update(enough_bytes); });
+          },
+          "enough_bytes"_a = UINT64_MAX)
+      .def_property_readonly(
+          "bytes_read",
+          [](const spans::Summary& self) { return self.pass().reader().bytes_read(); })
       .def("snapshot", snapshot);
 
   py::class_<otlp::Feed>(module, "OtlpFeed", py::module_local(), py::is_final())

@@ -30,6 +30,7 @@ void Reader::transfer(Archive& archive) {
   archive(number_, next_, events_, skipped, trimmed_before_, removed, names_);
   if (!archive.loading()) return;
   ready_.reset();
+  earlier_bytes_ = bytes_read();
   segment_ = Segment();
   resting_ = segment_gone_ = false;
   skipped_ = skipped;
@@ -85,6 +86,7 @@ std::optional<Chunk> Reader::next_chunk() {
     if (!file && errno != ENOENT) throw_errno(path);
     skipped_ += segment_.skipped_bytes() + segment_.trailing_bytes();
     segment_gone_ |= !file || *later != (number_ ? *number_ + 1 : 0);
+    earlier_bytes_ = bytes_read();
     segment_ = Segment(std::move(file));
     number_ = *later;
   }

@@ -77,6 +77,7 @@ class Reader {
   uint64_t events() const { return events_; }
   uint64_t trimmed_events() const;  // removed to bound the size
   uint64_t missing_events() const { return next_ - events_ - trimmed_events(); }
+  uint64_t bytes_read() const { return earlier_bytes_ + segment_.offset(); }
   uint64_t skipped_bytes() const { return skipped_ + segment_.skipped_bytes(); }
   uint64_t trailing_bytes() const { return segment_.trailing_bytes(); }
 
@@ -96,6 +97,7 @@ class Reader {
   uint64_t next_ = 0;
   uint64_t events_ = 0;
   uint64_t skipped_ = 0;
+  uint64_t earlier_bytes_ = 0;  // read of earlier segments
   uint64_t trimmed_before_ = 0;
   bool resting_ = false;
   bool segment_gone_ = false;                           // since the latest chunk of events

@@ -8,8 +8,9 @@
 namespace stepring::journal {
 namespace {
 
-constexpr size_t kWindowBytes = 256 << 10;
-static_assert(kWindowBytes >= sizeof(ChunkHeader) + kMaxPayloadBytes);
+// The window grows as it is used up: a reader that takes turns with others wants little at a time.
+constexpr size_t kLeastWindowBytes = 8 << 10;
+constexpr size_t kMostWindowBytes = 128 << 10;
 
 }  // namespace
 
@@ -55,8 +56,10 @@ std::optional<Chunk> Segment::chunk_at(uint64_t offset) {
 std::string_view Segment::read(uint64_t offset, size_t at_least) {
   if (offset < window_offset_ || offset + at_least > window_offset_ + window_.size()) {
     const uint64_t file_size = file_.size();
+    const size_t wanted =
+        std::max(at_least, std::clamp(2 * window_.size(), kLeastWindowBytes, kMostWindowBytes));
     window_offset_ = offset;
-    window_.resize(std::min<uint64_t>(file_size - std::min(file_size, offset), kWindowBytes));
+    window_.resize(std::min<uint64_t>(file_size - std::min(file_size, offset), wanted));
     size_t filled = 0;
     while (filled < window_.size()) {
       const ssize_t got = pread(file_.descriptor(), window_.data() + filled,

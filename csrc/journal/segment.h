@@ -29,6 +29,8 @@ class Segment {
     std::string().swap(window_);
   }
 
+  // Where the last intact chunk ends.
+  uint64_t offset() const { return offset_; }
   // Bytes that lay between intact chunks.
   uint64_t skipped_bytes() const { return skipped_; }
   // Bytes after the last intact chunk, once next() has given nothing: damage, or a write under way.

@@ -7,19 +7,22 @@ constexpr size_t kMaxOpenSpans = 64;
 
 }  // namespace
 
-void Summary::update() {
+bool Summary::update(uint64_t enough_bytes) {
   const journal::Reader& reader = pass_.reader();
   const std::optional<uint64_t> segment = reader.segment();
+  const uint64_t bytes = reader.bytes_read(), trailing = reader.trailing_bytes();
   const auto take_up = [&](const Totals& totals) {
     load_state(totals.summary, *this, Summary("", ""));
   };
-  while (advance_over_folds(pass_, take_up)) {
+  while (advance_over_folds(pass_, take_up) && reader.bytes_read() - bytes < enough_bytes) {
   }
   pass_.rest();
   // Also for one that was never overtaken. Only the start of a segment brings a change.
   if (reader.segment() != segment && reader.segment() > 1) {
     if (const std::optional<Totals> totals = read_totals(reader.path())) folded_ = totals->extent;
   }
+  return reader.bytes_read() != bytes || reader.trailing_bytes() != trailing ||
+         reader.segment() != segment;
 }
 
 void Summary::read_through(uint64_t segment) {

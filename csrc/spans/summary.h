@@ -35,8 +35,9 @@ class Summary {
   Summary(const std::string& run_path, const std::string& stream)
       : pass_(run_path, stream, *this) {}
 
-  // Takes in what has been written since the last call.
-  void update();
+  // Takes in what has been written since the last call, stopping once it has read `enough_bytes`.
+  // False if nothing has changed.
+  bool update(uint64_t enough_bytes = UINT64_MAX);
 
   // For spans/folder.h.
   void read_through(uint64_t segment);

@@ -3,6 +3,10 @@
 namespace stepring::spans {
 namespace {
 
+constexpr int kStepBits = 40;
+constexpr int64_t kMaxStride = int64_t{1} << (64 - kStepBits);
+static_assert(kMaxStep >> kStepBits == 0);
+
 // As far from `from` to `to` as `part` is of `whole`.
 Tally between(const Tally& from, const Tally& to, int64_t part, int64_t whole) {
   const double share =
@@ -20,24 +24,50 @@ Tally between(const Tally& from, const Tally& to, int64_t part, int64_t whole) {
 }  // namespace
 
 void StepSet::add(int64_t step) {
-  auto next = ranges_.empty() || step > highest() ? ranges_.end() : ranges_.upper_bound(step);
-  auto range = next == ranges_.begin() ? ranges_.end() : std::prev(next);
-  if (range == ranges_.end() || range->second < step - 1) {
-    range = ranges_.emplace_hint(next, step, step);
+  const auto next = step > highest() ? ranges_.end() : ranges_.upper_bound(step);
+  Range* range = next == ranges_.begin() ? nullptr : &std::prev(next)->second;
+  if (range != nullptr && step <= range->last) {
+    const int64_t past = (step - std::prev(next)->first) % range->stride;
+    if (past == 0) return;
+    ranges_.emplace(step - past + range->stride, *range);
+    ranges_.emplace(step, Range{step});
+    range->last = step - past;
+    return;
   }
-  range->second = std::max(range->second, step);
-  if (next != ranges_.end() && next->first == range->second + 1) {
-    range->second = next->second;
+  if (range != nullptr && range->last == std::prev(next)->first) {
+    range->stride = std::min(step - range->last, kMaxStride);
+  }
+  if (range == nullptr || step - range->last != range->stride) {
+    range = &ranges_.emplace_hint(next, step, Range{})->second;
+  }
+  range->last = step;
+  if (next != ranges_.end() && next->first - step == range->stride &&
+      next->second.stride == range->stride) {
+    range->last = next->second.last;
     ranges_.erase(next);
   }
 }
 
 uint64_t StepSet::count_from(int64_t step) const {
   uint64_t count = 0;
-  for (const auto& [first, last] : ranges_) {
-    if (last >= step) count += static_cast<uint64_t>(last - std::max(first, step) + 1);
+  for (const auto& [first, range] : ranges_) {
+    if (range.last < step) continue;
+    count += static_cast<uint64_t>((range.last - std::max(first, step)) / range.stride + 1);
   }
   return count;
+}
+
+void StepSet::transfer(Archive& archive) {
+  archive(ranges_);
+  for (const auto& [first, range] : ranges_) archive.require(first >= 0 && first <= range.last);
+}
+
+// One number: the last step, and above its bits the stride less 1.
+void StepSet::Range::transfer(Archive& archive) {
+  auto packed = static_cast<uint64_t>(last) | static_cast<uint64_t>(stride - 1) << kStepBits;
+  archive(packed);
+  last = static_cast<int64_t>(packed & ((uint64_t{1} << kStepBits) - 1));
+  stride = static_cast<int64_t>(packed >> kStepBits) + 1;
 }
 
 void Timeline::update(uint64_t cursor) {

@@ -20,16 +20,22 @@ struct Tally {
   void transfer(Archive& archive) { archive(time_ns, checkpoint, validation, input, productive); }
 };
 
-// A set of steps, as ranges.
+// A set of steps, as ranges with a stride. It grows only where the steps change their stride.
 class StepSet {
  public:
   void add(int64_t step);
   uint64_t count_from(int64_t step) const;
-  int64_t highest() const { return ranges_.empty() ? kNoStep : ranges_.rbegin()->second; }
-  void transfer(Archive& archive) { archive(ranges_); }
+  int64_t highest() const { return ranges_.empty() ? kNoStep : ranges_.rbegin()->second.last; }
+  void transfer(Archive& archive);
 
  private:
-  std::map<int64_t, int64_t> ranges_;  // first to last
+  struct Range {
+    int64_t last = 0;
+    int64_t stride = 1;
+    void transfer(Archive& archive);
+  };
+
+  std::map<int64_t, Range> ranges_;  // by their first steps
 };
 
 // Only the spans of the thread that runs the batches count: those of others do not block training.
@@ -42,6 +48,7 @@ class Timeline {
 
   // Reads on until it has the events before `cursor`.
   void update(uint64_t cursor);
+  uint64_t cursor() const { return pass_.reader().cursor(); }
 
   // For spans/folder.h, which cannot know `done_before`, and so keeps a tally for several.
   void watch_for(const std::vector<int64_t>& done_before);

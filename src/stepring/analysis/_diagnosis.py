@@ -17,6 +17,7 @@ from stepring.analysis._follower import reading_journal
 from stepring.analysis._hangs import find_hang
 from stepring.analysis._measures import Measured, measure
 from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._progress import tell
 from stepring.analysis._rules import RuleSet
 from stepring.analysis._samples import Samples
 from stepring.analysis._subjects import History, each_rank, subjects_of
@@ -70,7 +71,7 @@ class Diagnosis:
                 if index == len(self._attempts) or not self._attempts[index].follow(attempt):
                     self._attempts[index : index + 1] = [_Case(self, index + 1)]
                     self._attempts[index].follow(attempt)
-                findings += self._attempts[index].update(attempt)
+                findings += self._attempts[index].update(attempt, len(use.attempts))
 
         latest = max((each["attempt"] for each in findings), default=0)
         findings = [f for f in findings if f["type"] != "compute_bound" or f["attempt"] == latest]
@@ -136,7 +137,7 @@ class _Case:
             return False
         return self.windows.follow(list(attempt.ranks.values()))
 
-    def update(self, attempt: Attempt) -> list[dict[str, Any]]:
+    def update(self, attempt: Attempt, attempts: int) -> list[dict[str, Any]]:
         diagnosis, windows = self._diagnosis, self.windows
         self._superseded = attempt.superseded
         running = any(map(self._running, windows.processes))
@@ -148,8 +149,11 @@ class _Case:
         self._all_ranks = not missing
         self.unseen = missing if diagnosis.whole_job else []
         now_ns = max(map(self._alive_ns, windows.processes))
+        first_ns = attempt.first_ns
         for grid in windows.closed(now_ns, more_ranks=bool(self.unseen)):
             self._analyse(grid, self._history, self._findings, diagnosis.on_window)
+            share = (int(grid.end_ns[-1]) - first_ns) / max(now_ns - first_ns, 1)
+            tell("Diagnosing", self._number - 1 + share, attempts)
         findings, steps = self._findings, windows.steps
         if not diagnosis.live and (open_grid := windows.unfinished()) is not None:
             findings, steps = findings.copy(), steps + len(open_grid.steps)

@@ -13,10 +13,14 @@ from stepring import _core
 from stepring.analysis._attempts import Use, split_uses
 from stepring.analysis._ledger import make_ledger
 from stepring.analysis._processes import Process, arrange
+from stepring.analysis._progress import tell
 from stepring.analysis._report import Reading
 
 IMPORT_NOTES = "import.json"  # counts of what was amiss in the lines that a run was made from
 _LONGEST_CURSOR = 4096
+# Ctrl-C and progress are seen to between native calls, so each is kept short.
+_BYTES_AT_ONCE = 8 << 20
+_EVENTS_AT_ONCE = 2_000_000
 
 
 class RunError(ValueError):
@@ -39,26 +43,46 @@ class Follower:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._summaries: dict[str, _core.Summary] = {}
-        self._final: dict[str, _core.Snapshot] = {}
+        self._summaries: dict[str, _core.Summary] = {}  # of streams that may yet grow
+        self._snapshots: dict[str, _core.Snapshot] = {}
         self._timelines: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
 
     def snapshots(self, prefix: str = "") -> dict[str, _core.Snapshot]:
         """Of each stream whose name begins with `prefix`, brought up to date."""
         with reading_journal():
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
-            return {stream: self._final.get(stream) or self._snapshot(stream) for stream in streams}
+            for done, stream in enumerate(streams):
+                if stream not in self._snapshots or stream in self._summaries:
+                    self._update(stream, done, len(streams))
+        return {stream: self._snapshots[stream] for stream in streams}
 
-    def _snapshot(self, stream: str) -> _core.Snapshot:
+    def _update(self, stream: str, done: int, total: int) -> None:
+        """A stream that has not changed keeps the very same snapshot."""
         if stream not in self._summaries:
             self._summaries[stream] = _core.Summary(self._path, stream)
-        self._summaries[stream].update()
-        facts = self._summaries[stream].snapshot()
+        summary = self._summaries[stream]
+        facts = self._snapshots.pop(stream, None)  # so that an error leaves no stale one
+        while True:
+            before = summary.bytes_read
+            if summary.update(_BYTES_AT_ONCE):
+                facts = None
+            if summary.bytes_read - before < _BYTES_AT_ONCE:
+                break
+            tell("Reading", done + summary.bytes_read / self._size(stream, summary), total)
+        facts = self._snapshots[stream] = facts or summary.snapshot()
         # Only a sender that does not number its records can have any come after its end.
         if facts["ended"] and facts["about"].get(".received") != "unnumbered":
-            self._final[stream] = facts
             del self._summaries[stream]
-        return facts
+        tell("Reading", done + 1, total)
+
+    def _size(self, stream: str, summary: _core.Summary) -> int:
+        size = 0
+        with (
+            contextlib.suppress(OSError),  # such as a segment that has just been folded
+            os.scandir(os.path.join(self._path, "journal", stream)) as segments,
+        ):
+            size = sum(segment.stat().st_size for segment in segments)
+        return max(size, summary.bytes_read)
 
     def use(self, snapshots: dict[str, _core.Snapshot], number: int | None) -> tuple[Use, int]:
         """Use `number`, counted from 1, or the latest; and how many there are."""
@@ -90,7 +114,13 @@ class Follower:
         if timeline is None or terms != (until_ns, done_before):
             timeline = _core.Timeline(self._path, process.stream, until_ns, done_before)
             self._timelines[process.stream] = (until_ns, done_before), timeline
-        timeline.update(process.facts["cursor"])  # no further, or it would outrun the summary
+        end = process.facts["cursor"]  # no further, or it would outrun the summary
+        while timeline.cursor < end:
+            wanted = min(timeline.cursor + _EVENTS_AT_ONCE, end)
+            timeline.update(wanted)
+            tell("Accounting", timeline.cursor, end)
+            if timeline.cursor < wanted:  # the rest is gone
+                break
         return timeline
 
     def _import_notes(self) -> dict[str, int]:

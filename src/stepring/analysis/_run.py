@@ -43,6 +43,7 @@ class Run:
         self._follower = Follower(path)
         self._diagnosis = Diagnosis(path, rules)
         self._devices = DeviceFigures(path)
+        self._ring_directories: set[str] = set()  # of processes that had not ended
 
     @property
     def path(self) -> str:
@@ -105,16 +106,24 @@ class Run:
             return arrange(self._read().items())
 
     def _read(self) -> "dict[str, _core.Snapshot]":
-        snapshots = self._follower.snapshots()
         # If writer and flusher were killed together, the last events are still in shared memory.
-        unended = [facts for facts in snapshots.values() if not facts["ended"]]
-        directories = {facts["about"].get(".shm_dir", "") for facts in unended}
+        swept = set(self._ring_directories)
         with contextlib.suppress(ValueError):
-            directories.add(resolve_settings({}, os.environ).options.shm_dir)
-        for directory in directories - {""}:
-            _writer.sweep(os.fsencode(directory), "", _SWEEP_TIMEOUT_S)
-        changed = unended or _core.list_streams(self._path) != list(snapshots)
-        return self._follower.snapshots() if changed else snapshots
+            swept.add(resolve_settings({}, os.environ).options.shm_dir)
+        _sweep(swept)
+        snapshots = self._follower.snapshots()
+        self._ring_directories = {
+            facts["about"].get(".shm_dir", "") for facts in snapshots.values() if not facts["ended"]
+        }
+        if not (others := self._ring_directories - swept - {""}):
+            return snapshots
+        _sweep(others)
+        return self._follower.snapshots()
+
+
+def _sweep(directories: set[str]) -> None:
+    for directory in directories - {""}:
+        _writer.sweep(os.fsencode(directory), "", _SWEEP_TIMEOUT_S)
 
 
 def span_rows(run_path: str, process: Process) -> tuple[npt.NDArray[Any], list[str]]:

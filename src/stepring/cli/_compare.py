@@ -34,10 +34,12 @@ def compare(
     from rich.console import Console
 
     from stepring.analysis._compare import compare_runs
+    from stepring.cli._progress import reading_bar
     from stepring.views._compare import render_comparison
 
     try:
-        comparison = compare_runs(a, b, fail_over=fail_over, rules=rules, window=window)
+        with reading_bar():
+            comparison = compare_runs(a, b, fail_over=fail_over, rules=rules, window=window)
     except (ValueError, OSError) as error:
         print(f"stepring: {plain(error)}", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -10,7 +10,7 @@ from stepring._words import counted, plain
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._run import open_run
 from stepring.cli._folded import tell_of_folded
-from stepring.cli._progress import progress_bar
+from stepring.cli._progress import progress_bar, reading_bar
 from stepring.files._dftracer import write_dftracer
 from stepring.files._export import write_lines, write_parquet
 from stepring.files._import import import_run, list_files
@@ -37,12 +37,14 @@ def export_file(path: Path | None, form: str | None, output: str) -> None:
     if form not in _FORMATS:
         raise ValueError(f"--format must be one of {', '.join(_FORMATS)}")
     run = open_run(path)
-    processes = run._processes()
+    with reading_bar():
+        processes = run._processes()
+        report = run.report() if form == "perfetto" else None
     with progress_bar() as bar:
         task = bar.add_task("Writing", total=sum(each.facts["events"] for each in processes))
         advance = functools.partial(bar.advance, task)
-        if form == "perfetto":
-            write_perfetto(run.path, processes, run.report(), output, advance)
+        if report is not None:
+            write_perfetto(run.path, processes, report, output, advance)
         else:
             _WRITERS[form](run.path, processes, output, advance)
     latest_use_only = form in ("perfetto", "dftracer")

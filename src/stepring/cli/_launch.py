@@ -124,11 +124,13 @@ def _report(path: str, earlier: set[str], code: int) -> None:
         warn_once("report", f"no training was recorded in {path}")
         return
     from stepring.analysis._run import open_run
+    from stepring.cli._progress import reading_bar
     from stepring.views._terminal import render_report
 
     run, deadline = open_run(path), time.monotonic() + _LAST_WORD_S
-    while (content := run.report())["state"] == "running" and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with reading_bar():
+        while (content := run.report())["state"] == "running" and time.monotonic() < deadline:
+            time.sleep(0.05)
     if code != 0 and content["state"] == "finished":
         warn_once("exit", f"every rank ended normally, but the command failed with status {code}")
         content["state"] = "failed"

@@ -66,15 +66,17 @@ def report(
 ) -> None:
     """Say what happened in a run."""
     from stepring.analysis._run import open_run
+    from stepring.cli._progress import reading_bar
     from stepring.views._terminal import render_report
 
     opened = open_run(run, use=use, rules=rules, window=window)
-    if html is None:
-        content = opened.report()
-    else:
-        from stepring.views.html._page import write_html
+    with reading_bar():
+        if html is None:
+            content = opened.report()
+        else:
+            from stepring.views.html._page import write_html
 
-        content = write_html(opened, html)
+            content = write_html(opened, html)
     if as_json:
         print(json.dumps(content, indent=2))
     else:

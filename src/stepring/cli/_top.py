@@ -20,6 +20,9 @@ def top(
     window: WindowOption = None,
 ) -> None:
     """Watch a running job: a row a rank, with goodput and findings."""
+    from stepring.cli._progress import reading_bar
     from stepring.views._watch import watch
 
-    watch(run, rules=rules, window=window, ranks=ranks, interval=interval, once=once)
+    watch(
+        run, rules=rules, window=window, ranks=ranks, interval=interval, once=once, bar=reading_bar
+    )

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ def watch(
     ranks: str | None,
     interval: float,
     once: bool,
+    bar: Callable[[], AbstractContextManager[None]],
 ) -> None:
+    """`bar` is shown over the first reading, which alone takes in the whole run."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no ellipsis
     console = Console(highlight=False)
@@ -36,12 +39,15 @@ def watch(
     load_rules(rules, window)  # a mistake should not wait for the run to begin
     live = not once and sys.stdout.isatty() and not console.is_dumb_terminal
     if not live or (path and os.path.isfile(path)):
-        report = open_run(path, rules=rules, window=window).report()
+        with bar():
+            report = open_run(path, rules=rules, window=window).report()
     else:
         try:
             with screen(console) as taken:
                 found = _await_run(console, taken, path, interval)
                 run = open_run(found, rules=rules, window=window)
+                with bar():
+                    run.report()
                 report = _follow(console, taken, run.report, choice, interval)
         except KeyboardInterrupt:
             return
