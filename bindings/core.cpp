@@ -18,5 +18,6 @@ PYBIND11_MODULE(_core, module) {
   bind_cohort(module);
   bind_flusher(module);
   bind_readers(module);
+  bind_receiver(module);
   bind_samples(module);
 }

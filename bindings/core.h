@@ -27,6 +27,7 @@ void bind_appender(py::module_& module);
 void bind_cohort(py::module_& module);
 void bind_flusher(py::module_& module);
 void bind_readers(py::module_& module);
+void bind_receiver(py::module_& module);
 void bind_samples(py::module_& module);
 
 }  // namespace stepring::bindings

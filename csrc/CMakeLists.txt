@@ -10,6 +10,7 @@ add_library(stepring STATIC
   samples/fold.cpp samples/stream.cpp
   lines/feed.cpp
   otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
+  receive/request.cpp receive/schema.cpp receive/stream.cpp receive/values.cpp
 )
 target_include_directories(stepring PUBLIC .)
 target_compile_options(stepring PRIVATE ${STEPRING_WARNINGS})

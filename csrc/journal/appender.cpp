@@ -89,8 +89,11 @@ void Appender::write(int64_t alive_ns) {
   writer_->append(chunk);
   end_ = end;
   first_ += count;
+  if (count > 0 && alive_ns > 0) {
+    encoder_->begin(latest_ns_);
+    return write(alive_ns);
+  }
   encoder_.reset();
-  if (count > 0 && alive_ns > 0) write(alive_ns);
 }
 
 }  // namespace stepring::journal

@@ -38,6 +38,11 @@ class Appender {
   // Writes what has been added, and says that the process was alive at `alive_ns`.
   void commit(int64_t alive_ns, bool sync);
 
+  // As the Writer's. They cover only the segment that the latest commit ended in.
+  void begin_sync() { writer_->begin_sync(); }
+  void sync() { writer_->sync(); }
+  uint64_t segment() const { return end_.segment; }
+
  private:
   ChunkEncoder& encoder();
   void write(int64_t alive_ns);

@@ -89,6 +89,11 @@ void Writer::sync() {
   if (file_ && fdatasync(file_.descriptor()) != 0) throw_errno(path_);
 }
 
+void Writer::begin_sync() {
+  // Only a hint: sync() reports what fails.
+  if (file_) sync_file_range(file_.descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
 bool Writer::settle(Position before, Position after) {
   const std::string path = segment_path(path_, after.segment);
   const uint64_t size = size_or_zero(path);

@@ -32,6 +32,8 @@ class Writer {
 
   // Has what was appended survive the loss of the host.
   void sync();
+  // Sets that going, so that the sync() of several writers takes little longer than that of one.
+  void begin_sync();
 
   // After a death between those two calls: whether the append happened. If it did not, what there
   // is of it is taken back.

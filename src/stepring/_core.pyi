@@ -5,6 +5,7 @@ from 0; a *cursor* is the number of the first event not yet dealt with. Calls th
 release the GIL. One object is for one thread at a time, except `Flusher`.
 """
 
+from collections.abc import Callable
 from typing import Literal, TypedDict, final, type_check_only
 
 from numpy import float32
@@ -221,6 +222,56 @@ class Walk:
         """Its rank, whether it is a child, and its description. None before its first chunk."""
 
 @final
+RECEIVED: str  # a key in the `about` of a stream that the server wrote
+
+class MalformedError(ValueError): ...
+class TooManyRecordsError(ValueError): ...
+
+def is_traces_request(body: bytes) -> bool: ...
+
+class ReceivedStream:
+    """The journal of a process that sends to the server.
+
+    For one thread at a time. After an OSError it is of no more use; make a new one.
+    """
+
+    ours: bool  # if not, a flusher writes it, and what is received is left out
+    cursor: int
+    latest_ns: int
+    ended: bool
+
+    def __init__(
+        self, run_path: str, stream: str, about: dict[str, str], max_bytes: int
+    ) -> None: ...
+
+def deleted_streams(streams: list[ReceivedStream]) -> list[ReceivedStream]: ...
+
+class LogsRequest:
+    """An OTLP request's log records, as events. A value that is no scalar is given as None."""
+
+    unusable: int  # records that were left out for want of a name or a time
+
+    def __init__(self, body: bytes, max_records: int, span_id_of: Callable[[object], int]) -> None:
+        """`span_id_of` is for a `span_id` that is not 16 hex digits.
+
+        Raises MalformedError and TooManyRecordsError.
+        """
+    def stretches(self) -> list[tuple[int, bool, object, object, bytes, tuple[int, int]]]:
+        """Records in a row from one origin.
+
+        Each has its resource's number; whether the records are numbered; if not, their `job_name`,
+        their `trace_id` and their own field for that; and their range.
+        """
+    def resource(self, number: int) -> tuple[int, dict[str, object]]:
+        """Its rank, and its other attributes."""
+    def record(self, number: int) -> tuple[int, str, int | None, dict[str, object], int, int]:
+        """Its time, name, step, attributes, track and span id."""
+    def store(self, parcels: list[tuple[ReceivedStream, list[tuple[int, int]]]]) -> int:
+        """Add ranges of records to streams, and sync those. Returns how many came too late.
+
+        Numbered records are sorted, and resent ones left out. Others are stored as they are given.
+        """
+
 class Appender:
     """Writes a stream from events that come from elsewhere, or takes up one that exists.
 

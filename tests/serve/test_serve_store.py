@@ -173,7 +173,7 @@ def test_many_threads_that_send_the_same_records_store_them_once(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert not any(pool.map(lambda request: store.export("logs", request), requests))
     assert [len(stored_events(f"served/{job}")) for job in "ab"] == [10, 10]
-    assert len(store._idle) == 1
+    assert len(store._streams._idle) == 1
 
 
 def test_what_is_no_event_is_rejected_and_what_is_flawed_is_counted():

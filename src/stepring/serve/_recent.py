@@ -4,11 +4,21 @@ import contextlib
 import hashlib
 import os
 import struct
+from typing import NamedTuple
 
 from stepring.serve import _limits
-from stepring.serve._records import Record
 
 _PAIR = struct.Struct("<qq")
+
+
+class Record(NamedTuple):
+    number: int  # within its request
+    time_ns: int
+    name: str
+    step: int | None
+    attributes: dict[str, object]
+    track: int
+    span_id: int
 
 
 class Recent:

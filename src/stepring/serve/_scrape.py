@@ -4,7 +4,7 @@ import threading
 
 from stepring.export._prometheus import exposition
 from stepring.export._series import RunSeries
-from stepring.serve._store import list_runs
+from stepring.serve._streams import list_runs
 
 
 class Scrape:

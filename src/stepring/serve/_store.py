@@ -1,28 +1,22 @@
 """Answers export requests, whatever carried them, by writing run directories."""
 
 import os
-import threading
 from collections import Counter
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from stepring import _core
 from stepring.recording._warn import warn_once
-from stepring.serve import _limits
 from stepring.serve._limits import RefusalError, Why
-from stepring.serve._records import Parcel, read_parcels
-from stepring.serve._stream import Stream
+from stepring.serve._parcels import Parcel, read_request, sort_into_parcels
+from stepring.serve._recent import Recent, Record
+from stepring.serve._streams import Streams
 
-_DISCARDED = {"traces": ExportTraceServiceRequest, "metrics": ExportMetricsServiceRequest}
 _TOO_OLD = "a record is older than those kept for spotting duplicates"
-
-
-def list_runs(directory: str) -> list[str]:
-    paths = (os.path.join(directory, name) for name in sorted(os.listdir(directory)))
-    return [path for path in paths if os.path.isdir(os.path.join(path, "journal"))]
+_SYNCED_TOGETHER = 64  # each has a file open meanwhile
 
 
 class Store:
@@ -30,73 +24,87 @@ class Store:
 
     def __init__(self, directory: str, max_journal_bytes: int) -> None:
         self._directory = directory
-        self._max_journal_bytes = max_journal_bytes
-        self._idle: dict[tuple[str, str], Stream] = {}  # the longest idle first
-        self._lock = threading.Lock()
-        self._stream_locks = [threading.Lock() for _ in range(64)]
+        self._streams = Streams(directory, max_journal_bytes)
 
     def export(self, signal: str, body: bytes) -> bytes:
         """The response to a request, once that is stored. Raises RefusalError."""
-        try:
-            if signal != "logs":
-                _DISCARDED[signal]().ParseFromString(body)
-                return b""
-            request = logs.ExportLogsServiceRequest.FromString(body)
-        except DecodeError:
-            raise RefusalError(Why.MALFORMED, f"this is no OTLP request for {signal}") from None
+        if signal == "logs":
+            return _response(self._store(read_request(body)))
+        if not (_core.is_traces_request if signal == "traces" else _is_metrics_request)(body):
+            raise RefusalError(Why.MALFORMED, f"this is no OTLP request for {signal}")
+        return b""
 
+    def _store(self, request: _core.LogsRequest) -> Counter[str]:
+        """How many records were rejected, by reason."""
         rejected: Counter[str] = Counter()
-        parcels = read_parcels(request.resource_logs, rejected)
+        parcels = sort_into_parcels(request, rejected)
         full = []
-        for parcel in parcels:
-            try:
-                rejected[_TOO_OLD] += self._store(parcel)
-            except RefusalError as refusal:
-                full.append(refusal)
-                rejected[str(refusal)] += len(parcel.records)
-            except (OSError, _core.NewerFormatError) as error:
-                warn_once("serve: store", f"cannot store records, so senders must wait: {error}")
-                reason = getattr(error, "strerror", None) or error
-                raise RefusalError(Why.UNAVAILABLE, f"cannot store records: {reason}") from error
+        try:
+            for group in _groups(parcels):
+                with self._streams.borrow([parcel.key for parcel in group]) as streams:
+                    for parcel in group:
+                        try:
+                            if parcel.key not in streams:
+                                streams[parcel.key] = self._streams.open(parcel)
+                        except RefusalError as refusal:
+                            full.append(refusal)
+                            rejected[str(refusal)] += parcel.size
+                    taken = [(streams[each.key], each) for each in group if each.key in streams]
+                    if taken and not group[0].numbered:
+                        rejected[_TOO_OLD] += self._store_unnumbered(request, *taken[0])
+                    else:
+                        rejected[_TOO_OLD] += request.store([(s, p.ranges) for s, p in taken])
+        except (OSError, _core.NewerFormatError) as error:
+            warn_once("serve: store", f"cannot store records, so senders must wait: {error}")
+            reason = getattr(error, "strerror", None) or error
+            raise RefusalError(Why.UNAVAILABLE, f"cannot store records: {reason}") from error
         # The sender can keep these until there is room, if that holds up no other job's.
         if full and len(full) == len(parcels):
             raise full[0]
+        return +rejected
 
-        response = logs.ExportLogsServiceResponse()
-        if rejected.total():
-            response.partial_success.rejected_log_records = rejected.total()
-            response.partial_success.error_message = "; ".join(+rejected)
-            for reason in +rejected:
-                warn_once(f"serve: {reason}", f"records were rejected: {reason}")
-        return response.SerializeToString()
-
-    def _store(self, parcel: Parcel) -> int:
-        key = parcel.run, parcel.stream
-        run_path = os.path.join(self._directory, parcel.run)
-        with self._stream_locks[hash(key) % len(self._stream_locks)]:
-            with self._lock:
-                stream = self._idle.pop(key, None)
-                if not os.path.isdir(path := os.path.join(run_path, "journal", parcel.stream)):
-                    stream = None  # if there was one, its run has been deleted
-                    self._require_room(run_path)
-                    os.makedirs(path, exist_ok=True)
-            stream = stream or Stream(run_path, parcel, self._max_journal_bytes)
-            too_old = stream.store(parcel)
-            with self._lock:
-                if not stream.ended:
-                    self._idle[key] = stream
-                if len(self._idle) > _limits.MAX_OPEN_STREAMS:
-                    del self._idle[next(iter(self._idle))]
+    def _store_unnumbered(
+        self, request: _core.LogsRequest, stream: _core.ReceivedStream, parcel: Parcel
+    ) -> int:
+        """Returns how many records came too late to be stored."""
+        if not stream.ours:
+            return 0
+        run, name = parcel.key
+        path = os.path.join(self._directory, run, "received", name)
+        recent = Recent(path, stream.cursor, stream.latest_ns)
+        numbers = (number for bounds in parcel.ranges for number in range(*bounds))
+        new, too_old = recent.sift([Record(number, *request.record(number)) for number in numbers])
+        too_old += request.store([(stream, [(each.number, each.number + 1) for each in new])])
+        if new:
+            recent.save(stream.cursor)
         return too_old
 
-    def _require_room(self, run_path: str) -> None:
-        if os.path.isdir(os.path.join(run_path, "journal")):
-            if len(_core.list_streams(run_path)) < _limits.MAX_RUN_STREAMS:
-                return
-            message = f"a run has its {_limits.MAX_RUN_STREAMS:,} processes: use a new run name"
-        elif len(list_runs(self._directory)) < _limits.MAX_RUNS:
-            return
-        else:
-            message = f"the server has its {_limits.MAX_RUNS:,} runs: move or delete some"
-        warn_once(f"serve: {message}", message)
-        raise RefusalError(Why.FULL, message)
+
+def _groups(parcels: list[Parcel]) -> Iterator[list[Parcel]]:
+    """One that is not numbered goes alone, so that no other's failure parts it from its marks."""
+    group: list[Parcel] = []
+    for parcel in parcels:
+        if group and not (parcel.numbered and group[0].numbered and len(group) < _SYNCED_TOGETHER):
+            yield group
+            group = []
+        group.append(parcel)
+    if group:
+        yield group
+
+
+def _is_metrics_request(body: bytes) -> bool:
+    try:
+        ExportMetricsServiceRequest.FromString(body)
+    except DecodeError:
+        return False
+    return True
+
+
+def _response(rejected: Counter[str]) -> bytes:
+    response = ExportLogsServiceResponse()
+    if rejected:
+        response.partial_success.rejected_log_records = rejected.total()
+        response.partial_success.error_message = "; ".join(rejected)
+    for reason in rejected:
+        warn_once(f"serve: {reason}", f"records were rejected: {reason}")
+    return response.SerializeToString()

@@ -1,0 +1,109 @@
+"""Sorts a request's records by the run and the process that they came from.
+
+csrc/receive/ reads the records. This sees only where the sender changes.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from stepring import _core
+from stepring.recording._identity import digest, safe_run_name
+from stepring.serve import _limits
+from stepring.serve._limits import RefusalError, Why
+
+# Under `_core.RECEIVED` in a stream's About: how the server told new records from resent ones.
+NUMBERED, UNNUMBERED = "numbered", "unnumbered"
+
+_MAX_ABOUT_BYTES = 24 << 10
+_OWN_STREAM = re.compile(r"[0-9a-f]{20}")
+
+Key = tuple[str, str]  # the names of a run's directory and of a stream
+
+
+@dataclass
+class Parcel:
+    """The records of one process in one request."""
+
+    key: Key
+    about: dict[str, str]
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def numbered(self) -> bool:
+        return self.about[_core.RECEIVED] == NUMBERED
+
+    @property
+    def size(self) -> int:
+        return sum(end - first for first, end in self.ranges)
+
+
+class _UnusableError(Exception):
+    pass
+
+
+def read_request(body: bytes) -> _core.LogsRequest:
+    try:
+        return _core.LogsRequest(body, _limits.MAX_REQUEST_RECORDS, _span_id)
+    except _core.MalformedError as error:
+        raise RefusalError(Why.MALFORMED, str(error)) from None
+    except _core.TooManyRecordsError:
+        raise _limits.too_large(f"{_limits.MAX_REQUEST_RECORDS:,} records") from None
+
+
+def sort_into_parcels(request: _core.LogsRequest, rejected: Counter[str]) -> list[Parcel]:
+    """Counts in `rejected`, by reason, the records that are no events of a job."""
+    rejected["a record needs an event's name as its body, and a time"] += request.unusable
+    parcels: dict[Key, Parcel] = {}
+    resource = None
+    for number, numbered, job, trace, own_trace, (first, end) in request.stretches():
+        if resource is None or resource.number != number:
+            resource = _Resource(number, *request.resource(number))
+        life = None if numbered else str(trace or own_trace.hex() or resource.process).lower()
+        try:
+            resource.parcel(parcels, job, life).ranges.append((first, end))
+        except _UnusableError as error:
+            rejected[str(error)] += end - first
+    return list(parcels.values())
+
+
+class _Resource:
+    def __init__(self, number: int, rank: int, values: dict[str, object]) -> None:
+        self.number = number
+        # Keys with a dot first are this machine's own facts, such as where to look for rings.
+        self._about = about = {
+            key: str(value) for key, value in values.items() if value is not None and key[:1] != "."
+        }
+        self.process = about.get("service.instance.id", "")
+        self._size = len("".join([*about, *about.values()]).encode()) + 4 * len(about)
+        self._rank = rank
+        self._known: dict[tuple[str, str | None], Parcel] = {}
+
+    def parcel(self, parcels: dict[Key, Parcel], job: object, life: str | None) -> Parcel:
+        """`life` marks one life of a process that does not number its records."""
+        run = self._about.get("stepring.run") or job or self._about.get("job_name")
+        if not isinstance(run, str) or not 0 < len(run) <= 1024:
+            raise _UnusableError("a record needs a job_name of 1 to 1024 characters")
+        if (run, life) in self._known:
+            return self._known[run, life]
+        added = {"stepring.run": run, _core.RECEIVED: NUMBERED}
+        if life is not None:
+            stream = digest(life, self._rank)[:20]
+            added |= {_core.RECEIVED: UNNUMBERED, "service.instance.id": stream}
+        elif _OWN_STREAM.fullmatch(self.process):
+            stream = self.process
+        else:
+            stream = digest(self.process)[:20]
+        if self._size + len(run.encode()) + 128 > _MAX_ABOUT_BYTES:
+            raise _UnusableError("the resource attributes exceed 24 KiB")
+        key = safe_run_name(run), stream
+        if key not in parcels:
+            if len(parcels) == _limits.MAX_REQUEST_STREAMS:
+                raise _limits.too_large(f"{_limits.MAX_REQUEST_STREAMS:,} processes' records")
+            parcels[key] = Parcel(key, self._about | added)
+        self._known[run, life] = parcels[key]
+        return parcels[key]
+
+
+def _span_id(attribute: object) -> int:
+    return int(digest(str(attribute))[:16], 16)

@@ -1,0 +1,75 @@
+"""The journals that the server has open, each lent to one request at a time."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from stepring import _core
+from stepring.recording._warn import warn_once
+from stepring.serve import _limits
+from stepring.serve._limits import RefusalError, Why
+from stepring.serve._parcels import Key, Parcel
+
+
+def list_runs(directory: str) -> list[str]:
+    paths = (os.path.join(directory, name) for name in sorted(os.listdir(directory)))
+    return [path for path in paths if os.path.isdir(os.path.join(path, "journal"))]
+
+
+class Streams:
+    """For any number of threads."""
+
+    def __init__(self, directory: str, max_journal_bytes: int) -> None:
+        self._directory = directory
+        self._max_journal_bytes = max_journal_bytes
+        self._idle: dict[Key, _core.ReceivedStream] = {}  # the longest idle first
+        self._lent: set[Key] = set()
+        self._returned = threading.Condition()
+        self._making = threading.Lock()
+
+    @contextlib.contextmanager
+    def borrow(self, keys: list[Key]) -> Iterator[dict[Key, _core.ReceivedStream]]:
+        """Gives those that are open. The borrower adds others, by `open`.
+
+        After an error they are all let go, and will be read again from their files.
+        """
+        with self._returned:
+            self._returned.wait_for(lambda: self._lent.isdisjoint(keys))
+            self._lent.update(keys)
+            streams = {key: self._idle.pop(key) for key in keys if key in self._idle}
+        sound = {}
+        try:
+            if deleted := _core.deleted_streams(list(streams.values())):
+                streams = {key: each for key, each in streams.items() if each not in deleted}
+            yield streams
+            sound = {key: each for key, each in streams.items() if not (each.ended and each.ours)}
+        finally:
+            with self._returned:
+                self._idle |= sound
+                while len(self._idle) > _limits.MAX_OPEN_STREAMS:
+                    del self._idle[next(iter(self._idle))]
+                self._lent.difference_update(keys)
+                self._returned.notify_all()
+
+    def open(self, first: Parcel) -> _core.ReceivedStream:
+        """Raises RefusalError if it is new and there is no room for it."""
+        run, stream = first.key
+        run_path = os.path.join(self._directory, run)
+        with self._making:
+            if not os.path.isdir(path := os.path.join(run_path, "journal", stream)):
+                self._require_room(run_path)
+                os.makedirs(path, exist_ok=True)
+        return _core.ReceivedStream(run_path, stream, first.about, self._max_journal_bytes)
+
+    def _require_room(self, run_path: str) -> None:
+        if os.path.isdir(os.path.join(run_path, "journal")):
+            if len(_core.list_streams(run_path)) < _limits.MAX_RUN_STREAMS:
+                return
+            message = f"a run has its {_limits.MAX_RUN_STREAMS:,} processes: use a new run name"
+        elif len(list_runs(self._directory)) < _limits.MAX_RUNS:
+            return
+        else:
+            message = f"the server has its {_limits.MAX_RUNS:,} runs: move or delete some"
+        warn_once(f"serve: {message}", message)
+        raise RefusalError(Why.FULL, message)
