@@ -221,7 +221,6 @@ class Walk:
     def identify(self) -> tuple[int, bool, dict[str, str]] | None:
         """Its rank, whether it is a child, and its description. None before its first chunk."""
 
-@final
 RECEIVED: str  # a key in the `about` of a stream that the server wrote
 
 class MalformedError(ValueError): ...
@@ -229,6 +228,7 @@ class TooManyRecordsError(ValueError): ...
 
 def is_traces_request(body: bytes) -> bool: ...
 
+@final
 class ReceivedStream:
     """The journal of a process that sends to the server.
 
@@ -246,6 +246,7 @@ class ReceivedStream:
 
 def deleted_streams(streams: list[ReceivedStream]) -> list[ReceivedStream]: ...
 
+@final
 class LogsRequest:
     """An OTLP request's log records, as events. A value that is no scalar is given as None."""
 
@@ -272,6 +273,7 @@ class LogsRequest:
         Numbered records are sorted, and resent ones left out. Others are stored as they are given.
         """
 
+@final
 class Appender:
     """Writes a stream from events that come from elsewhere, or takes up one that exists.
 
