@@ -78,13 +78,13 @@ stress: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" -m stress --timeout 3600
 	$(MAKE) fuzz
 
-# Needs clang with libFuzzer. The two targets run side by side.
+# Needs clang with libFuzzer. The targets run side by side.
 fuzz: $(VENV)/.build-tools
 	"$(BIN)/cmake" -S . -B build/fuzz -G Ninja --log-level=WARNING -DSTEPRING_FUZZ=libfuzzer \
 		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_address) -fsanitize=fuzzer-no-link"
-	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal
-	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal
+	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal fuzz_receive
+	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal receive
 
 # Installs a wheel, an sdist and a git URL as a user would: three builds, and the package index.
 dist-check: $(VENV)/.dev $(VENV)/.stepring

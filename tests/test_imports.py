@@ -24,7 +24,17 @@ ON_REQUEST = {
     ("adapters", "stepring.hyperpod._auto"),
 }
 FRAMEWORKS = {"keras", "lightning", "pytorch_lightning", "ray", "torch", "transformers"}
-NATIVE_LAYERS = ("base", "ring", "journal", "spans", "samples", "lines", "otlp", "flusher")
+NATIVE_LAYERS = (
+    "base",
+    "ring",
+    "journal",
+    "spans",
+    "samples",
+    "lines",
+    "otlp",
+    "receive",
+    "flusher",
+)
 
 
 def imports(node, lazy=False):

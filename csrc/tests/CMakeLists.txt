@@ -6,6 +6,7 @@ add_executable(stepring_tests check.cpp write_faults.cpp ${suites})
 target_compile_options(stepring_tests PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(stepring_tests PRIVATE stepring)
 target_link_options(stepring_tests PRIVATE LINKER:--wrap=pwrite)  # see write_faults.h
+target_link_options(stepring_tests PRIVATE LINKER:--wrap=fdatasync)  # see receive_test.cpp
 
 foreach(suite IN LISTS suites)
   get_filename_component(name ${suite} NAME_WE)

@@ -237,3 +237,24 @@ def test_what_cannot_be_stored_is_to_be_sent_again():
     os.remove("served/job")
     send(store, request)
     assert len(stored_events("served/job")) == 2
+
+
+def test_overlapping_requests_of_many_ranks_store_each_record_once(monkeypatch):
+    monkeypatch.setattr("stepring.serve._store._SYNCED_TOGETHER", 3)
+    for rank in range(8):
+        with Script("job", 0, rank, **{"stepring.run": "job"}) as script:
+            script.batches(0, 1, 2, 3)
+            script.end(4)
+    store, pieces, rng = new_store(), list(requests_of("job")), random.Random(0)
+    requests = [b"".join(rng.sample(pieces, 7)) for _ in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        assert not any(pool.map(lambda request: store.export("logs", request), requests))
+    assert report("served/job") == report("job")
+
+
+def test_a_run_that_is_deleted_while_it_is_received_begins_again():
+    store = new_store()
+    send(store, hyperpod_request((1, "BEFORE", {})))
+    shutil.rmtree("served/job")
+    send(store, hyperpod_request((2, "AFTER", {})))
+    assert [each["event"] for each in stored_events("served/job")] == ["AFTER"]
