@@ -21,7 +21,7 @@ NATIVE := CMakeLists.txt \
 	$(shell find csrc bindings -path csrc/tests -prune -o -path csrc/fuzz -prune -o -print)
 CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
 
-CORE_REQUIREMENTS := hypothesis psutil pytest pytest-timeout pytest-xdist
+CORE_REQUIREMENTS := googleapis-common-protos hypothesis psutil pytest pytest-timeout pytest-xdist trustme
 CORE_TESTS := tests/analysis/test_{findings,folding,hangs,ledger,rules,run}.py tests/cli/test_main.py \
 	tests/flusher/test_rank_death.py tests/recording/test_{concurrency,event_values,exceptions}.py \
 	tests/recording/test_{iterate,lifetime,recorder,spans}.py
@@ -70,7 +70,7 @@ test-newest: $(VENV)/bin/uv
 	@newest=$$("$(BIN)/python" .ci/newest_python.py) && if [ -n "$$newest" ]; then set -x && \
 		"$$newest" -m venv --without-pip build/newest && \
 		$(UV) --python build/newest/bin/python --reinstall-package stepring -Cbuild-dir=build/newest/native \
-			-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 . $(CORE_REQUIREMENTS) && \
+			-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 '.[otlp]' $(CORE_REQUIREMENTS) && \
 		build/newest/bin/pytest -n 2 -q $(CORE_TESTS); \
 	else echo "There is no newer Python than $(VENV)'s."; fi
 

@@ -123,7 +123,9 @@ def test_a_signal_handler_can_close_the_recorder_under_a_busy_loop(flusher):
 
 
 FAMILY = """
-    import multiprocessing, os, sys, stepring
+    import multiprocessing, os, sys, warnings, stepring
+
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12
 
     def work(recorder, who):
         for number in range(1000):
