@@ -1,5 +1,7 @@
 """From a journal on disk to OTLP bytes, against the SDK's encoder on spans already in memory."""
 
+import threading
+
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,11 +15,11 @@ SDK_BATCH = 512  # the batch processor's default
 
 @pytest.fixture
 def sdk_encoder():
-    """Its spans are like stepring's: half have a parent, and each has two attributes."""
+    """Its spans are like stepring's: half have a parent, and each has these three attributes."""
     tracer = TracerProvider(shutdown_on_exit=False).get_tracer("benchmark")
-    batch = []
+    batch, thread = [], threading.get_native_id()
     for step in range(SDK_BATCH // 2):
-        attributes = {"stepring.step": step, "global_step": step}
+        attributes = {"stepring.step": step, "global_step": step, "thread.id": thread}
         with (
             tracer.start_as_current_span("BATCH", attributes=attributes) as outer,
             tracer.start_as_current_span("FORWARD", attributes=attributes) as inner,

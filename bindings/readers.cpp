@@ -177,6 +177,7 @@ void bind_readers(py::module_& module) {
              return py::make_tuple(py::bytes(request->bytes), request->items, request->cursor);
            })
       .def("take_skipped", &otlp::Feed::take_skipped)
+      .def_property_readonly("caught_up", &otlp::Feed::caught_up)
       .def_property_readonly("ended", &otlp::Feed::ended);
 
   py::class_<lines::Feed>(module, "LineFeed", py::module_local(), py::is_final())

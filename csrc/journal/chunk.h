@@ -1,6 +1,7 @@
 // Encodes and decodes the chunks of journal/format.h, in memory.
 #pragma once
 
+#include <algorithm>
 #include <bitset>
 #include <optional>
 #include <vector>
@@ -82,41 +83,97 @@ class ChunkDecoder {
   // Calls `visit` with each event up to the first malformed one, and returns how many there were.
   template <typename Visit>
   uint64_t decode(Names& names, Visit&& visit) {
-    ByteReader in = in_;
-    Event event;
-    event.time_ns = state_.written_ns;
-    int64_t step = 0;
-    uint64_t decoded = 0;
-    while (!in.done() && decoded < count_) {
-      const auto head = in.fixed<uint8_t>();
-      if (head == kSetTrack) {
-        event.track = in.varint();
-        continue;
-      }
-      const uint64_t name = in.varint();
-      if (head == kDefineName) {
-        if (!names.define(name, in.sized())) break;
-        continue;
-      }
-      event.time_ns = wrapping_add(event.time_ns, unzigzag(in.varint()));
-      const auto code = static_cast<StepCode>(head >> 4 & 3);
-      step += code == StepCode::kNext;
-      if (code == StepCode::kOther) step = wrapping_add(step, unzigzag(in.varint()));
-      event.span_id = head & kHasSpanId ? in.fixed<uint64_t>() : 0;
-      event.attributes = head & kHasAttributes ? in.sized() : std::string_view();
-      if (!in.ok() || !names.knows(name) || step < 0 || step > kMaxStep) break;
-      if (!event.attributes.empty() && !valid_attributes(event.attributes, names)) break;
-      event.step = code == StepCode::kNone ? kNoStep : step;
-      event.name = static_cast<NameId>(name);
-      event.kind = static_cast<Kind>(head & 3);
-      event.status = static_cast<Status>(head >> 2 & 3);
-      event.sequence = first_ + decoded++;
-      visit(event);
-    }
-    return decoded;
+    Place at{in_.rest().data(), state_.written_ns, 0, 0, first_};
+    do {
+      at = decode_plain(at, names, visit);
+    } while (decode_any(at, names, visit));
+    return at.sequence - first_;
   }
 
  private:
+  // The next record, and what it is relative to.
+  struct Place {
+    const char* record;
+    int64_t time_ns;
+    int64_t step;
+    Track track;
+    uint64_t sequence;
+  };
+
+  const char* end() const { return in_.rest().data() + in_.rest().size(); }
+
+  // Goes on while the events are as nearly all are: with no attributes or id, a name of one byte,
+  // and the same step or the next. The visitor is compiled a second time, knowing that.
+  template <typename Visit>
+  [[gnu::noinline, gnu::flatten]] Place decode_plain(Place at, const Names& names,
+                                                     const Visit visit) const {
+    constexpr uint64_t kLongest = 2 + kMaxVarint;
+    // So many can neither run off the payload nor pass the last step.
+    const auto safe = [&] {
+      return std::min({static_cast<uint64_t>(end() - at.record) / kLongest,
+                       static_cast<uint64_t>(kMaxStep - at.step), first_ + count_ - at.sequence});
+    };
+    while (const uint64_t count = safe()) {
+      for (const uint64_t stop = at.sequence + count; at.sequence < stop; ++at.sequence) {
+        const auto head = static_cast<uint8_t>(at.record[0]);
+        const auto name = static_cast<uint8_t>(at.record[1]);
+        const auto kind = static_cast<Kind>(head & 3);
+        const auto code = static_cast<StepCode>(head >> 4);  // with the two flags above it
+        if (code >= StepCode::kOther || kind == Kind::kSample) return at;
+        if (name >= name::kBuiltInCount && (name >= 0x80 || !names.knows(name))) return at;
+        ByteReader in({at.record + 2, kMaxVarint});
+        const uint64_t elapsed = in.varint();
+        if (!in.ok()) return at;
+        at.record = in.rest().data();
+        at.time_ns = wrapping_add(at.time_ns, unzigzag(elapsed));
+        at.step += code == StepCode::kNext;
+        visit(event_at(at, head, name, 0, {}));
+      }
+    }
+    return at;
+  }
+
+  // One record. False if there is none, or it is malformed.
+  template <typename Visit>
+  [[gnu::noinline]] bool decode_any(Place& at, Names& names, Visit& visit) const {
+    ByteReader in({at.record, end()});
+    if (in.done() || at.sequence == first_ + count_) return false;
+    const auto head = in.fixed<uint8_t>();
+    const uint64_t number = in.varint();  // of a track, or else of a name
+    if (head == kSetTrack) {
+      at.track = number;
+    } else if (head == kDefineName) {
+      if (!names.define(number, in.sized())) return false;
+    } else {
+      at.time_ns = wrapping_add(at.time_ns, unzigzag(in.varint()));
+      const auto code = static_cast<StepCode>(head >> 4 & 3);
+      at.step += code == StepCode::kNext;
+      if (code == StepCode::kOther) at.step = wrapping_add(at.step, unzigzag(in.varint()));
+      const uint64_t span_id = head & kHasSpanId ? in.fixed<uint64_t>() : 0;
+      const std::string_view attributes = head & kHasAttributes ? in.sized() : std::string_view();
+      if (!in.ok() || !names.knows(number) || at.step < 0 || at.step > kMaxStep) return false;
+      if (!attributes.empty() && !valid_attributes(attributes, names)) return false;
+      visit(event_at(at, head, static_cast<NameId>(number), span_id, attributes));
+      ++at.sequence;
+    }
+    at.record = in.rest().data();
+    return true;
+  }
+
+  [[gnu::always_inline]] static Event event_at(const Place& at, uint8_t head, NameId name,
+                                               uint64_t span_id, std::string_view attributes) {
+    const bool has_step = static_cast<StepCode>(head >> 4 & 3) != StepCode::kNone;
+    return {.time_ns = at.time_ns,
+            .step = has_step ? at.step : kNoStep,
+            .track = at.track,
+            .sequence = at.sequence,
+            .span_id = span_id,
+            .name = name,
+            .kind = static_cast<Kind>(head & 3),
+            .status = static_cast<Status>(head >> 2 & 3),
+            .attributes = attributes};
+  }
+
   ByteReader in_;
   uint64_t first_;
   uint64_t count_;

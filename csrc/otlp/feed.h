@@ -11,11 +11,17 @@ namespace stepring::otlp {
 
 enum class Signal { kLogs, kTraces };
 
+// Each thread uses its buffers again: the page faults of a fresh one cost more than filling it.
+struct Recycle {
+  void operator()(char* buffer) const;
+};
+using Buffer = std::unique_ptr<char[], Recycle>;
+
 struct Request {
-  std::string bytes;  // empty if the events up to the cursor gave no item
+  Buffer buffer;
+  std::string_view bytes;  // in `buffer`; empty if the events up to the cursor gave no item
   uint64_t items = 0;
-  uint64_t cursor =
-      0;  // the events before this one are covered, with this request and those before
+  uint64_t cursor = 0;  // the events before it are covered, by this request and earlier ones
 };
 
 class Feed {
@@ -26,13 +32,15 @@ class Feed {
   // gap aborts are sent unless `cursor` is past its end: the gap may be newer than the cursor.
   Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor)
       : pass_(run_path, stream, *this),
-        source_{pass_.names()},
+        source_(pass_.names()),
         signal_(signal),
         first_(cursor),
         covered_(cursor) {}
 
   // Nothing if there is nothing new.
   std::optional<Request> next();
+  // Whether the latest next() left nothing behind. Asking it again would cost system calls.
+  bool caught_up() const { return at_end_ && ready_.empty(); }
   bool ended() const { return pass_.ended() && ready_.empty() && items_ == 0; }
 
   // How many events had left the journal before their turn, since this was last asked.
@@ -44,25 +52,30 @@ class Feed {
   void on_span(const spans::Span& span, const spans::Ending& ending);
 
  private:
-  void on_hyperpod_event(const Event& event, const spans::Span* span);
+  void add_log_record(Event event, const spans::Span* span);
+  void add_hyperpod_record(const Event& event, const spans::Span* span);
   char* room();
+  void begin_request();
   void seal(uint64_t cursor);
 
   spans::Pass<Feed> pass_;
   Source source_;
   const Signal signal_;
   const uint64_t first_;
+  uint64_t first_span_ = UINT64_MAX;  // `first_`, if spans are sent
   uint64_t covered_;
   uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
   std::optional<journal::State> state_;
   spans::News news_;
   std::string resource_;
   std::optional<HyperPodWire> hyperpod_;
-  char* begin_ = nullptr;  // the items so far, in a buffer that is only borrowed during next()
+  Buffer buffer_;          // only while there are items, so an idle feed is small
+  char* begin_ = nullptr;  // of the items, with room before them for the envelope
   char* out_ = nullptr;
   char* limit_ = nullptr;
   uint64_t items_ = 0;
   std::deque<Request> ready_;
+  bool at_end_ = false;
 };
 
 }  // namespace stepring::otlp

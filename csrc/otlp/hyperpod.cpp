@@ -125,7 +125,8 @@ char* HyperPodWire::put_record(char* start, const Names& names, const Event& eve
       const std::string_view key = names[attribute.key];
       if (!is_reserved(key)) out = put_attribute(out, kLogAttributes, key, attribute);
     });
-    out = put_place(out, kLogAttributes, step, place.global_step, event.track, event.status);
+    out = put_steps(out, kLogAttributes, step, place.global_step);
+    out = put_status(put_track(out, kLogAttributes, event.track), kLogAttributes, event.status);
     if (made_up) {
       Attribute yes;
       yes.type = Type::kTrue;

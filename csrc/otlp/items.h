@@ -10,10 +10,42 @@ namespace stepring::otlp {
 inline constexpr size_t kMaxItemBytes =
     2 * (kMaxAttributeBytes + kMaxAttributes * (kMaxNameBytes + 24)) + 4096;
 
-// What the items of one stream have in common.
-struct Source {
+// What the items of one stream have in common, and what each is likely to share with the last.
+class Source {
+ public:
+  explicit Source(const Names& stream_names) : names(stream_names) {}
+
+  // `field` is that of an item's attributes.
+  void begin(int field, std::string_view run);
+
+  spans::TraceId trace_id(int64_t step, uint64_t span) const {
+    return step == step_ && step != kNoStep ? trace_ : spans::trace_id(run_hash_, step, span);
+  }
+
+  // Before trace_id() and put_place(), for each item.
+  [[gnu::always_inline]] void move_to(int64_t step, int64_t global_step, Track track) {
+    if (step != step_ || global_step != global_step_) set_steps(step, global_step);
+    if (track != track_) [[unlikely]] {
+      set_track(track);
+    }
+  }
+
+  char* put_place(char* out) const { return track_pairs_.put(step_pairs_.put(out)); }
+
   const Names& names;
-  uint64_t run_hash = 0;
+
+ private:
+  void set_steps(int64_t step, int64_t global_step);
+  void set_track(Track track);
+
+  int field_ = 0;
+  uint64_t run_hash_ = 0;
+  int64_t step_ = kNoStep;
+  int64_t global_step_ = kNoStep;
+  Track track_ = 0;
+  spans::TraceId trace_{};
+  Stencil<64> step_pairs_;
+  Stencil<48> track_pairs_;
 };
 
 namespace detail {
@@ -24,32 +56,24 @@ inline constexpr int kLogAttributes = 6;
 inline constexpr int kSpanAttributes = 9;
 inline constexpr uint32_t kSampled = 1;
 
-// Writes those of `attributes` whose keys are not in `overridden`. Sets `has_global_step` if due.
-inline char* put_attributes(char* out, int field, const Source& source, std::string_view attributes,
-                            std::string_view overridden, bool& has_global_step) {
-  for_each_attribute(attributes, [&](const Attribute& attribute) {
-    if (!overridden.empty() && find_attribute(overridden, attribute.key)) return;
-    has_global_step |= attribute.key == name::kGlobalStep;
-    out = put_attribute(out, field, source.names[attribute.key], attribute);
-  });
+// Writes those of `attributes` whose keys are not in `overridden`.
+char* put_attributes(char* out, int field, const Names& names, std::string_view attributes,
+                     std::string_view overridden);
+
+// The program's own attribute takes the place of ours.
+[[gnu::noinline]] inline bool has_global_step(std::string_view attributes) {
+  return find_attribute(attributes, name::kGlobalStep).has_value();
+}
+
+[[gnu::always_inline]] inline char* put_steps(char* out, int field, int64_t step,
+                                              int64_t global_step) {
+  if (step != kNoStep) out = put_integer_pair(out, field, "stepring.step", step);
+  if (global_step != kNoStep) out = put_integer_pair(out, field, "global_step", global_step);
   return out;
 }
 
-[[gnu::always_inline]] inline char* put_place(char* out, int field, int64_t step,
-                                              int64_t global_step, Track track, Status status) {
-  if (step != kNoStep) out = put_integer_pair(out, field, "stepring.step", step);
-  if (global_step != kNoStep) out = put_integer_pair(out, field, "global_step", global_step);
-  if (const auto thread = static_cast<uint32_t>(track)) {
-    out = put_integer_pair(out, field, "thread.id", thread);
-  }
-  if (const auto task = static_cast<int64_t>(track >> 32)) {
-    out = put_integer_pair(out, field, "stepring.task", task);
-  }
-  if (status != Status::kOk) {
-    out = put_text_pair(out, field, "stepring.status", kStatusNames[static_cast<size_t>(status)]);
-  }
-  return out;
-}
+char* put_track(char* out, int field, Track track);
+char* put_status(char* out, int field, Status status);  // unless it is ok
 
 inline char* put_time(char* out, int field, int64_t time_ns) {
   return put_fixed(put_fixed(out, fixed64_field(field)), time_ns);
@@ -69,27 +93,31 @@ inline char* put_time(char* out, int field, int64_t time_ns) {
 // The flags and counts of losses that are not 0. They never go back to it.
 char* put_state(char* out, const journal::State& state);
 
+char* put_link_to_parent(char* out, const Source& source, const spans::Span& span);
+char* put_error(char* out, Status status);  // if it is one
+
 }  // namespace detail
 
 // `span` is as Pairer gives it; `global_step` is for an event that is not a span's; `news` is as
 // News gives it.
-inline char* put_log_record(char* start, const Source& source, const Event& event,
+inline char* put_log_record(char* start, Source& source, const Event& event,
                             const spans::Span* span, int64_t global_step,
                             const journal::State* news) {
   using namespace detail;
-  return put_message(start, kItemField, [&](char* out) {
+  const int64_t step = spans::step_of(event, span);
+  if (span != nullptr && event.kind != Kind::kInstant) global_step = span->global_step;
+  if (!event.attributes.empty() && has_global_step(event.attributes)) global_step = kNoStep;
+  source.move_to(step, global_step, event.track);
+
+  return put_long_message(start, kItemField, [&](char* out) {
     const std::string_view base = source.names[event.name];
     const std::string_view suffix = kKindSuffixes[static_cast<size_t>(event.kind)];
-    const int64_t step = spans::step_of(event, span);
-    if (span != nullptr && event.kind != Kind::kInstant) global_step = span->global_step;
-
     out = put_head(out, event, event.time_ns, base, suffix);
-    bool given = false;
     if (!event.attributes.empty()) {
-      out = put_attributes(out, kLogAttributes, source, event.attributes, {}, given);
+      out = put_attributes(out, kLogAttributes, source.names, event.attributes, {});
     }
-    out = put_place(out, kLogAttributes, step, given ? kNoStep : global_step, event.track,
-                    event.status);
+    out = source.put_place(out);
+    if (event.status != Status::kOk) out = put_status(out, kLogAttributes, event.status);
     out = put_integer_pair(out, kLogAttributes, "stepring.sequence",
                            static_cast<int64_t>(event.sequence));
     if (news != nullptr) out = put_state(out, *news);
@@ -99,44 +127,37 @@ inline char* put_log_record(char* start, const Source& source, const Event& even
     if (span != nullptr || step != kNoStep) {
       out = put_fixed(put_fixed(out, fixed32_field(8)), kSampled);
       out = put_trace_id(out, 9,
-                         span ? spans::trace_id(source.run_hash, span->step, span->id)
-                              : spans::trace_id(source.run_hash, step, 0));
+                         span ? source.trace_id(span->step, span->id) : source.trace_id(step, 0));
     }
     if (span != nullptr) out = put_span_id(out, 10, span->id);
     return put_text(put_time(out, 11, event.time_ns), 12, base, suffix);
   });
 }
 
-inline char* put_span(char* start, const Source& source, const spans::Span& span,
+inline char* put_span(char* start, Source& source, const spans::Span& span,
                       const spans::Ending& ending) {
   using namespace detail;
-  return put_message(start, kItemField, [&](char* out) {
+  const bool plain = span.attributes.empty() && ending.attributes.empty();
+  const bool given =
+      !plain && (has_global_step(span.attributes) || has_global_step(ending.attributes));
+  source.move_to(span.step, given ? kNoStep : span.global_step, span.track);
+
+  return put_long_message(start, kItemField, [&](char* out) {
     const bool parent_in_trace = span.step != kNoStep && span.step == span.parent_step;
-    out = put_trace_id(out, 1, spans::trace_id(source.run_hash, span.step, span.id));
+    out = put_trace_id(out, 1, source.trace_id(span.step, span.id));
     out = put_span_id(out, 2, span.id);
     if (parent_in_trace) out = put_span_id(out, 4, span.parent_id);
-    out = put_text(out, 5, source.names[span.name]);
+    out = put_name(out, 5, source.names[span.name]);
     out = put_varint(put_fixed(out, varint_field(6)), 1);  // SPAN_KIND_INTERNAL
     out = put_time(put_time(out, 7, span.start_ns), 8, ending.time_ns);
-    bool given = false;
-    if (!span.attributes.empty() || !ending.attributes.empty()) {
-      out = put_attributes(out, kSpanAttributes, source, span.attributes, ending.attributes, given);
-      out = put_attributes(out, kSpanAttributes, source, ending.attributes, {}, given);
+    if (!plain) [[unlikely]] {
+      out = put_attributes(out, kSpanAttributes, source.names, span.attributes, ending.attributes);
+      out = put_attributes(out, kSpanAttributes, source.names, ending.attributes, {});
     }
-    out = put_place(out, kSpanAttributes, span.step, given ? kNoStep : span.global_step, span.track,
-                    ending.status);
-    if (span.parent_id != 0 && !parent_in_trace) {
-      out = put_message(out, 13, [&](char* at) {
-        at =
-            put_trace_id(at, 1, spans::trace_id(source.run_hash, span.parent_step, span.parent_id));
-        return put_span_id(at, 2, span.parent_id);
-      });
-    }
-    if (ending.status == Status::kFailed || ending.status == Status::kAborted) {
-      out = put_message(out, 15, [&](char* at) {
-        at = put_text(at, 2, kStatusNames[static_cast<size_t>(ending.status)]);
-        return put_varint(put_fixed(at, varint_field(3)), 2);  // STATUS_CODE_ERROR
-      });
+    out = source.put_place(out);
+    if (!parent_in_trace && span.parent_id != 0) out = put_link_to_parent(out, source, span);
+    if (ending.status != Status::kOk) [[unlikely]] {
+      out = put_error(put_status(out, kSpanAttributes, ending.status), ending.status);
     }
     return out;
   });

@@ -13,9 +13,25 @@ constexpr char fixed64_field(int number) { return static_cast<char>(number << 3 
 constexpr char sized_field(int number) { return static_cast<char>(number << 3 | 2); }
 constexpr char fixed32_field(int number) { return static_cast<char>(number << 3 | 5); }
 
-inline char* put_text(char* out, int field, std::string_view text, std::string_view suffix = {}) {
+[[gnu::always_inline]] inline char* put_text(char* out, int field, std::string_view text,
+                                             std::string_view suffix = {}) {
   *out++ = sized_field(field);
   return put_bytes(put_bytes(put_varint(out, text.size() + suffix.size()), text), suffix);
+}
+
+// The same for a name, which is mostly too short to be worth a call of memcpy.
+[[gnu::always_inline]] inline char* put_name(char* out, int field, std::string_view name) {
+  const size_t size = name.size();
+  if (size < 4 || size > 16) [[unlikely]] {
+    return put_text(out, field, name);
+  }
+  *out++ = sized_field(field);
+  *out++ = static_cast<char>(size);
+  const size_t middle = size / 8 * 4 - size / 16 * 4;
+  for (const size_t at : {size_t{0}, middle, size - 4 - middle, size - 4}) {
+    std::memcpy(out + at, name.data() + at, 4);
+  }
+  return out + size;
 }
 
 // Writes a nested message, whose fields `fill` writes. Most are under 128 bytes, so it leaves one
@@ -27,6 +43,36 @@ template <typename Fill>
   if (size >= 0x80) std::memmove(out + varint_size(size), out + 1, size);
   return put_varint(out, size) + size;
 }
+
+// The same for an item, which is often over 128 bytes. Its size always has two bytes or more:
+// a varint may have leading zeros.
+template <typename Fill>
+[[gnu::always_inline]] inline char* put_long_message(char* out, int field, Fill&& fill) {
+  *out++ = sized_field(field);
+  char* const end = fill(out + 2);
+  const auto size = static_cast<size_t>(end - (out + 2));
+  if (size >= 0x4000) [[unlikely]] {
+    std::memmove(out + varint_size(size), out + 2, size);
+    return put_varint(out, size) + size;
+  }
+  put_fixed(out, static_cast<uint16_t>(size >> 7 << 8 | 0x80 | (size & 0x7f)));
+  return end;
+}
+
+// A few encoded fields that are written many times. A copy of a fixed size takes no call or branch.
+template <size_t kCapacity>
+struct Stencil {
+  void end_at(const char* end) { size = static_cast<size_t>(end - bytes); }
+
+  char* put(char* out) const {
+    const size_t used = size;
+    std::memcpy(out, bytes, kCapacity);
+    return out + used;
+  }
+
+  char bytes[kCapacity]{};
+  size_t size = 0;
+};
 
 // Ids are big-endian, so that their hex form is that of the number.
 inline char* put_span_id(char* out, int field, uint64_t id) {

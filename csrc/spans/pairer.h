@@ -41,6 +41,7 @@ struct Ending {
 //   on_event(event, span)   for every event but a sample. `span` is the one that it starts or ends,
 //                           or for a single event the one around it; null if there is none
 //   on_span(span, ending)   when a span is over, however that came about
+// What is seldom called takes its Event by value, so that the usual one can stay in registers.
 template <typename Sink>
 class Pairer {
  public:
@@ -55,14 +56,15 @@ class Pairer {
   [[gnu::always_inline]] void add(const Event& event) {
     if (event.kind == Kind::kSample) return;
     last_time_ = event.time_ns;
-    if (stack_ == nullptr || event.track != track_) switch_to(event.track);
+    if (stack_ == nullptr || event.track != track_) [[unlikely]] {
+      switch_to(event.track);
+    }
     if (event.kind == Kind::kStart) {
       start(event);
     } else if (event.kind == Kind::kEnd) {
       end(event);
     } else if (ends_process(event)) {
-      sink_.on_event(event, nullptr);
-      abort_all();
+      end_process(event);
     } else {
       sink_.on_event(event, stack_->top());
     }
@@ -142,7 +144,12 @@ class Pairer {
     void transfer(Archive& archive) { archive(track, name, outer); }
   };
 
-  void switch_to(Track track) {
+  [[gnu::noinline]] void end_process(Event event) {
+    sink_.on_event(event, nullptr);
+    abort_all();
+  }
+
+  [[gnu::noinline]] void switch_to(Track track) {
     if (stack_ != nullptr && stack_->depth == 0) stacks_.erase(track_);
     if (stacks_.size() >= kMaxTracks && !stacks_.contains(track)) {
       abort_above(stacks_.begin()->second, 0);
@@ -155,8 +162,9 @@ class Pairer {
   [[gnu::always_inline]] void start(const Event& event) {
     Stack& stack = *stack_;
     if (!aborted_.empty()) expire_aborted(event);
-    if (stack.depth == kMaxDepth) abort_oldest(stack);
-    if (stack.depth == stack.spans.size()) stack.spans.emplace_back();
+    if (stack.depth == stack.spans.size()) [[unlikely]] {
+      make_room(stack);
+    }
     const Span* const parent = stack.top();
     Span& span = stack.spans[stack.depth];
     span.id = event.span_id != 0 ? event.span_id : span_id(process_hash_, event.sequence);
@@ -168,7 +176,7 @@ class Pairer {
     span.step = event.step;
     span.track = event.track;
     span.name = event.name;
-    if (event.attributes.empty()) {
+    if (event.attributes.empty()) [[likely]] {
       span.attributes.clear();
       if (event.name == name::kBatch && !span.in_validation) global_step_ = kNoStep;
     } else {
@@ -184,7 +192,12 @@ class Pairer {
     }
   }
 
-  void note_global_step(const Event& event) {
+  [[gnu::noinline]] void make_room(Stack& stack) {
+    if (stack.depth == kMaxDepth) return abort_oldest(stack);
+    stack.spans.emplace_back();
+  }
+
+  void note_global_step(Event event) {
     if (event.name != name::kBatch && event.name != name::kData) return;
     const auto given = find_attribute(event.attributes, name::kGlobalStep);
     if (given && given->type == Type::kInteger) {
@@ -196,8 +209,8 @@ class Pairer {
 
   [[gnu::always_inline]] void end(const Event& event) {
     const Span* const top = stack_->top();
-    if (top && top->name == event.name && event.name != name::kCheckpoint &&
-        is_exact(*top, event)) {
+    if (top && top->name == event.name && event.name != name::kCheckpoint && is_exact(*top, event))
+        [[likely]] {
       finish(*top, event);
       --stack_->depth;
     } else {
@@ -222,7 +235,7 @@ class Pairer {
     return std::nullopt;
   }
 
-  [[gnu::noinline]] void end_elsewhere(const Event& event) {
+  [[gnu::noinline]] void end_elsewhere(Event event) {
     if (event.name == name::kCheckpointAsync) return end_background(event);
     for (const bool exact : {true, false}) {
       if (!exact && event.span_id != 0) break;
@@ -277,7 +290,7 @@ class Pairer {
   }
 
   // Not the newest: its END would then end an older span of that name, at the wrong time.
-  [[gnu::noinline]] void abort_oldest(Stack& stack) {
+  void abort_oldest(Stack& stack) {
     const auto last = stack.spans.begin() + static_cast<ptrdiff_t>(stack.depth--);
     auto oldest = std::find_if(stack.spans.begin(), last, [](const Span& span) {
       return span.name != name::kTraining && span.name != name::kEpoch;
@@ -297,7 +310,7 @@ class Pairer {
   }
 
   // Once a track's loop has come round again, the ENDs that it left out will not come.
-  [[gnu::noinline]] void expire_aborted(const Event& start) {
+  [[gnu::noinline]] void expire_aborted(Event start) {
     std::erase_if(aborted_, [&](const Aborted& each) {
       return each.track == start.track && (each.name == start.name || each.outer == start.name);
     });
@@ -332,12 +345,12 @@ class Pairer {
     await_background(background_of(checkpoint, end.time_ns), hope);
   }
 
-  void await_background(Span span, Hope hope) {
+  [[gnu::noinline]] void await_background(const Span& span, Hope hope) {
     if (background_.size() == kMaxBackground) {
       abandon(background_.front());
       background_.pop_front();
     }
-    background_.push_back({std::move(span), hope});
+    background_.push_back({span, hope});
   }
 
   void abandon(const Background& each) {

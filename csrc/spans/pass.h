@@ -53,7 +53,7 @@ class Pass {
   }
 
   [[gnu::always_inline]] void on_event(const Event& event) {
-    ended_ |= ends_process(event);
+    if (ends_process(event)) ended_ = true;
     position_ = event.sequence;
     if constexpr (requires { sink_.on_sample(event); }) {
       if (event.kind == Kind::kSample) sink_.on_sample(event);

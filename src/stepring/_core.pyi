@@ -34,6 +34,9 @@ class OtlpFeed:
     def take_skipped(self) -> int:
         """How many events had left the journal before their turn, since this was last asked."""
     @property
+    def caught_up(self) -> bool:
+        """Whether the latest call of `next` left nothing behind."""
+    @property
     def ended(self) -> bool:
         """Whether `next` has handed out the end of the process, so that no more can come."""
 

@@ -16,7 +16,7 @@ Signal = Literal["logs", "traces"]
 
 # A feed adds at most 1 MiB to less than this, which is half of a gRPC server's usual limit.
 _FULL_REQUEST_BYTES = 1 << 20
-# Hundreds of ranks renaming files twice a second would load a shared file system.
+# Hundreds of ranks renaming files at each request would load a shared file system.
 _SAVE_INTERVAL_S = 5.0
 
 
@@ -180,15 +180,16 @@ class Pump:
                     self._run_path, source.stream, self.signal, share.cursor
                 )
             while not (batch.full or self._closed):
-                if (piece := source.feed.next()) is None:
+                if (piece := source.feed.next()) is not None:
+                    request, items, share.cursor = piece
+                    share.items += items
+                    batch.chunks.append(request)
+                    batch.size += len(request)
+                    batch.items += items
+                    share.skipped += source.feed.take_skipped() * self.counts_skipped
+                if source.feed.caught_up:
                     share.ended = source.feed.ended
                     break
-                request, items, share.cursor = piece
-                share.items += items
-                batch.chunks.append(request)
-                batch.size += len(request)
-                batch.items += items
-                share.skipped += source.feed.take_skipped() * self.counts_skipped
         except Exception as error:  # one bad stream must not hold up the rest
             if not isinstance(error, OSError):  # after which a feed is not known to be sound
                 source.feed = None
