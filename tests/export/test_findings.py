@@ -1,13 +1,16 @@
 """What becomes of findings: news, series and log records."""
 
 import contextlib
+import time
 
 import pytest
 
+from stepring import _core
 from stepring.export._finding_log import MAX_WAITING, FindingLog, Origin
 from stepring.export._finding_series import FindingSeries
-from stepring.export._findings import rest_after
+from stepring.export._findings import LiveFindings, rest_after
 from stepring.export._news import News, Newsdesk
+from stepring.export._series import RunSeries
 from stepring.recording._destinations import resolve_destinations
 from support.collector import PROTOCOLS, Collector, Unauthenticated, Unavailable
 from support.live_job import told
@@ -85,6 +88,31 @@ def test_a_kind_that_is_no_longer_found_goes_to_zero_and_does_not_vanish():
 
 def test_the_diagnosis_rests_longer_the_more_it_costs():
     assert [rest_after(cost) for cost in (0.001, 0.5, 60)] == [1, pytest.approx(9.5), 30]
+
+
+def watch(run, *, moved_s_ago=0, whole_job=False):
+    """The findings of a running rank that began a batch so long ago."""
+    about = {"stepring.run": "job", "host.name": "n1", "slurm.node": "n1", "slurm.job.id": "7"}
+    appender = _core.Appender(str(run), "a1", about, 1 << 20)
+    for name in ("PROCESS_START", "BATCH_START"):
+        appender.add(time.time_ns() - moved_s_ago * 10**9, name, 0, {})
+    appender.commit()
+    series = RunSeries(str(run))
+    return LiveFindings(
+        series, None, whole_job=whole_job, since_ns=0, log=None, complain=pytest.fail
+    )
+
+
+def test_the_diagnosis_has_no_time_to_spare_once_a_rank_has_stood_still(tmp_path):
+    assert watch(tmp_path, moved_s_ago=3).update().calm_s < 0
+
+
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_the_findings_of_a_whole_job_name_no_node(tmp_path, whole_job):
+    findings = watch(tmp_path, whole_job=whole_job)
+    findings.update()
+    node = set() if whole_job else {"host.name", "slurm.node"}
+    assert findings.origin.resource.keys() == {"stepring.run", "slurm.job.id", *node}
 
 
 @contextlib.contextmanager

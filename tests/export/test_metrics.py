@@ -1,6 +1,7 @@
 """The series of runs that are written here with chosen times, in both encodings."""
 
 import sys
+import time
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import stepring
 from stepring import _core
-from stepring.analysis._follower import RunError
+from stepring.export._job_ledger import FEW_PROCESSES
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._prometheus import exposition
 from stepring.export._series import BOUNDS_S, RunSeries
@@ -119,13 +120,29 @@ def test_an_unreadable_run_or_a_copy_does_not_spoil_a_scrape(tmp_path):
     assert exposition(runs).count(b'\ntraining_batch_count{job_name="j') == 1
 
 
-def test_a_run_is_not_followed_if_that_could_use_up_the_open_files(tmp_path, monkeypatch):
-    for rank in range(3):
-        write(tmp_path / "run", NODE_B if rank else NODE_A, rank, [])
-    monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
-    assert RunSeries(str(tmp_path / "run"), NODE_B).collect().points
-    with pytest.raises(RunError, match=r"3 processes.*\(ulimit -n\) to at least 12"):
-        RunSeries(str(tmp_path / "run"), NODE_A).collect()
+def test_a_large_jobs_figures_rest_until_a_rank_on_the_leads_node_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepring.export._job_ledger._SHARE_OF_A_CORE", 1e-9)
+    run, now = tmp_path / "run", time.time_ns()
+    run.mkdir()
+    ranks = []
+    for rank in range(FEW_PROCESSES + 1):
+        stream = f"{NODE_B if rank else NODE_A}{rank:012x}"
+        ranks.append(_core.Appender(str(run), stream, {"stepring.run": NAME}, 1 << 20))
+        ranks[rank].describe(rank=rank, steps_given=True)
+        ranks[rank].add(now, "PROCESS_START", None, {})
+        ranks[rank].commit()
+    series = RunSeries(str(run), NODE_A)
+
+    def counts_after(*events):
+        for name in events:
+            ranks[0].add(time.time_ns(), name, None, {})
+        ranks[0].commit()
+        found = scrape(series)
+        return found["training_batch_count",], found["stepring_spans_total", "0", "BATCH"]
+
+    assert counts_after("BATCH_START", "BATCH_END") == (1, 1)
+    assert counts_after("BATCH_START", "BATCH_END") == (1, 2)
+    assert counts_after("PROCESS_END") == (2, 2)
 
 
 def test_the_official_decoder_reads_from_otlp_what_prometheus_is_given(tmp_path):

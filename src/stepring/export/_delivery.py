@@ -18,7 +18,7 @@ from stepring.recording._warn import warn_once
 
 _SIGNALS: tuple[Signal, ...] = ("logs", "traces")
 
-_INTERVAL_S = 0.5
+_INTERVAL_S = 2.0  # a request costs much the same whatever is in it; a flush or a death wakes us
 _SHORTEST_PAUSE_S = 0.2  # however often ranks ask, a failing server gets this much rest
 _PAUSE_AFTER_EXCEPTION_S = 2.0
 _STOP_GRACE_S = 0.25

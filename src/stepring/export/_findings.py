@@ -16,7 +16,7 @@ from stepring.export._news import Finding, News, Newsdesk
 from stepring.export._series import Point, RunSeries
 
 if TYPE_CHECKING:  # these load NumPy
-    from stepring.analysis._diagnosis import Diagnosis
+    from stepring.analysis._diagnosis import Diagnosed, Diagnosis
     from stepring.analysis._facts import Fact
     from stepring.analysis._measures import Measured
     from stepring.analysis._rules import RuleSet
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # these load NumPy
 INTERVAL_S = 1.0
 
 _SHARE_OF_A_CORE = 0.05
+_SHORTEST_HANG_S = 3.0
 _LONGEST_REST_S = 30.0  # resting longer would not make the new events any fewer
 _REST_AFTER_FAILURE_S = 5.0  # and twice as long after each further one
 _MOST_DOUBLINGS = 6
@@ -41,6 +42,7 @@ class Update(NamedTuple):
     cost_s: float = 0.0
     any_found: bool = False
     over: bool = False  # nothing will change unless more is written
+    calm_s: float = 0.0  # every rank is moving, so no hang can be due sooner
 
     @property
     def urgent(self) -> bool:
@@ -121,7 +123,7 @@ class LiveFindings:
             news += self._desk.sift([])  # the name is another job's now, and ids may come again
             self._diagnosis, self._anchor, self._window = None, "", (0, 0)
         self._anchor = self._anchor or use.attempts[0].lead.stream
-        findings = self._diagnose(use)
+        findings, _, activity = self._diagnose(use)
         if over:
             findings = [finding | {"ongoing": False} for finding in findings]
         news += self._desk.sift(findings)
@@ -130,19 +132,22 @@ class LiveFindings:
         self._points = list(self._board.points(findings, current))
         if news and self._log is not None:
             self._log.add(origin, news)
-        return Update(news, any_found=bool(findings), over=over)
+        ages = [rank["phase_age_s"] for rank in activity.values()]
+        calm_s = _SHORTEST_HANG_S - max(ages) if ages and None not in ages else 0.0
+        return Update(news, any_found=bool(findings), over=over, calm_s=calm_s)
 
     def _origin(self, use: Use) -> Origin:
         ranks = use.attempts[-1].ranks
         resource = self._series.resource(use.processes)
         if self._whole_job:
-            resource.pop("host.name", None)  # which is only one of the job's
+            for key in ("host.name", "slurm.node"):  # which name only one of the job's nodes
+                resource.pop(key, None)
             return Origin(resource, "serve", False)
         size = ranks[min(ranks)].facts["about"].get("stepring.world_size", "")
         known = int(size) if size.isascii() and size.isdigit() else max(ranks) + 1
         return Origin(resource, str(min(ranks)), len(ranks) < known)
 
-    def _diagnose(self, use: Use) -> list[Finding]:
+    def _diagnose(self, use: Use) -> Diagnosed:
         if self._diagnosis is None:
             began = time.thread_time()
             from stepring.analysis._diagnosis import Diagnosis
@@ -153,7 +158,7 @@ class LiveFindings:
             self._diagnosis = Diagnosis(
                 self._series.path, self._rules, whole_job=self._whole_job, on_window=self._hear
             )
-        return self._diagnosis.update(use, live=True).findings
+        return self._diagnosis.update(use, live=True)
 
     def _hear(self, window: Measured | None, facts: list[Fact]) -> None:
         if window is not None:

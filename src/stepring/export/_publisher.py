@@ -136,7 +136,7 @@ class Publisher:
         update = self._findings.update()
         if update.urgent or (ending and update.any_found):
             self.wake(at_once=True)
-        return rest_after(update.cost_s)
+        return max(rest_after(update.cost_s), update.calm_s)
 
     def _listen(self) -> None:
         host, port = self._plan["host"], self._plan["port"]

@@ -3,9 +3,7 @@
 docs/metrics.md lists them. Names and labels are frozen once released.
 """
 
-import contextlib
 import os
-import resource
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -14,16 +12,16 @@ from typing import Literal, NamedTuple
 from stepring import _core
 from stepring._device_metrics import Metric
 from stepring.analysis._attempts import Use
-from stepring.analysis._follower import Follower, RunError
+from stepring.analysis._follower import Follower
 from stepring.analysis._ledger import BUCKETS, Ledger
 from stepring.analysis._metrics import RAY_METRICS, job_metrics
 from stepring.analysis._processes import SECOND, Process
+from stepring.export._job_ledger import JobLedger
 
 MAX_RANKS = 1024
 MAX_SPAN_NAMES = 32
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
-_FILES_FOR_A_STREAM = 4
 _STANDARD_SPANS = ("BATCH", "DATA", "VALIDATION", "CHECKPOINT")
 _LOSSES = ("dropped", "damaged", "missing", "trimmed")
 _RAY_TAGS = (
@@ -101,7 +99,9 @@ class RunSeries:
         self.path = run_path
         self._prefix = prefix
         self._follower = Follower(run_path)
-        self._lock = threading.Lock()
+        self._job = JobLedger(run_path, prefix)
+        self._collecting = threading.Lock()  # taken first
+        self._following = threading.Lock()
         self._closed = False
         self._exported: dict[str, tuple[int, int]] = {}
         self._span_names = set(_STANDARD_SPANS)  # once in, always in, so that no series vanishes
@@ -111,15 +111,14 @@ class RunSeries:
 
     def collect(self) -> Collection:
         """Read what is new. Raises RunError if the run cannot be read."""
-        with self._lock:
+        with self._collecting:
             return Collection([], 0, {}) if self._closed else self._collect()
 
     def own_use(self) -> Use:
         """The latest use, as far as these streams show it. Raises as `collect` does."""
-        with self._lock:
-            return self._follower.use({} if self._closed else self._snapshots(self._prefix), None)[
-                0
-            ]
+        with self._following:
+            snapshots = {} if self._closed else self._follower.snapshots(self._prefix)
+            return self._follower.use(snapshots, None)[0]
 
     def resource(self, own: list[Process]) -> dict[str, str]:
         """The attributes that the job's processes have in common, across restarts."""
@@ -131,14 +130,17 @@ class RunSeries:
     def close(self, timeout: float) -> None:
         """Read no more, and let a read that is under way end: see `Pump.close`."""
         self._closed = True
-        if self._lock.acquire(timeout=timeout):
-            self._follower = Follower(self.path)  # a host's thread holds on to this a while longer
-            self._lock.release()
+        # The readers go now, since a host's thread holds on to this a while longer.
+        if self._collecting.acquire(timeout=timeout):
+            self._job = JobLedger(self.path, self._prefix)
+            self._collecting.release()
+        if self._following.acquire(timeout=timeout):
+            self._follower = Follower(self.path)
+            self._following.release()
 
     def _collect(self) -> Collection:
         use, ledger = self._read()
-        own = [each for each in use.processes if each.stream.startswith(self._prefix)]
-        own.sort(key=lambda process: (process.is_rank, process.first_ns))
+        own = sorted(use.processes, key=lambda process: (process.is_rank, process.first_ns))
         about = self.resource(own)
         by_rank: dict[int, list[Process]] = defaultdict(list)
         for process in own:
@@ -167,26 +169,11 @@ class RunSeries:
 
     def _read(self) -> tuple[Use, Ledger | None]:
         if self._prefix:
-            use, _ = self._follower.use(self._snapshots(self._prefix), None)
-            if not use.attempts or 0 not in use.attempts[-1].ranks:
-                return use, None
-        reading = self._follower.reading(self._snapshots(""))
-        # Rank 0 may have started again on another node since.
-        leads = all(each.lead.stream.startswith(self._prefix) for each in reading.use.attempts[-1:])
-        return reading.use, reading.ledger if leads else None
-
-    def _snapshots(self, prefix: str) -> "dict[str, _core.Snapshot]":
-        """Each stream keeps a file open, and the drain, or the trainer, must never lack one."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        count = 0
-        with contextlib.suppress(OSError):  # the follower says what is wrong
-            count = sum(each.startswith(prefix) for each in _core.list_streams(self.path))
-        if 0 <= limit < count * _FILES_FOR_A_STREAM:
-            raise RunError(
-                f"{self.path} has {count} processes, too many to follow with a limit of {limit}"
-                f" open files. Raise it (ulimit -n) to at least {count * _FILES_FOR_A_STREAM}."
-            )
-        return self._follower.snapshots(prefix)
+            use = self.own_use()
+            return use, self._job.read(use)
+        with self._following:
+            reading = self._follower.reading(self._follower.snapshots())
+        return reading.use, reading.ledger
 
     def _rank_points(self, processes: list[Process]) -> Iterator[Point]:
         """`processes` are a rank's children, and then its lives in order."""
