@@ -137,7 +137,7 @@ def test_panels_use_only_variables_that_the_dashboard_has_and_use_them_all(name)
 
 
 def test_the_manual_lists_every_dashboard_and_row():
-    manual = (Path(__file__).parents[2] / "docs/dashboards.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
     for document in documents().values():
         assert f"`{document['uid']}.json`" in manual
         for row in (panel for panel in document["panels"] if panel["type"] == "row"):

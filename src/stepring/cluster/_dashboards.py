@@ -1,4 +1,4 @@
-"""Grafana's dashboards, as the files that it provisions. docs/dashboards.md describes them."""
+"""Grafana's dashboards, as the files that it provisions. docs/clusters.md describes them."""
 
 import json
 from collections.abc import Iterator
