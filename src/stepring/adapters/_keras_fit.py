@@ -10,6 +10,7 @@ from typing import Any
 from stepring.adapters._keras_batches import Batches, batches_for
 from stepring.adapters._patches import Method, Patches
 from stepring.recording._attachment import Attachment
+from stepring.recording._identity import distributed_rank, distributed_size
 from stepring.recording._recorder import Recorder
 from stepring.recording._status import ABORTED, OK
 from stepring.recording._warn import warn_once
@@ -94,12 +95,7 @@ class _Fit:
             if isinstance(other, sys.modules["keras"].callbacks.BackupAndRestore):
                 # It copies the previous backup and writes a second file, besides the weights.
                 patches.wrap(other, "_save_model", partial(self._save, other.backup_dir))
-        if patches.missing:
-            warn_once(
-                "keras",
-                f"this version of Keras has no {', '.join(patches.missing)}, so some of each step"
-                " is not recorded. Training is not affected.",
-            )
+        patches.warn_of_missing("keras", "Keras", "some of each step is not recorded")
         self._begin("TRAINING")
 
     # The ways in which a fit ends.
@@ -219,7 +215,6 @@ def _place(backend: str) -> tuple[int | None, int]:
     """This process's rank, if the back end knows of others, and the number of ranks."""
     if backend == "jax" and (ranks := sys.modules["jax"].process_count()) > 1:
         return sys.modules["jax"].process_index(), ranks
-    distributed = sys.modules.get("torch.distributed") if backend == "torch" else None
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
+    if backend == "torch" and (rank := distributed_rank()) is not None:
+        return rank, distributed_size() or 1
     return None, 1

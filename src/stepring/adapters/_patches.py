@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from stepring.recording._warn import warn_once
+
 __all__ = ["Method", "Patches"]
 
 Method = Callable[..., Any]
@@ -39,6 +41,14 @@ class Patches:
         self._made.append((attributes, name, patch, attributes.get(name)))
         attributes[name] = patch
         return True
+
+    def warn_of_missing(self, topic: str, framework: str, consequence: str) -> None:
+        if self.missing:
+            warn_once(
+                topic,
+                f"this version of {framework} has no {', '.join(self.missing)}, so {consequence}."
+                " Training is not affected.",
+            )
 
     def undo(self) -> None:
         while self._made:

@@ -7,26 +7,18 @@ first batch of each pass over a loader is recorded in hindsight, and those after
 import sys
 import weakref
 from collections.abc import Callable
-from contextvars import Context
-from functools import partial
 from threading import get_ident
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
+from stepring.adapters._torch_modules import Modules
+from stepring.adapters._torch_share import Share
 from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._recorder import Recorder, current_recorder
+from stepring.recording._recorder import Recorder
 from stepring.recording._status import ABORTED, OK, SKIPPED
 
 __all__ = ["Loop"]
-
-_BATCH_SPANS = frozenset(("BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"))
-_OTHER_SPANS = ("DATA", "VALIDATION", "CHECKPOINT")
-_MOST_REMEMBERED = 4096
-
-
-def _ignore(*args: object) -> None:
-    pass
 
 
 class Loop:
@@ -40,12 +32,12 @@ class Loop:
         watch: Callable[[], object],
         unwatch: Callable[[], object],
     ) -> None:
-        self._find_recorder, self._grad_is_on = find_recorder, grad_is_on
+        self._share = Share(find_recorder, self._close)
+        self._grad_is_on = grad_is_on
         self._watch, self._unwatch = watch, unwatch  # the calls of modules
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._trainable: dict[int, tuple[weakref.ref[Any], bool]] = {}
+        self._is_trainable = Modules().is_trainable
         self._resting = 0
-        self._had_own_spans = False
         self.busy = 0  # inside a call whose own calls are not phases
         self.forget()
 
@@ -54,11 +46,8 @@ class Loop:
         self._unwatch()
         self.thread = get_ident()
         self.busy = self._resting
-        self._recorder: Recorder | None = None
-        self._record: Callable[..., None] = _ignore
-        self._names: dict[str, object] = {}
+        self._share.forget()
         self._retired = False  # the program records its own batches
-        self._latest: int | None = None  # the step of our latest batch
         self._feeds: set[int] = set()  # the iterators that are known to feed training
         self._fetched: set[int] = set()  # those that gave the coming or open batch
         self._steady = self._fetching_live = self._validating = False
@@ -75,52 +64,26 @@ class Loop:
         if not self._resting:
             self._settle()
             self._unwatch()
-            recorder = current_recorder()
-            self._had_own_spans = recorder is not None and any(
-                name in recorder._names_used() for name in (*_BATCH_SPANS, *_OTHER_SPANS)
-            )
+            self._share.before_adapter()
         self._resting += 1
         self.busy += 1
 
     def resume(self) -> None:
         self._resting -= 1
         self.busy -= 1
-        if (recorder := current_recorder()) is None:
-            return
-        # An adapter's steps and names must not be taken for the program's own.
-        self._latest = recorder._step_or_latest(None)
-        if not self._resting and not self._had_own_spans:
-            recorder._forget_names()
-            self._names = recorder._names_used()
-
-    # The recorder.
-
-    def _connect(self) -> bool:
-        if self._recorder is None:
-            if (recorder := self._find_recorder()) is None:
-                return False
-            self._recorder, self._names = recorder, recorder._names_used()
-            self._record = recorder._record
-            recorder._before_close = self._close
-            if recorder._holders > recorder._kept:
-                # The program's own spans would cut across ours, so ours nest apart.
-                run: Callable[..., None] = Context().run
-                self._record = partial(run, recorder._record)
-        return True
+        self._share.after_adapter(outermost=not self._resting)
 
     def _close(self, error: BaseException | None) -> None:
-        if error is not None and self._in_batch and self._recorder is not None:
-            self._end_batch(self._recorder._status_after(error) or ABORTED)
+        if error is not None and self._in_batch and self._share.recorder is not None:
+            self._end_batch(self._share.recorder._status_after(error) or ABORTED)
         self._settle()
         self.forget()
 
     def _is_ours(self) -> bool:
         """Whether batches are ours to record."""
-        if self._retired or not self._connect() or self._recorder is None:
+        if self._retired or not self._share.connect():
             return False
-        if self._recorder._step_or_latest(None) == self._latest and (
-            self._names.keys().isdisjoint(_BATCH_SPANS)
-        ):
+        if not self._share.program_records_batches():
             return True
         self._retired = True
         self._end_batch(SKIPPED)
@@ -133,8 +96,7 @@ class Loop:
         if self.busy or self._retired:
             return
         self.thread = get_ident()
-        if not _program_imports_stepring():  # else it may be about to give options of its own
-            self._connect()
+        self._share.connect_early()
         if not self._in_forward:
             self._watch()
 
@@ -161,11 +123,11 @@ class Loop:
         self.busy += 1
         self._fetched.add(key)
         self._steady = key in self._feeds and self._grad_is_on()
-        self._fetching_live = self._steady and "DATA" not in self._names
+        self._fetching_live = self._steady and "DATA" not in self._share.programs_names
         if self._steady and self._validating:
             self._end_validation()
         if self._fetching_live:
-            self._record("DATA_START")
+            self._share.record("DATA_START")
         elif not self._wait_since:
             self._wait_since = self._pass_since or monotonic_ns()
         self._pass_since = 0
@@ -174,7 +136,7 @@ class Loop:
     def end_fetch(self, error: BaseException | None) -> None:
         self.busy -= 1
         if self._fetching_live:
-            self._record("DATA_END", None, None, self._status_of(error))
+            self._share.record("DATA_END", None, None, self._share.status_of(error))
         self._wait_until = monotonic_ns()
         if error is not None:
             if self._validating:
@@ -182,13 +144,8 @@ class Loop:
                 self._end_validation()
             self._fetched.clear()
             self._wait_since, self._steady = 0, False
-        if self._recorder is not None or self._optimizers:
+        if self._share.recorder is not None or self._optimizers:
             self._watch()
-
-    def _status_of(self, error: BaseException | None) -> int:
-        if error is None or self._recorder is None:
-            return OK
-        return SKIPPED if isinstance(error, StopIteration) else self._recorder._status_after(error)
 
     # Forward passes.
 
@@ -231,32 +188,21 @@ class Loop:
         self._last = monotonic_ns()
         self._watch()
 
-    def _is_trainable(self, module: Any) -> bool:
-        """Losses, metrics and transforms are modules too. Asking is slow, so it is remembered."""
-        known = self._trainable.get(id(module))
-        if known is None or known[0]() is not module:
-            if len(self._trainable) > _MOST_REMEMBERED:
-                self._trainable.clear()
-            try:
-                answer = any(each.requires_grad for each in module.parameters())
-            except Exception:  # it is the program's own class
-                answer = False
-            known = self._trainable[id(module)] = (weakref.ref(module), answer)
-        return known[1]
-
     def _begin_forward(self, since: int = 0) -> None:
         """It lasts until the backward pass, so it takes in the loss."""
         self._unwatch()
         self._in_forward = True
         self._calls_since, self._ran_model, self._in_eval_mode = 0, False, False
-        self._record("FORWARD_START", None, None, OK, since)
+        self._share.record("FORWARD_START", None, None, OK, since)
 
     def _count_as_validation(self) -> None:
         """No backward pass came for the latest calls."""
-        ours = self._ran_model and not self._retired and self._connect()
-        if ours and "VALIDATION" not in self._names and not self._validating:
+        ours = self._ran_model and not self._retired and self._share.connect()
+        if ours and "VALIDATION" not in self._share.programs_names and not self._validating:
             self._validating = True
-            self._record("VALIDATION_START", None, None, OK, self._wait_since or self._calls_since)
+            self._share.record(
+                "VALIDATION_START", None, None, OK, self._wait_since or self._calls_since
+            )
         if self._fetched:
             self._last = monotonic_ns()
             self._feeds -= self._fetched
@@ -266,21 +212,20 @@ class Loop:
 
     def _end_validation(self) -> None:
         self._validating = False
-        self._record("VALIDATION_END", None, None, OK, self._last)
+        self._share.record("VALIDATION_END", None, None, OK, self._last)
 
     # Batches.
 
     def _begin_batch(self) -> bool:
-        if not self._is_ours() or self._recorder is None:
+        if not self._is_ours():
             return False
         if self._validating:
             self._last = min(self._last, self._wait_since or self._calls_since or self._last)
             self._end_validation()
-        if self._wait_since and "DATA" not in self._names:
-            self._record("DATA_START", None, None, OK, self._wait_since)
-            self._record("DATA_END", None, None, OK, self._wait_until)
-        self._record("BATCH_START", None, None, OK, self._calls_since)
-        self._latest = self._recorder._step_or_latest(None)
+        if self._wait_since and "DATA" not in self._share.programs_names:
+            self._share.record("DATA_START", None, None, OK, self._wait_since)
+            self._share.record("DATA_END", None, None, OK, self._wait_until)
+        self._share.begin_batch(self._calls_since)
         self._in_batch, self._learned, self._wait_since = True, False, 0
         return True
 
@@ -298,7 +243,7 @@ class Loop:
             return False
         if self._in_forward:
             self._in_forward = False
-            self._record("FORWARD_END")
+            self._share.record("FORWARD_END")
         self._feeds |= self._fetched
         self._learned = self._steady = True
         self.busy += 1
@@ -319,13 +264,13 @@ class Loop:
             return False
         if not self._begin_learning(after_forward=True):
             return False
-        self._record("BACKWARD_START")
+        self._share.record("BACKWARD_START")
         return True
 
     def end_backward(self, error: BaseException | None) -> None:
         self.busy -= 1
-        status = self._status_of(error)
-        self._record("BACKWARD_END", None, None, status)
+        status = self._share.status_of(error)
+        self._share.record("BACKWARD_END", None, None, status)
         self._last = monotonic_ns()
         if error is not None:
             self._end_batch(status)
@@ -341,7 +286,7 @@ class Loop:
         elif self._begin_learning(after_forward=False):
             self._step_depth, self._step_frame = 1, sys._getframe(2)  # the hook's caller
             self._unwatch()
-            self._record("OPTIMIZER_START")
+            self._share.record("OPTIMIZER_START")
 
     def end_step(self, optimizer: object) -> None:
         if not self._step_depth or get_ident() != self.thread:
@@ -357,7 +302,7 @@ class Loop:
     def _leave_step(self, status: int) -> None:
         self._step_depth, self._step_frame = 0, None
         self.busy -= 1
-        self._record("OPTIMIZER_END", None, None, status)
+        self._share.record("OPTIMIZER_END", None, None, status)
         self._last = monotonic_ns()
         self._watch()
 
@@ -369,9 +314,9 @@ class Loop:
         if status is None:
             status = OK if self._learned else SKIPPED
         if self._in_forward:
-            self._record("FORWARD_END", None, None, status)
+            self._share.record("FORWARD_END", None, None, status)
             self._watch()
-        self._record("BATCH_END", None, None, status, self._last if status == OK else 0)
+        self._share.record("BATCH_END", None, None, status, self._last if status == OK else 0)
         self._in_batch = self._in_forward = False
         self._fetched.clear()
         self._stepped.clear()
@@ -387,8 +332,8 @@ class Loop:
     # Checkpoints.
 
     def save(self, write: Callable[[], Any], path: str) -> Any:
-        recorder = self._recorder
-        if recorder is None or self._retired or "CHECKPOINT" in self._names:
+        recorder = self._share.recorder
+        if recorder is None or self._retired or "CHECKPOINT" in self._share.programs_names:
             return write()
         if not self._in_forward and (self._in_batch or not self._fetched or self._validating):
             self._settle()
@@ -404,12 +349,3 @@ class Loop:
             return result
         finally:
             self.busy -= 1
-
-
-def _program_imports_stepring() -> bool:
-    for value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).values()):
-        if issubclass(type(value), type(sys) | type | type(_ignore)):
-            home = vars(value).get("__name__") or getattr(value, "__module__", None)
-            if isinstance(home, str) and home.partition(".")[0] == "stepring":
-                return True
-    return False

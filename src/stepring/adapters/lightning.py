@@ -162,12 +162,7 @@ class _Fit:
             patches.wrap(trainer, "_run_stage", self._run_in_worker)
         else:
             self._awaits_teardown = patches.wrap(trainer, "_teardown", self._tear_down)
-        if patches.missing:
-            warn_once(
-                "lightning",
-                f"this version of Lightning has no {', '.join(patches.missing)}, so some of each"
-                " step is not recorded. Training is not affected.",
-            )
+        patches.warn_of_missing("lightning", "Lightning", "some of each step is not recorded")
         return self._loop
 
     def unhook(self) -> BaseException | None:

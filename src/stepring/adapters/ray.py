@@ -120,12 +120,7 @@ class _Worker:
             patches.missing.append("report_call_index")
         elif patches.wrap(context, "_upload_checkpoint", self._upload):
             patches.wrap(context, "report", self._report)
-        if patches.missing:
-            warn_once(
-                "ray",
-                f"this version of Ray Train has no {', '.join(patches.missing)}, so checkpoints or"
-                " exceptions may not be recorded. Training is not affected.",
-            )
+        patches.warn_of_missing("ray", "Ray Train", "checkpoints or exceptions may not be recorded")
 
     def finish(self) -> None:
         self._patches.undo()

@@ -100,12 +100,7 @@ class StepringCallback(TrainerCallback):  # type: ignore[misc]
         for callback in trainer.callback_handler.callbacks:  # those after us have yet to begin
             if not isinstance(callback, StepringCallback):
                 patches.wrap(callback, "on_train_begin", self._run_stage)
-        if patches.missing:
-            warn_once(
-                "transformers",
-                f"this version of Transformers has no {', '.join(patches.missing)}, so some of"
-                " training is not recorded. Training is not affected.",
-            )
+        patches.warn_of_missing("transformers", "Transformers", "some of training is not recorded")
 
     def _run_stage(self, stage: Method, /, *args: Any, **kwargs: Any) -> Any:
         loop = self._loop
