@@ -82,7 +82,7 @@ def test_what_runs_in_a_trainer_imports_only_the_standard_library_and_its_framew
 
 
 def test_the_modules_that_all_parts_share_import_only_the_standard_library():
-    for name in ("_device_metrics", "_gpu_mapping", "_version", "_words"):
+    for name in ("_atomic", "_device_metrics", "_gpu_mapping", "_version", "_words"):
         modules = {module for module, _ in imports(ast.parse((PACKAGE / f"{name}.py").read_text()))}
         assert {module.partition(".")[0] for module in modules} <= sys.stdlib_module_names
 

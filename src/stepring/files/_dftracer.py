@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stepring._atomic import new_directory
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
 from stepring.files import _trace_lines as trace
-from stepring.files._export import Advance, folded_events, new_directory
+from stepring.files._export import Advance, folded_events
 from stepring.files._nesting import Slice
 from stepring.files._slices import read_slices
 from stepring.recording._identity import digest

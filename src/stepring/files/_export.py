@@ -1,57 +1,17 @@
 """Writes a run as event lines or as Parquet."""
 
-import contextlib
-import os
-import shutil
-import sys
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable
 
 import numpy as np
 
 from stepring import _core
+from stepring._atomic import whole_or_nothing
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
 from stepring.analysis._run import span_rows
 from stepring.recording._status import STATUS_NAMES
 
 Advance = Callable[[int], None]  # by a number of events
-
-
-@contextlib.contextmanager
-def whole_or_nothing(path: str) -> Iterator[BinaryIO]:
-    if path == "-":
-        yield sys.stdout.buffer
-        return
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device is not replaced
-        with open(path, "wb") as file:
-            yield file
-        return
-    if not os.path.isdir(os.path.dirname(path) or "."):
-        raise FileNotFoundError(f"cannot write {path}: its directory does not exist")
-    partial = f"{path}.{os.getpid()}.partial"
-    try:
-        with open(partial, "wb") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
-
-
-@contextlib.contextmanager
-def new_directory(path: str) -> Iterator[str]:
-    """A directory to fill, which becomes `path` only if the block succeeds."""
-    path = os.path.abspath(path)
-    if os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path)):
-        raise FileExistsError(f"{path} exists, and is never overwritten: give -o a new path")
-    scratch = os.path.join(os.path.dirname(path), f".partial-{os.urandom(6).hex()}")
-    os.makedirs(scratch)
-    try:
-        yield scratch
-        os.rename(scratch, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def folded_events(process: Process) -> int:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stepring import _core
+from stepring._atomic import new_directory
 from stepring.analysis._follower import IMPORT_NOTES
 from stepring.files._event_lines import Record, read_record
-from stepring.files._export import new_directory
 from stepring.files._json_lines import BadLine, read_lines
-from stepring.files._nesting import room_to_sort
+from stepring.files._sorter import room_to_sort
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.files._trace_lines import is_trace_line
 
@@ -71,7 +71,7 @@ def import_run(
             sources: dict[tuple[str | None, int | None], _Source] = {}
             records = _records(paths, traces, counts, complain, advance)
             sorter.executemany(
-                "insert into lines values (?,?,?,?)", _file(records, sources, counts)
+                "insert into lines values (?,?,?,?)", _rows(records, sources, counts)
             )
             traces.write(scratch)
             if sources:
@@ -124,11 +124,12 @@ def _records(
         before += os.path.getsize(path)
 
 
-def _file(
+def _rows(
     records: Iterable[tuple[str, Record]],
     sources: dict[tuple[str | None, int | None], _Source],
     counts: Counter[str],
 ) -> Iterator[tuple[int, int, bytes, str]]:
+    """The table's row for each record, whose source is added to `sources` if it is new."""
     for place, record in records:
         # Our own names of processes are unique, and such a process's rank may have been corrected.
         exported = record.process is not None and bool(record.state) and bool(record.about)

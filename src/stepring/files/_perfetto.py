@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from stepring._atomic import whole_or_nothing
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
-from stepring.files._export import Advance, whole_or_nothing
-from stepring.files._nesting import Edge, Nester, Slice, Sorter, room_to_sort
+from stepring.files._export import Advance
+from stepring.files._nesting import Edge, Nester, Slice
 from stepring.files._perfetto_counters import write_counters
 from stepring.files._perfetto_trace import BEGIN, END, INSTANT, Trace
 from stepring.files._slices import BACKGROUND, read_slices
+from stepring.files._sorter import Sorter, room_to_sort
 
 _THREAD = 0xFFFFFFFF
 _SAVING = -1  # the track of checkpoints' background parts
@@ -59,7 +61,7 @@ def _faults(report: dict[str, Any]) -> Iterator[Slice]:
 
 
 def _findings(report: dict[str, Any]) -> Iterator[Slice]:
-    for finding in report.get("findings", ()):
+    for finding in report["findings"]:
         name = finding["type"] + ("" if finding["rank"] is None else f": rank {finding['rank']}")
         start_ns, end_ns = finding["start_ns"], finding["end_ns"]
         yield Slice(start_ns, max(start_ns, end_ns), name, 0, None, "ok", _flat(finding))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepring import _core
-from stepring.files._nesting import Slice, Sorter
+from stepring.files._nesting import Slice
+from stepring.files._sorter import Sorter
 from stepring.files._trace_lines import TraceReader
 from stepring.files._trace_process import TraceProcess
 

@@ -4,8 +4,17 @@ import json
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from stepring.files._event_lines import MAX_STEP, label, nested, sound, whole
 from stepring.files._nesting import OPEN, Slice
+from stepring.files._values import (
+    MAX_NS,
+    MAX_RANK,
+    MAX_STEP,
+    encodable,
+    json_object,
+    resource_of,
+    track_of,
+    whole_number,
+)
 from stepring.recording._status import STATUS_NAMES
 
 # Each of ours as DFTracer's `cat` and `name`.
@@ -39,7 +48,6 @@ STEP, STATUS, TASK, PROCESS = "stepring.step", "stepring.status", "stepring.task
 
 _OURS = {theirs: ours for ours, theirs in CURRENT_NAMES.items()}
 _BOOKKEEPING = {"hhash", "hostname", "p_idx", "level", STEP, STATUS, TASK, PROCESS}
-_MAX_NS = (1 << 62) - 1
 _MAX_NAMES = 100_000
 _MAX_NAME = 1024
 _MAX_ABOUT_BYTES = 16 << 10  # a journal has room for this and for what we add
@@ -69,12 +77,12 @@ class TraceReader:
 
     def read(self, fields: dict[str, Any]) -> TraceLine:
         """Raises ValueError."""
-        args, name = nested(fields, "args"), fields.get("name")
-        pid = whole(fields, "pid", (1 << 63) - 1)
+        args, name = json_object(fields, "args"), fields.get("name")
+        pid = whole_number(fields, "pid", (1 << 63) - 1)
         if pid is None or not isinstance(name, str) or not name:
             raise ValueError('it needs "pid", a whole number, and "name"')
         host = f"hash:{args['hhash']}" if "hhash" in args else f"name:{args.get('hostname', '')}"
-        process = sound(host[:_MAX_NAME]), pid
+        process = encodable(host[:_MAX_NAME]), pid
         phase = str(fields.get("ph")).strip().upper()
         if phase == "M":
             return TraceLine(process, rank=self._metadata(name, args))
@@ -96,11 +104,11 @@ class TraceReader:
             name, value = args.get("name"), args.get("value")
             if name in (None, "") or value is None:
                 raise ValueError(f'the "args" of an {kind} line need "name" and "value"')
-            names[str(value)[:_MAX_NAME]] = sound(str(name)[:_MAX_NAME])
+            names[str(value)[:_MAX_NAME]] = encodable(str(name)[:_MAX_NAME])
             if len(names) > _MAX_NAMES:
                 names.popitem(last=False)
         elif kind in ("PR", "CM") and args.get("name") == "rank":
-            return whole(args, "value", (1 << 31) - 1)
+            return whole_number(args, "value", MAX_RANK)
         return None
 
     def _slice(
@@ -128,8 +136,10 @@ class TraceReader:
         if (file := self._names["FH"].get(str(attributes.get("fhash")))) is not None:
             del attributes["fhash"]
             attributes["file"] = file
-        track = label(args.get(TASK, 0)) << 32 | label(fields.get("tid", 0))
-        return Slice(start_ns, end_ns, name, track, whole(args, STEP, MAX_STEP), status, attributes)
+        track = track_of(args.get(TASK, 0), fields.get("tid", 0))
+        return Slice(
+            start_ns, end_ns, name, track, whole_number(args, STEP, MAX_STEP), status, attributes
+        )
 
 
 def _nanoseconds(fields: dict[str, Any], key: str) -> int:
@@ -138,7 +148,7 @@ def _nanoseconds(fields: dict[str, Any], key: str) -> int:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f'it needs "{key}", a number of microseconds')
-    if not 0 <= value <= _MAX_NS // 2000:
+    if not 0 <= value <= MAX_NS // 2000:
         raise ValueError(f'"{key}" is out of range. Is it in microseconds?')
     return round(value * 1000)
 
@@ -150,16 +160,16 @@ def _exported(text: object) -> dict[str, Any]:
         given = None
     if not isinstance(given, dict):
         raise ValueError(f'"{PROCESS}" must hold a JSON object')
-    about = nested(given, "resource")
+    about = json_object(given, "resource")
     if len(json.dumps(about)) > _MAX_ABOUT_BYTES:
         raise ValueError(f'"{PROCESS}" is over {_MAX_ABOUT_BYTES >> 10} KiB')
     return {
-        "resource": {sound(k): sound(str(v)) for k, v in about.items() if not k.startswith(".")},
+        "resource": resource_of(about),
         "child": given.get("child") is True,
         "steps_given": given.get("steps_given") is True,
         "losses": {
             key: count
-            for key, count in nested(given, "losses").items()
-            if type(count) is int and 0 <= count <= _MAX_NS and key.isascii()
+            for key, count in json_object(given, "losses").items()
+            if type(count) is int and 0 <= count <= MAX_NS and key.isascii()
         },
     }

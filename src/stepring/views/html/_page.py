@@ -8,9 +8,9 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import tostring
 
+from stepring._atomic import whole_or_nothing
 from stepring.analysis._charts import Charts
 from stepring.analysis._run import Run
-from stepring.files._export import whole_or_nothing
 from stepring.views.html._devices import device_charts, device_tables
 from stepring.views.html._findings import findings
 from stepring.views.html._markup import Child, cut, tag
