@@ -32,6 +32,10 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
 
 
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
+
+
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith(("ch", "ss")) else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"

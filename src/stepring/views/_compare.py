@@ -8,8 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stepring._words import counted, duration, percent, plain
-from stepring.views._top import rate
+from stepring._words import counted, duration, percent, plain, rate
 
 _MOST_PHASES = 12
 _MOST_FINDINGS = 5

@@ -50,13 +50,22 @@ def fault_lines(fault: dict[str, Any]) -> FaultLines:
     return FaultLines(line + ".", exception, cost)
 
 
+def finding_place(finding: dict[str, Any], attempts: int, most_ranges: int) -> str:
+    steps = [each for each in finding["steps"] if each[0] >= 0]  # a hang may precede all steps
+    shown = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in steps[:most_ranges]]
+    parts = []
+    if steps:
+        several = len(steps) > 1 or steps[0][0] != steps[0][1]
+        more = f" and {len(steps) - len(shown):,} more" if len(steps) > len(shown) else ""
+        parts.append(f"step{'s' * several} {', '.join(shown)}{more}")
+    if attempts > 1 or not steps:
+        parts.append(f"attempt {finding['attempt']}")
+    return " of ".join(parts)
+
+
 def finding_details(finding: dict[str, Any], attempts: int) -> str:
     """Its cost, where it was, and how sure it is."""
-    spans = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in finding["steps"]]
-    one = len(spans) == 1 and " to " not in spans[0]
-    where = f"{'step' if one else 'steps'} {', '.join(spans[:4])}"
-    where += f" and {len(spans) - 4} more" if spans[4:] else ""
-    where += f" of attempt {finding['attempt']}" if attempts > 1 else ""
+    where = finding_place(finding, attempts, most_ranges=4)
     cost = f"Cost {'at most ' * finding['upper_bound']}{duration(finding['cost_s'])}"
     cost += " so far" * finding["ongoing"]
     opening = f"{cost}, in {where}" if finding["cost_s"] else f"In {where}"

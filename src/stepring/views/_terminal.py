@@ -14,9 +14,9 @@ from stepring._words import counted, duration, percent, plain
 from stepring.analysis._ledger import RECOVERY
 from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, telling_gpus
 from stepring.views._sentences import fault_lines, finding_details, record_details
+from stepring.views._styles import SEVERE, styled_state
 from stepring.views._verdict import checkpoint_interval, judge
 
-_STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
 _KNOWN_SPANS = (
     *("TRAINING", "EPOCH", "DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"),
     *("VALIDATION", "CHECKPOINT", "CHECKPOINT_ASYNC"),
@@ -53,11 +53,10 @@ def _table(*headings: str) -> Table:
 
 
 def _heading(report: dict[str, Any]) -> Iterator[Text]:
-    state = report["state"]
     yield Text.assemble(
         (plain(report["run"]), "bold"),
         "  ",
-        (state, f"bold {_STATE_STYLES.get(state, 'magenta')}"),
+        styled_state(report["state"]),
         f"  {counted(len(report['ranks']), 'rank')}, {counted(report['attempts'], 'attempt')}, ",
         duration(report["wall_s"]),
     )
@@ -106,7 +105,7 @@ def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
     rows = []
     for finding in findings[:_MOST_FINDINGS]:
         severity = finding["severity"]
-        style = "red" if severity >= 0.6 else "yellow" if severity >= 0.3 else ""
+        style = "red" if severity >= SEVERE else "yellow" if severity >= 0.3 else ""
         text = Text.assemble((plain(finding["summary"]), style), "\n")
         text.append(finding_details(finding, report["attempts"]), "dim")
         if finding["advice"] and finding["advice"] not in advised:

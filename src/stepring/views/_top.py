@@ -9,10 +9,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from stepring._words import counted, duration, percent, plain
+from stepring._words import counted, duration, percent, plain, rate
 from stepring.views._sentences import fault_lines
+from stepring.views._styles import SEVERE, styled_state
 
-_STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
 _HEALTHY = ("running", "finished", "stopped")
 _UNSEEN = "not seen"
 _HEADINGS = ("rank", "host", "step", "steps/s", "phase", "for", "heard", "")
@@ -88,11 +88,11 @@ def top_frame(console: Console, report: dict[str, Any], choice: Choice, *, live:
 
 
 def _heading(report: dict[str, Any]) -> Iterator[Text]:
-    state, rows = report["state"], report["per_rank"]
+    rows = report["per_rank"]
     yield Text.assemble(
         (_shortened(plain(report["run"]), 32), "bold"),
         "  ",
-        (state, f"bold {_STATE_STYLES.get(state, 'magenta')}"),
+        styled_state(report["state"]),
         f"  {counted(len(rows), 'rank')}, attempt {report['attempts']}, ",
         duration(report["wall_s"]),
     )
@@ -137,7 +137,7 @@ def _news(console: Console, report: dict[str, Any], room: int) -> list[Text]:
 
 
 def _finding(finding: dict[str, Any]) -> Text:
-    style = "bold red" if finding["ongoing"] or finding["severity"] >= 0.6 else "yellow"
+    style = "bold red" if finding["ongoing"] or finding["severity"] >= SEVERE else "yellow"
     cost = f" {duration(finding['cost_s'])}" if finding["cost_s"] else ""
     return Text.assemble((plain(finding["type"]) + cost, style), "  ", plain(finding["summary"]))
 
@@ -224,10 +224,6 @@ def _the_rest(rows: list[_Row]) -> str:
 
 def _known(rows: list[_Row], key: str) -> list[Any]:
     return [row[key] for row in rows if row[key] is not None]
-
-
-def rate(per_s: float) -> str:
-    return f"{per_s:,.0f}" if per_s >= 100 else f"{per_s:.3g}"
 
 
 def _age(seconds: float | None) -> str:

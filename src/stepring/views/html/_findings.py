@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 
 from stepring._words import counted, duration, percent
 from stepring.analysis._catalog import SCOPES
+from stepring.views._sentences import finding_place
 from stepring.views.html._markup import cut, note, section, sentence, tag
 from stepring.views.html._sources import Sources
 
@@ -37,6 +38,7 @@ def _card(sources: Sources, finding: dict[str, Any]) -> Element:
     cost = duration(finding["cost_s"]) if finding["cost_s"] else None
     if cost:
         cost = "up to " * finding["upper_bound"] + cost + " so far" * finding["ongoing"]
+    where = finding_place(finding, sources.report["attempts"], _MOST_RANGES_SHOWN)
     rows = [
         (cut(name), _quantity(name, value))
         for name, value in islice(finding["evidence"].items(), _MOST_EVIDENCE)
@@ -59,7 +61,7 @@ def _card(sources: Sources, finding: dict[str, Any]) -> Element:
         tag("p.advice", sentence(finding["advice"])),
         tag(
             "details",
-            tag("summary", tag("span", "Evidence"), " · ", _where(sources, finding)),
+            tag("summary", tag("span", "Evidence"), " · ", where),
             note("From the costliest of its windows.") if finding["count"] > 1 else None,
             tag("dl", evidence),
         ),
@@ -73,19 +75,6 @@ def _quantity(name: str, value: float) -> str:
     if name.endswith("_share") and 0 <= value <= 1:
         return percent(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
-
-
-def _where(sources: Sources, finding: dict[str, Any]) -> str:
-    steps = [each for each in finding["steps"] if each[0] >= 0]  # a hang may precede all steps
-    shown = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in steps[:_MOST_RANGES_SHOWN]]
-    parts = []
-    if steps:
-        several = len(steps) > 1 or steps[0][0] != steps[0][1]
-        more = f" and {len(steps) - len(shown):,} more" if len(steps) > len(shown) else ""
-        parts.append(f"step{'s' * several} {', '.join(shown)}{more}")
-    if sources.report["attempts"] > 1 or not steps:
-        parts.append(f"attempt {finding['attempt']}")
-    return " of ".join(parts)
 
 
 def _mark(sources: Sources, finding: dict[str, Any]) -> dict[str, object]:
