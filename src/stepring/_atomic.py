@@ -20,6 +20,7 @@ def whole_or_nothing(path: str) -> Iterator[BinaryIO]:
         return
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise FileNotFoundError(f"cannot write {path}: its directory does not exist")
+    path = os.path.realpath(path)  # or a link would be replaced, and its file left as it was
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(partial, "wb") as file:

@@ -127,3 +127,11 @@ def test_the_manuals_query_runs_on_the_parquet_export():
     assert duckdb.sql(query).fetchall() == [(0, 0, 1, 8.0), (0, 2, 2, 8.0), (0, 1, 1, 3.0)]
     starts = duckdb.sql("select start_ns from 'spans.parquet'").fetchnumpy()["start_ns"]
     assert starts.tolist() == run.spans()["start_ns"].tolist()
+
+
+def test_an_export_to_a_link_fills_the_file_that_it_names():
+    Path("kept.jsonl").write_text("earlier")
+    Path("latest.jsonl").symlink_to("kept.jsonl")
+    export_file(Path(imported(EXAMPLE).path), "jsonl", "latest.jsonl")
+    assert Path("latest.jsonl").is_symlink()
+    assert len(Path("kept.jsonl").read_text().splitlines()) == len(EXAMPLE)
