@@ -17,7 +17,7 @@ def test_emit(recorder, journalled, measure, clock_call):
             recorder.emit("TICK", step)
 
     before = recorder.stats()["recorded"]
-    done = measure(Work("emit(name, step)", loop, EVENTS), Gate(clock_call, 1.0))
+    done = measure(Work("emit(name, step)", loop, EVENTS), Gate(clock_call, 0.65))
     assert journalled()["events"]["recorded"] == before + done
 
 
@@ -28,7 +28,7 @@ def test_kept_span(recorder, journalled, measure, clock_call):
             with span:
                 pass
 
-    done = measure(Work("with a kept span", loop, SPANS), Gate(clock_call, 1.6))
+    done = measure(Work("with a kept span", loop, SPANS), Gate(clock_call, 1.15))
     assert spans_in(journalled()) == {"FORWARD": done}
 
 
@@ -39,7 +39,7 @@ def test_span(recorder, journalled, measure, clock_call, sdk_span):
                 pass
 
     work = Work("with span(name, step)", loop, SPANS)
-    done = measure(work, Gate(clock_call, 2.5), Gate(sdk_span, 1 / 150))
+    done = measure(work, Gate(clock_call, 1.45), Gate(sdk_span, 1 / 220))
     assert spans_in(journalled()) == {"FORWARD": done}
 
 
@@ -49,7 +49,7 @@ def test_span_with_three_attributes(recorder, journalled, measure, clock_call):
             with recorder.span("FORWARD", step, tokens=4096, loss=0.25, split="train"):
                 pass
 
-    done = measure(Work("span with three attributes", loop, SPANS), Gate(clock_call, 8))
+    done = measure(Work("span with three attributes", loop, SPANS), Gate(clock_call, 4.4))
     assert spans_in(journalled()) == {"FORWARD": done}
 
 
@@ -62,7 +62,7 @@ def test_decorated_call(recorder, journalled, measure, clock_call):
         for batch in range(count):
             forward(batch)
 
-    done = measure(Work("decorated call", loop, SPANS), Gate(clock_call, 8))
+    done = measure(Work("decorated call", loop, SPANS), Gate(clock_call, 3.6))
     assert spans_in(journalled()) == {"FORWARD": done}
 
 
@@ -71,5 +71,5 @@ def test_iterate_item(recorder, journalled, measure, clock_call):
         for _ in recorder.iterate(range(count)):
             pass
 
-    done = measure(Work("iterate item", loop, SPANS), Gate(clock_call, 8))
+    done = measure(Work("iterate item", loop, SPANS), Gate(clock_call, 1.0))
     assert spans_in(journalled()) == {"DATA": done}

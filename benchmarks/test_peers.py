@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from benchmarks.gates import aligned
-from benchmarks.peers import worker
+from benchmarks.peers import tools, worker
 from support.collector import Collector
 
 pytestmark = pytest.mark.timeout(900)
@@ -106,6 +106,12 @@ def test_beside_the_peers(tmp_path, show):
     rows += [row(peer, *result) for peer, result in results.items()]
     show("Nanoseconds a span with 1 and 8 threads, and a training step with five spans:")
     show(*aligned(rows, "<<" + ">" * 10))
+    show(*(f"  {peer.label}: {getattr(tools, peer.tool).__doc__}" for peer in results))
+    show(
+        "  The clock's own cost is taken off each span. With 8 threads, a tail includes waits for",
+        "  the GIL. The slowdown is the training thread's, with a 95% interval. Background is",
+        "  the CPU time of the tool's other threads and processes, without the OTLP receiver.",
+    )
 
     calls, steps = results[STEPRING]
     for peer in filter(lambda peer: peer.records, PEERS):

@@ -1,7 +1,8 @@
 """How each tool is set up, what a span is in it, and how its spans are counted afterwards.
 
 A tool is a generator: it sets up, yields a `Tool`, shuts down, and yields how many spans named
-FORWARD it kept, or None if they are to be counted at the OTLP receiver or it keeps none.
+FORWARD it kept, or None if they are to be counted at the OTLP receiver or it keeps none. Its
+docstring is printed under the table.
 """
 
 import gzip
@@ -31,11 +32,13 @@ class Tool:
 
 
 def nothing(endpoint):
+    """An empty block on both sides, which shows the error of the method."""
     yield Tool(None, {})
     yield None
 
 
 def stepring_with_everything(endpoint):
+    """Journal, OTLP over HTTP, metrics every 5 s, findings and samplers; on_full="wait"."""
     import stepring
 
     os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = "5000"
@@ -59,6 +62,7 @@ def stepring_with_everything(endpoint):
 
 
 def opentelemetry(endpoint):
+    """Its batch processor and OTLP over HTTP; spans only."""
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -77,6 +81,7 @@ def opentelemetry(endpoint):
 
 
 def dftracer(endpoint):
+    """Writes its compressed trace, with the step; its tracing of file I/O is off."""
     os.environ |= {"DFTRACER_ENABLE": "1", "DFTRACER_INC_METADATA": "1", "DFTRACER_DISABLE_IO": "1"}
     from dftracer.python import dft_fn, dftracer
 
@@ -88,6 +93,7 @@ def dftracer(endpoint):
 
 
 def traceml(endpoint):
+    """Manual mode, with its samplers and aggregator. It stores totals by step and name."""
     import traceml_ai
     from traceml_ai.runtime.lifecycle import get_active_runtime_handle
     from traceml_ai.utils.timing import timed_region
@@ -127,6 +133,7 @@ def traceml(endpoint):
 
 
 def record_function(endpoint):
+    """Keeps nothing, and takes no step."""
     import torch
 
     yield Tool("record_function({name})", {"record_function": torch.profiler.record_function})
@@ -134,6 +141,7 @@ def record_function(endpoint):
 
 
 def record_function_profiled(endpoint):
+    """Keeps spans, and no operators, in memory. Stopping and exporting are not timed."""
     import torch
     from torch._C._profiler import ProfilerActivity, RecordScope, _ExperimentalConfig
 
@@ -148,6 +156,7 @@ def record_function_profiled(endpoint):
 
 
 def nvtx(endpoint):
+    """Keeps nothing, since no tool such as Nsight Systems is attached."""
     from nvtx import annotate
 
     yield Tool("annotate({name}, payload=step)", {"annotate": annotate})
