@@ -14,18 +14,18 @@ def whole_or_nothing(path: str) -> Iterator[BinaryIO]:
     if path == "-":
         yield sys.stdout.buffer
         return
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device is not replaced
+    target = os.path.realpath(path)  # or a link would be replaced, and its file left as it was
+    if os.path.exists(path) and not os.path.isfile(target):  # a pipe or device is not replaced
         with open(path, "wb") as file:
             yield file
         return
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise FileNotFoundError(f"cannot write {path}: its directory does not exist")
-    path = os.path.realpath(path)  # or a link would be replaced, and its file left as it was
-    partial = f"{path}.{os.getpid()}.partial"
+    partial = f"{target}.{os.getpid()}.partial"
     try:
         with open(partial, "wb") as file:
             yield file
-        os.replace(partial, path)
+        os.replace(partial, target)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
