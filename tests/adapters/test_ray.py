@@ -5,6 +5,10 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+
+import support.ray_import  # noqa: F401
+
+# isort: split
 import ray
 import ray.train
 from ray.train import CheckpointUploadMode
