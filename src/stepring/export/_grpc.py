@@ -40,6 +40,7 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.http2.bdp_probe", 0),  # pings that size our receiving window, and replies are tiny
     ("grpc.use_local_subchannel_pool", 1),
 )
 

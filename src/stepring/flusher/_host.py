@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _STOP_TIMEOUT_S = 0.3
 _LEAST_METRICS_WAIT_S = 0.1
+_LARGEST_BLOCK_BYTES = 4 << 20
 
 
 class _NoDelivery:
@@ -112,8 +113,17 @@ def _relay(
         publisher.wake()
 
 
+def _keep_freed_memory() -> None:
+    """Spare each request its page faults.
+
+    glibc gives freed memory back to the kernel past twice the largest block that it has yet freed.
+    """
+    bytes(_LARGEST_BLOCK_BYTES)
+
+
 def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
+    _keep_freed_memory()
     note = Note(assignment["run_path"], assignment["key"])
     publisher = _start_publisher(assignment, note, inline=False)
     delivery = _start_delivery(flusher, assignment, publisher)
