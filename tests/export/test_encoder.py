@@ -141,3 +141,18 @@ def test_bad_names_steps_and_attributes_spoil_no_request(name, step, attributes)
     for item in collector.logs + collector.spans:
         assert item.name
         assert all(item.attributes)  # which also requires the keys to be unique
+
+
+def test_a_span_keeps_its_name_and_attributes_at_each_size_where_the_encoding_changes():
+    wanted = [
+        ("<" + "abcdefghijklmnopq"[:size], dict.fromkeys("abcd", "x" * (4000 + 5 * size)))
+        for size in range(18)
+    ]
+
+    def record(recorder):
+        for name, texts in wanted:
+            recorder.emit(f"{name}_START", 1, a=texts["a"], b=texts["b"])
+            recorder.emit(f"{name}_END", 1, c=texts["c"], d=texts["d"])
+
+    spans = exported(record).spans
+    assert [(s.name, {key: s.attributes[key] for key in "abcd"}) for s in spans] == wanted
