@@ -45,15 +45,15 @@ def stepring_with_everything(endpoint):
     os.mkdir("metrics")
     with stepring.start(endpoint=endpoint, on_full="wait", metrics_textfile_dir="metrics") as it:
         (helper,) = [
-            each.pid
+            each
             for each in psutil.process_iter(["cmdline"])
             if (each.info["cmdline"] or [])[-2:] == ["stepring-flusher", it.path]
         ]
         yield Tool(
-            "recorder.span({name}, step)", {"recorder": it}, flush=it.flush, processes=[helper]
+            "recorder.span({name}, step)", {"recorder": it}, flush=it.flush, processes=[helper.pid]
         )
         assert it.flush()
-    psutil.wait_procs([psutil.Process(helper)] if psutil.pid_exists(helper) else [], 5)
+    psutil.wait_procs([helper], 5)  # it writes the last metrics as it ends
     (metrics,) = Path("metrics").glob("*.prom")
     assert "stepring_goodput_ratio" in metrics.read_text()
     report = stepring.open_run(it.path).report()
