@@ -56,6 +56,10 @@ void bind_cohort(py::module_& module) {
              for (const auto& pace : self.paces()) counts.push_back(pace->rows().size());
              return counts;
            })
+      .def("find_leader",
+           [](Cohort& self, size_t count) {
+             return without_gil([&] { return self.find_leader(count); });
+           })
       .def("marks", marks)
       .def("pass_over", &Cohort::pass_over)
       .def("gather", gather)

@@ -29,7 +29,7 @@ void Reader::transfer(Archive& archive) {
   for (const auto& [first, end] : removed_) removed.push_back({first, end});
   archive(number_, next_, events_, skipped, trimmed_before_, removed, names_);
   if (!archive.loading()) return;
-  ready_.reset();
+  ready_ = false;
   earlier_bytes_ = bytes_read();
   segment_ = Segment();
   resting_ = segment_gone_ = false;
@@ -39,8 +39,8 @@ void Reader::transfer(Archive& archive) {
   archive.require(number_ && events_ <= next_ && next_ < uint64_t{1} << 62);
 }
 
-std::optional<ChunkDecoder> Reader::next_events() {
-  while (const std::optional<Chunk> chunk = next_chunk()) {
+bool Reader::find_events() {
+  while (const Chunk* const chunk = next_chunk()) {
     if (chunk->version > kVersion) {
       throw NewerFormat(path_ + " has journal format " + std::to_string(chunk->version) +
                         ", and this release reads up to " + std::to_string(kVersion) +
@@ -54,16 +54,16 @@ std::optional<ChunkDecoder> Reader::next_events() {
       usable = about.has_value();
       if (about) about_ = std::move(*about);
     } else if (chunk->type == ChunkType::kEvents) {
-      const ChunkDecoder decoder(chunk->payload);
+      const ChunkDecoder& decoder = chunk_.emplace(chunk->payload);
       usable = decoder.ok() && decoder.first() >= next_;
-      if (usable) return decoder;
+      if (usable) return true;
     }
     if (!usable) skipped_ += sizeof(ChunkHeader) + chunk->payload.size();
   }
-  return std::nullopt;
+  return false;
 }
 
-std::optional<Chunk> Reader::next_chunk() {
+inline const Chunk* Reader::next_chunk() {
   if (resting_) {
     const std::string path = segment_path(path_, *number_);
     File file = File::open(path, O_RDONLY);
@@ -77,7 +77,7 @@ std::optional<Chunk> Reader::next_chunk() {
     const std::vector<uint64_t> numbers = list_segments(path_);
     const auto later =
         number_ ? std::upper_bound(numbers.begin(), numbers.end(), *number_) : numbers.begin();
-    if (later == numbers.end() || *later > last_) return std::nullopt;
+    if (later == numbers.end() || *later > last_) return nullptr;
     // This segment is final now, but may have grown since the look above.
     if (const auto chunk = segment_.next()) return chunk;
 

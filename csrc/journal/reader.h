@@ -27,30 +27,29 @@ class Reader {
   // Throws std::system_error and NewerFormat.
   template <typename Visitor>
   bool read(Visitor& visitor) {
-    std::optional<ChunkDecoder> chunk = ready_ ? std::exchange(ready_, {}) : next_events();
-    if (!chunk) return false;
+    if (!std::exchange(ready_, false) && !find_events()) return false;
     const bool segment_gone = std::exchange(segment_gone_, false);
-    if (chunk->first() > next_) {
-      if (segment_gone) removed_.push_back({next_, chunk->first()});
-      next_ = chunk->first();
+    if (chunk_->first() > next_) {
+      if (segment_gone) removed_.push_back({next_, chunk_->first()});
+      next_ = chunk_->first();
       visitor.on_gap();
     }
-    state_ = chunk->state();
+    state_ = chunk_->state();
     visitor.on_chunk();
-    const uint64_t decoded = chunk->decode(names_, [&](const Event& e) { visitor.on_event(e); });
+    const uint64_t decoded = chunk_->decode(names_, [&](const Event& e) { visitor.on_event(e); });
     events_ += decoded;
-    next_ = chunk->first() + chunk->count();
-    if (decoded < chunk->count()) visitor.on_gap();
+    next_ = chunk_->first() + chunk_->count();
+    if (decoded < chunk_->count()) visitor.on_gap();
     return true;
   }
 
   // Finds the next chunk, which must be read before rest(), and says if segments before it are
   // gone.
   bool removal_is_next() {
-    if (!ready_) ready_ = next_events();
-    return ready_ && segment_gone_ && ready_->first() > next_;
+    if (!ready_) ready_ = find_events();
+    return ready_ && segment_gone_ && chunk_->first() > next_;
   }
-  bool ready() const { return ready_.has_value(); }
+  bool ready() const { return ready_; }
 
   // Lets go of the file and the buffer until the next read: there may be thousands of readers.
   void rest() {
@@ -82,15 +81,16 @@ class Reader {
   uint64_t trailing_bytes() const { return segment_.trailing_bytes(); }
 
  private:
-  std::optional<ChunkDecoder> next_events();
-  std::optional<Chunk> next_chunk();
+  bool find_events();
+  const Chunk* next_chunk();
 
   std::string stream_;
   std::string path_;
   std::optional<uint64_t> number_;
   uint64_t last_ = UINT64_MAX;
   Segment segment_;
-  std::optional<ChunkDecoder> ready_;
+  std::optional<ChunkDecoder> chunk_;  // the latest that was found
+  bool ready_ = false;                 // and it has yet to be read
   About about_;
   State state_;
   Names names_;

@@ -1,8 +1,6 @@
 // Finds the intact chunks of one segment file, which may be damaged or still growing.
 #pragma once
 
-#include <optional>
-
 #include "base/posix.h"
 #include "journal/format.h"
 
@@ -11,7 +9,7 @@ namespace stepring::journal {
 struct Chunk {
   ChunkType type;
   uint8_t version;
-  std::string_view payload;  // good until the next call
+  std::string_view payload;
 };
 
 class Segment {
@@ -19,9 +17,9 @@ class Segment {
   // With no file, it has no chunks.
   explicit Segment(File file = {}) : file_(std::move(file)) {}
 
-  // Nothing if no intact chunk follows, for now. Throws std::system_error if the file is
-  // unreadable.
-  std::optional<Chunk> next();
+  // Good until the next call, and null if no intact chunk follows, for now. Throws
+  // std::system_error if the file is unreadable.
+  const Chunk* next();
 
   // Goes on from the same place in `file`, which is the same one opened again, or none.
   void swap_file(File file) {
@@ -37,10 +35,12 @@ class Segment {
   uint64_t trailing_bytes() const { return trailing_; }
 
  private:
-  std::optional<Chunk> chunk_at(uint64_t offset);
+  bool find_chunk_at(uint64_t offset);
   std::string_view read(uint64_t offset, size_t at_least);
+  void fill_window(uint64_t offset, size_t bytes);
 
   File file_;
+  Chunk chunk_{};
   uint64_t offset_ = 0;
   uint64_t skipped_ = 0;
   uint64_t trailing_ = 0;

@@ -26,6 +26,18 @@ class Cohort {
     for (const auto& pace : paces_) pace->read(count, INT64_MAX);
   }
 
+  // The place of the first that has `count` rows, or else the most. Later ones are not read.
+  size_t find_leader(size_t count) {
+    size_t leader = 0;
+    for (size_t place = 0; place < paces_.size(); ++place) {
+      paces_[place]->read(count, INT64_MAX);
+      const size_t held = paces_[place]->rows().size();
+      if (held >= count) return place;
+      if (held > paces_[leader]->rows().size()) leader = place;
+    }
+    return leader;
+  }
+
   void pass_over(int64_t key) {
     passed_ = std::max(passed_, key);
     for (const auto& pace : paces_) pace->pass_over(key);
@@ -35,21 +47,27 @@ class Cohort {
   // With `consume` the rows are forgotten; without, nothing more is read.
   void gather(std::span<const int64_t> keys, bool consume, size_t phases, float* seconds) {
     const size_t stride = paces_.size() * keys.size();
+    std::vector<decltype(StepRow::seconds)> steps(keys.size());
     for (const auto& pace : paces_) {
       auto row = pace->rows().begin();
-      for (size_t i = 0; i < keys.size(); ++i, ++seconds) {
+      for (size_t i = 0; i < keys.size(); ++i) {
         while (row != pace->rows().end() && row->mark.key < keys[i]) ++row;
         if (consume && row == pace->rows().end()) {
           pace->pass_over(keys[i] - 1);
           pace->read(SIZE_MAX, keys[i]);
           row = pace->rows().begin();
         }
-        const bool found = row != pace->rows().end() && row->mark.key == keys[i] && row->whole;
-        for (size_t phase = 0; phase < phases; ++phase) {
-          seconds[phase * stride] =
-              found ? row->seconds[phase] : std::numeric_limits<float>::quiet_NaN();
+        if (row != pace->rows().end() && row->mark.key == keys[i] && row->whole) {
+          steps[i] = row->seconds;
+        } else {
+          steps[i].fill(std::numeric_limits<float>::quiet_NaN());
         }
       }
+      // A phase at a time: `stride` is often a power of two, at which writes evict each other.
+      for (size_t phase = 0; phase < phases; ++phase) {
+        for (size_t i = 0; i < keys.size(); ++i) seconds[phase * stride + i] = steps[i][phase];
+      }
+      seconds += keys.size();
     }
     if (consume && !keys.empty()) pass_over(keys.back());
   }

@@ -19,11 +19,12 @@ void Pace::read(size_t count, int64_t key) {
   while (rows_.size() < count && released_ < key && pass_.advance()) {
   }
   pass_.rest();
+  if (rows_.empty()) rows_.shrink_to_fit();  // there may be hundreds of attempts that are over
 }
 
 void Pace::pass_over(int64_t key) {
   passed_ = std::max(passed_, key);
-  while (!rows_.empty() && rows_.front().mark.key <= passed_) rows_.pop_front();
+  std::erase_if(rows_, [&](const StepRow& row) { return row.mark.key <= passed_; });
 }
 
 const Position& Pace::position_in_pause() const {
@@ -52,7 +53,7 @@ inline void Pace::advance(int64_t time_ns) {
 
 // Only from a step that training went on from, or a hang would teach its own limit.
 inline void Pace::learn_silences() {
-  for (size_t phase = 0; phase < kPhaseLimit; ++phase) {
+  for (size_t phase = 0, count = phases_.columns().size(); phase < count; ++phase) {
     auto& [longest, second] = silences_[phase];
     const int64_t quiet = quiet_before_[phase];
     if (quiet <= second) continue;
@@ -199,7 +200,8 @@ inline void Pace::end_batch(const Span& span, Status status) {
     learn_silences();
     ++completed_;
     StepRow row{{now_.key, span.step, now_.moved_ns, epochs_}, whole_, {}};
-    for (size_t i = 0; i < kPhaseLimit; ++i) row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
+    for (size_t i = 0, count = phases_.columns().size(); i < count; ++i)
+      row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
     device_timed_ ? awaiting_.push_back(row) : release(row);
     if (awaiting_.size() > device_lag_ + kPatience) {  // device timing has stopped
       for (const StepRow& each : std::exchange(awaiting_, {})) release(each);

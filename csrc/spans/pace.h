@@ -43,7 +43,7 @@ class Pace {
   // Forgets the rows up to `key`, and those that have yet to come.
   void pass_over(int64_t key);
 
-  const std::deque<StepRow>& rows() const { return rows_; }
+  const std::vector<StepRow>& rows() const { return rows_; }
   const Position& position() const { return failed_at_ && pass_.ended() ? *failed_at_ : now_; }
   // The same or, if it failed on waking from a long silence in that step, where it was during it.
   const Position& position_in_pause() const;
@@ -74,7 +74,7 @@ class Pace {
 
   Pass<Pace> pass_;
   Phases& phases_;
-  std::deque<StepRow> rows_;
+  std::vector<StepRow> rows_;
   std::deque<StepRow> awaiting_;  // their device times
   int64_t released_ = -1;         // the key of the latest row
   int64_t passed_ = -1;

@@ -108,26 +108,32 @@ def _folded(processes: list[Process], ledger: Ledger) -> dict[str, Any] | None:
 
 
 def _span_totals(processes: list[Process]) -> list[dict[str, Any]]:
-    durations: dict[tuple[int, str], _core.Durations] = defaultdict(_core.Durations)
-    statuses: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)
+    parts = defaultdict(list)
     for process in processes:
-        for name, (by_status, ok) in process.facts["spans"].items():
-            durations[process.rank, name].merge(ok)
-            statuses[process.rank, name].update(dict(enumerate(by_status)))
-    return [
-        {
-            "rank": rank,
-            "name": name,
-            "count": ok.count,
-            "total_s": _seconds(ok.total),
-            "p50_s": _seconds(ok.quantile(0.5)),
-            "p99_s": _seconds(ok.quantile(0.99)),
-            "failed": statuses[rank, name][FAILED],
-            "skipped": statuses[rank, name][SKIPPED],
-            "aborted": statuses[rank, name][ABORTED],
-        }
-        for (rank, name), ok in sorted(durations.items(), key=lambda item: item[0])
-    ]
+        for name, part in process.facts["spans"].items():
+            parts[process.rank, name].append(part)
+    rows = []
+    for rank, name in sorted(parts):
+        (by_status, ok), *others = parts[rank, name]
+        if others:  # a rank that was restarted, or has children
+            statuses, durations = zip(*parts[rank, name], strict=True)
+            by_status, ok = [sum(each) for each in zip(*statuses, strict=True)], _core.Durations()
+            for each in durations:
+                ok.merge(each)
+        rows.append(
+            {
+                "rank": rank,
+                "name": name,
+                "count": ok.count,
+                "total_s": _seconds(ok.total),
+                "p50_s": _seconds(ok.quantile(0.5)),
+                "p99_s": _seconds(ok.quantile(0.99)),
+                "failed": by_status[FAILED],
+                "skipped": by_status[SKIPPED],
+                "aborted": by_status[ABORTED],
+            }
+        )
+    return rows
 
 
 def _per_rank(attempts: list[Attempt], spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -154,11 +160,13 @@ def _per_rank(attempts: list[Attempt], spans: list[dict[str, Any]]) -> list[dict
 
 
 def _device_time(processes: list[Process]) -> dict[str, float] | None:
+    if not any(process.facts["device_time"] for process in processes):
+        return None
     totals: Counter[str] = Counter()
     for process in processes:
         totals.update(process.facts["device_time"])
     seconds = {key.replace("_ns", "_s"): ns / SECOND for key, ns in totals.items()}
-    return {"steps": sum(p.facts["device_steps"] for p in processes), **seconds} if totals else None
+    return {"steps": sum(p.facts["device_steps"] for p in processes), **seconds}
 
 
 def _fault(entries: list[Entry], index: int) -> dict[str, Any]:

@@ -76,6 +76,7 @@ class Windows:
         self._start_ns = 0
         self._step_before = 0
         self._before: Seconds | None = None
+        self._open = np.empty(0, _MARK)
 
     def follow(self, processes: list[Process]) -> bool:
         """Take the attempt's ranks as they now are. False if they are not those of before."""
@@ -104,28 +105,29 @@ class Windows:
         still to be seen."""
         running = [self._running(process) for process in self.processes]
         while True:
-            marks, counts, full = self._next_marks()
+            marks, full = self._next_marks()
             if not len(marks) or (any(running) and not full):
-                break
-            lagging = [count < len(marks) for count in counts]
+                self._open = marks  # and the search has read every rank to its end
+                return
+            lagging = [count < len(marks) for count in self.cohort.read(len(marks))]
             awaited = any(map(min, lagging, running)) or (more_ranks and any(running))
             if awaited and now_ns - marks["end_ns"][-1] < self._windowing.grace_s * SECOND:
-                break
+                self.cohort.read(1 << 62)  # so that positions are current: it is at most the grace
+                self._open, _ = self._next_marks()
+                return
             grid = self._take(marks, consume=True)
             if grid is not None:
                 self.count += 1
                 yield grid
-        self.cohort.read(1 << 62)  # so that positions are current: at most the grace is left
 
     def unfinished(self) -> Grid | None:
-        """The steps so far of the window that is still open."""
-        marks, _, _ = self._next_marks()
-        if self._began_ns is None or not len(marks):
+        """The steps so far of the window that `closed` left open."""
+        if self._began_ns is None or not len(self._open):
             return None
-        return self._take(marks, consume=False)
+        return self._take(self._open, consume=False)
 
-    def _next_marks(self) -> tuple[npt.NDArray[Any], list[int], bool]:
-        """The next window's steps so far; the rows that each rank holds; whether that is all."""
+    def _next_marks(self) -> tuple[npt.NDArray[Any], bool]:
+        """The next window's steps so far, and whether that is all."""
         windowing = self._windowing
         most = min(max(_MOST_CELLS // len(self.processes), _LEAST_STEPS), _MOST_STEPS)
         size: int | None = min(windowing.steps, 4 * most) if windowing.steps else None
@@ -133,14 +135,13 @@ class Windows:
             size = min(windowing.warmup, 4 * most)
         wanted = size or _LEAST_STEPS
         while True:
-            counts = self.cohort.read(wanted)
-            place = max(range(len(counts)), key=lambda each: min(counts[each], wanted))
+            place = self.cohort.find_leader(wanted)
             marks = np.frombuffer(self.cohort.marks(place, wanted), _MARK).copy()
             marks["end_ns"] += self.processes[place].shift_ns
             if size is None and len(marks) and (end := self._end_of(marks)) is not None:
-                return marks[:end], counts, True
+                return marks[:end], True
             if size is not None or len(marks) < wanted or wanted == most:
-                return marks, counts, len(marks) == wanted
+                return marks, len(marks) == wanted
             wanted = min(2 * wanted, most)
 
     def _end_of(self, marks: npt.NDArray[Any]) -> int | None:
@@ -176,7 +177,7 @@ class Windows:
             self.spoilt_steps += int((~kept).sum())
         if not len(places):
             return None
-        used = [each for each in sorted(columns) if np.nanmax(table[each.number]) > 0]
+        used = [each for each in sorted(columns) if (table[each.number] > 0).any()]
         if not used:
             return None
         numbers = [column.number for column in used]

@@ -30,7 +30,7 @@ def reading_bar() -> Iterator[None]:
         if time.monotonic() < due:
             return
         if stage != bar.tasks[0].description:  # or the time left would be that of the last
-            bar.reset(task, description=stage, total=total, completed=done)
+            bar.reset(task, description=stage, total=total)
             bar.start()
         bar.update(task, completed=done, total=total)
 
