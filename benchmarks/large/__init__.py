@@ -1,0 +1,1 @@
+"""Seeded runs of up to hundreds of millions of events. `python -m benchmarks.large` writes one."""
