@@ -88,10 +88,8 @@ void bind_appender(py::module_& module) {
       .def("skip_to", &Appender::skip_to)
       .def(
           "commit",
-          [](Appender& self, int64_t alive_ns, bool sync) {
-            without_gil([&] { self.commit(alive_ns, sync); });
-          },
-          py::kw_only(), "alive_ns"_a = 0, "sync"_a = false)
+          [](Appender& self, int64_t alive_ns) { without_gil([&] { self.commit(alive_ns); }); },
+          py::kw_only(), "alive_ns"_a = 0)
       .def_property_readonly("cursor", &Appender::cursor)
       .def_property_readonly("latest_ns", &Appender::latest_ns)
       .def_property_readonly("ended", &Appender::ended);

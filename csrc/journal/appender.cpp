@@ -58,18 +58,13 @@ void Appender::add(std::string_view name, Event event, AttributeBuilder& attribu
   latest_ns_ = std::max(latest_ns_, event.time_ns);
   ended_ |= ends_process(event);
   encoder().add(event, index_.names());
-  if (encoder_->full()) write(0);
+  if (encoder_->full()) commit(0);
 }
 
 void Appender::skip_to(uint64_t sequence) {
   if (sequence <= cursor()) return;
-  if (encoder_) write(0);
+  if (encoder_) commit(0);
   first_ = sequence;
-}
-
-void Appender::commit(int64_t alive_ns, bool sync) {
-  write(alive_ns);
-  if (sync) writer_->sync();
 }
 
 ChunkEncoder& Appender::encoder() {
@@ -80,7 +75,7 @@ ChunkEncoder& Appender::encoder() {
   return *encoder_;
 }
 
-void Appender::write(int64_t alive_ns) {
+void Appender::commit(int64_t alive_ns) {
   // A chunk's own time is the base of its events' times, so a later one takes a chunk of its own.
   const uint64_t count = encoder().count();
   if (count == 0) encoder_->begin(std::max(alive_ns, latest_ns_));
@@ -91,7 +86,7 @@ void Appender::write(int64_t alive_ns) {
   first_ += count;
   if (count > 0 && alive_ns > 0) {
     encoder_->begin(latest_ns_);
-    return write(alive_ns);
+    return commit(alive_ns);
   }
   encoder_.reset();
 }

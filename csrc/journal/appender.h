@@ -36,7 +36,7 @@ class Appender {
   void skip_to(uint64_t sequence);
 
   // Writes what has been added, and says that the process was alive at `alive_ns`.
-  void commit(int64_t alive_ns, bool sync);
+  void commit(int64_t alive_ns);
 
   // As the Writer's. They cover only the segment that the latest commit ended in.
   void begin_sync() { writer_->begin_sync(); }
@@ -45,7 +45,6 @@ class Appender {
 
  private:
   ChunkEncoder& encoder();
-  void write(int64_t alive_ns);
 
   NameIndex index_;
   StepCounter steps_;

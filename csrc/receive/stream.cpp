@@ -72,7 +72,7 @@ uint64_t Stream::write(const Request& request, std::span<const Range> ranges) {
     add(request, *record);
   }
   if (appender_.cursor() > before) {
-    appender_.commit(appender_.ended() ? 0 : appender_.latest_ns(), /*sync=*/false);
+    appender_.commit(appender_.ended() ? 0 : appender_.latest_ns());
     appender_.begin_sync();
     unsynced_ = true;
   }

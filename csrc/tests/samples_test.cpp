@@ -30,7 +30,7 @@ struct Meter {
       event.time_ns = from++ * kSecond;
       event.track = track;
       out.add("gpu", event, fields);
-      out.commit(0, false);
+      out.commit(0);
     }
   }
 

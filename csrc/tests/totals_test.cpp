@@ -30,7 +30,7 @@ void write_stream(const std::string& run_path) {
       add("BATCH_END", 100 * step + 90);
     }
     if (first + 10 == kSteps) add("all_END", 100 * kSteps + 1);
-    out.commit(0, false);
+    out.commit(0);
   }
 }
 

@@ -314,5 +314,5 @@ class Appender:
         """Set what the next chunk says of the process. Counts of losses only ever go up."""
     def skip_to(self, sequence: int) -> None:
         """Leave a gap, which readers count as missing events."""
-    def commit(self, *, alive_ns: int = 0, sync: bool = False) -> None:
+    def commit(self, *, alive_ns: int = 0) -> None:
         """Write what has been added; with `alive_ns`, also that the process was alive then."""
