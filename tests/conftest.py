@@ -10,7 +10,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from stepring.recording import _recorder, _warn
+from stepring.recording import _current, _warn
 from support.processes import helpers
 
 hypothesis.settings.register_profile(
@@ -58,7 +58,7 @@ def shm_dir(tmp_path, monkeypatch):
 
     yield directory
 
-    left_open = _recorder.current_recorder()
+    left_open = _current.current_recorder()
     if left_open is not None:
         left_open._release(None, everyone=True)
     deadline = time.monotonic() + 12

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from stepring._version import VERSION as __version__
 from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._recorder import Recorder, start
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import start
 from stepring.recording._writer import Span
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Rebuilds a pickled recorder or span. Users' saved models name these two, so they never change."""
 
-from stepring.recording._recorder import Recorder, rejoin
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import rejoin
 from stepring.recording._writer import Span
 
 

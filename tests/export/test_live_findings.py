@@ -20,7 +20,7 @@ STEADY = """
     import select, sys
     import numpy, stepring
     if sys.argv[1] == "hyperpod":
-        from stepring.recording._recorder import start_for_framework
+        from stepring.recording._start import start_for_framework
         recorder = start_for_framework({}, resource={".hyperpod.ranks": "all"})
     else:
         recorder = stepring.start(flusher=sys.argv[1])

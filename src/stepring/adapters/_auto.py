@@ -9,8 +9,10 @@ from typing import Any
 from stepring.adapters._patches import Method
 from stepring.adapters._torch_hooks import Hooks
 from stepring.recording._after_import import after_import
+from stepring.recording._current import current_recorder
 from stepring.recording._options import resolve_settings
-from stepring.recording._recorder import Recorder, current_recorder, start_until_exit
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import start_until_exit
 from stepring.recording._warn import warn_once
 
 __all__ = ["attach", "lightning_callbacks"]

@@ -120,7 +120,7 @@ class _Fit:
 
     def abandon(self) -> None:
         """An exception left the fit from Keras's own lines, as Ctrl-C can."""
-        if self._recorder._holders - self._recorder._kept == 1:
+        if self._recorder._programs_holds == 1:
             self._recorder._mark_stopped()
         self.finish(ABORTED)
 

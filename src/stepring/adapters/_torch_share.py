@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 
-from stepring.recording._recorder import Recorder, current_recorder
+from stepring.recording._current import current_recorder
+from stepring.recording._recorder import Recorder
 from stepring.recording._status import OK, SKIPPED
 
 __all__ = ["Share"]
@@ -41,7 +42,7 @@ class Share:
             self.recorder, self.programs_names = recorder, recorder._names_used()
             self.record = recorder._record
             recorder._before_close = self._before_close
-            if recorder._holders > recorder._kept:
+            if recorder._programs_holds:
                 # The program's own spans would cut across ours, so ours nest apart.
                 run: Callable[..., None] = Context().run
                 self.record = partial(run, recorder._record)

@@ -26,7 +26,7 @@ from stepring.recording._job import describe_job
 from stepring.recording._metrics_plan import plan_sampling
 from stepring.recording._options import Settings, resolve_settings
 from stepring.recording._places import require_room
-from stepring.recording._recorder import start
+from stepring.recording._start import start
 
 _MIB = 1 << 20
 _RANKS_ON_A_NODE = 8

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from stepring.hyperpod._config import Config, FrameworkType, boolean, from_code, from_file
 from stepring.recording._attachment import Attachment
+from stepring.recording._current import current_recorder
 from stepring.recording._destinations import require_transport
 from stepring.recording._link import HYPERPOD_RANKS
 from stepring.recording._options import DEFAULT, check_options, resolve_settings
-from stepring.recording._recorder import Recorder, current_recorder, start_for_framework
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import start_for_framework
 from stepring.recording._warn import warn_once
 
 AUTO_VARIABLE = "HYPERPOD_OBSERVABILITY_AUTO_INSTRUMENT"
@@ -98,7 +100,7 @@ def _joins_another_format() -> bool:
     recorder = current_recorder()
     if recorder is None or HYPERPOD_RANKS in recorder._settings.resource:
         return False
-    if recorder._kept and recorder._holders == 1:
+    if not recorder._programs_holds:
         recorder._release(None)  # the program never asked for it, so it gives way
         return False
     warn_once(

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from stepring.recording._current import current_recorder
 from stepring.recording._destinations import require_transport
 from stepring.recording._identity import identify, multiprocessing_parent, new_run_name
 from stepring.recording._options import check_options, resolve_settings
-from stepring.recording._recorder import Recorder, current_recorder, start_for_framework
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import start_for_framework
 from stepring.recording._warn import warn_once
 
 __all__ = ["Attachment", "export_token"]

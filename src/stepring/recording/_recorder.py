@@ -1,29 +1,20 @@
-"""The recorder, and `start()`, which opens or joins the one that a process has."""
+"""The recorder: the calls that a program makes, and its life from opening to closing."""
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
-from stepring.recording import _identity
+from stepring.recording import _current, _identity
 from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._destinations import require_transport
 from stepring.recording._device_timer import DeviceTimer
 from stepring.recording._exceptions import cause_of, describe_exception, is_failure, outcome_of
-from stepring.recording._exit import LAUNCHED_VARIABLE, ExitWatch
 from stepring.recording._identity import Identity
 from stepring.recording._link import Link
 from stepring.recording._losses import warn_of_loss
-from stepring.recording._options import (
-    GivenOptions,
-    Settings,
-    check_options,
-    resolve_settings,
-    shown,
-)
+from stepring.recording._options import Settings, shown
 from stepring.recording._places import make_run_directory
 from stepring.recording._status import FAILED, OK
 from stepring.recording._torch_compile import hide_from_torch_compile
@@ -34,9 +25,6 @@ from stepring.recording._writer import LOSSES, Span, Tracer, with_fast_calls
 _T = TypeVar("_T")
 
 _SEEN = "_stepring_recorded"  # on an exception; holding it instead would keep its frames alive
-
-_lock = threading.RLock()
-_current: "Recorder | None" = None
 
 
 @with_fast_calls
@@ -170,7 +158,7 @@ class Recorder(Tracer):
         if self._settings.options.device_timing and forked is None:
             self._timer = DeviceTimer(partial(self._record, "DEVICE_TIME"))
         self._announce()
-        _exit_watch.arm()
+        _current.exit_watch.arm()
 
     def _announce(self) -> None:
         if self._link is not None and not self._identity.child:
@@ -204,8 +192,7 @@ class Recorder(Tracer):
             self._announce()
 
     def _release(self, error: BaseException | None, *, everyone: bool = False) -> None:
-        global _current
-        with _lock:
+        with _current.lock:
             if self._holders == 0:
                 return
             self._status_after(error)
@@ -224,8 +211,8 @@ class Recorder(Tracer):
                 self._final_stats = self.stats()
                 self._link = self._timer = None
                 self._close()
-                if _current is self:
-                    _current = None
+                if _current.recorder is self:
+                    _current.recorder = None
                     _identity.withdraw(self._outer_marker)
 
     def _shut_down(self, link: Link, error: BaseException | None) -> None:
@@ -260,6 +247,11 @@ class Recorder(Tracer):
         self._rank_settled = _identity.distributed_rank() is not None
 
     # For adapters.
+
+    @property
+    def _programs_holds(self) -> int:
+        """The `start()` calls not yet undone, less the one that keeps it open until exit."""
+        return max(self._holders - self._kept, 0)
 
     def _status_after(self, error: BaseException | None) -> int:
         """The status of a span that `error` leaves. Records the exception, the first time."""
@@ -296,7 +288,7 @@ class Recorder(Tracer):
         if self._final_stats["recorded"] > 0:
             warn_once("closed", "events given to a recorder after it was closed are not recorded")
             return True
-        with _lock:  # another thread may be connecting
+        with _current.lock:  # another thread may be connecting
             if self._forked_from is not None:
                 self._connect()
         return self._settings.options.disabled or not self._flushed
@@ -315,105 +307,3 @@ class Recorder(Tracer):
             self._report_journal_error()
         else:
             warn_of_loss(loss, culprit)
-
-
-def start(**options: Unpack[GivenOptions]) -> Recorder:
-    """Open this process's recorder, or join the one that is open.
-
-    It returns once a flusher is attached. Close it, or use it in `with`; otherwise it is closed at
-    exit. A bad or conflicting option raises ValueError. See docs/configuration.md.
-    """
-    recorder = start_for_framework(options, keep=False)
-    if recorder._settings.options.auto_instrument:
-        from stepring.adapters._auto import attach
-
-        attach()
-    return recorder
-
-
-def start_until_exit() -> Recorder:
-    """Open a recorder for a program that does not know of it, and so will never close it."""
-    with _lock:
-        recorder = start_for_framework({}, keep=False)
-        recorder._kept = True
-        return recorder
-
-
-def start_for_framework(
-    options: Mapping[str, object],
-    *,
-    rank: int | None = None,
-    run: str | None = None,
-    token: str | None = None,
-    resource: Mapping[str, str] | None = None,
-    keep: bool = True,
-) -> Recorder:
-    """`start()`, with what a framework knows. Only `rank` counts if a recorder is open.
-
-    `run` is its own name for the job, which yields to the option alone; `token` is a name for want
-    of any other. `resource` adds to the process's attributes. With `keep`, a recorder opened under
-    `stepring run` stays open until exit: the whole command is the run, and not one fit.
-    """
-    global _current
-    given = check_options(options)
-    with _lock:
-        if _current is not None and _current._holders > 0:
-            try:
-                _current._join(given, rank)
-                return _current
-            except ValueError:
-                if _current._holders > _current._kept:
-                    raise
-                _current._release(None)  # the program never asked for it, so it gives way
-        settings = resolve_settings(given, os.environ)
-        if run and settings.options.run is None:
-            given["run"] = _identity.safe_run_name(run)
-            settings = resolve_settings(given, os.environ)
-        identity = _identity.identify(settings, rank, token)
-        if identity.parent is not None:
-            settings = resolve_settings(_identity.parent_options() | given, os.environ)
-        require_transport(settings.destinations)
-        recorder = Recorder(settings._replace(resource=resource or {}), identity)
-        recorder._rank_settled |= rank is not None
-        if not settings.options.disabled:
-            recorder._connect()
-        if keep and LAUNCHED_VARIABLE in os.environ:
-            recorder._holders, recorder._kept = 2, True
-        _current = recorder
-        return recorder
-
-
-def current_recorder() -> Recorder | None:
-    return _current
-
-
-def rejoin(path: str) -> Recorder:
-    """A worker of the run records on. Anyone else, say loading a saved model, starts nothing."""
-    if _current is not None:
-        return _current
-    if _identity.parent_path() == path:
-        return start()
-    settings = resolve_settings({"disabled": True}, {})
-    return Recorder(settings, Identity(os.path.basename(path), path, 0, True, None))
-
-
-def _on_uncaught(error: BaseException) -> None:
-    if _current is not None:
-        _current._status_after(error)
-
-
-def _on_exit(error: BaseException | None) -> None:
-    if _current is not None:
-        error = _current._exception_in_flight() if error is None else error
-        _current._release(error, everyone=True)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()  # another thread may have held it
-    if _current is not None:
-        _current._after_fork()
-
-
-_exit_watch = ExitWatch(_on_uncaught, _on_exit)
-os.register_at_fork(after_in_child=_after_fork)
