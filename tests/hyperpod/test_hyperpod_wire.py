@@ -23,7 +23,7 @@ from stepring.hyperpod._auto import lightning_callback
 from stepring.recording._destinations import resolve_destinations
 from support.collector import Collector, Hang
 from support.journal import events, own_events
-from support.processes import json_lines, run_script, start_script, warnings_in
+from support.processes import helpers, json_lines, run_script, start_script, wait_until, warnings_in
 
 RUN = "stepring-runs/llama"
 MS = 1_000_000
@@ -244,3 +244,21 @@ def test_a_keras_callback_carries_the_configuration_through_pickle(collector):
     assert warnings_in(result.stderr) == []
     check_wire(collector)
     assert told(collector, "BATCH") == [[("BATCH_START", n), ("BATCH_END", n)] for n in range(3)]
+
+
+@pytest.mark.parametrize("all_ranks", [False, True])
+def test_a_spawned_child_keeps_to_its_parents_wire_format(collector, all_ranks):
+    child = """
+        import stepring
+
+        with stepring.start() as recorder, recorder.span("DATA"):
+            pass
+    """
+    manual = record_a_batch(config_for(collector, all_ranks=all_ranks))
+    assert warnings_in(run_script(child).stderr) == []
+    manual.close()
+    wait_until(lambda: not helpers(Path.cwd()))
+
+    check_wire(collector, processes=1 + all_ranks)
+    assert len(told(collector, "DATA")) == all_ranks
+    assert [event["event"] for event in own_events(RUN)].count("DATA_END") == 1

@@ -14,6 +14,8 @@ from stepring.recording._warn import warn_once
 
 # Set while a recorder is open, so that the processes it starts know whose they are.
 PARENT_VARIABLE = "_STEPRING_PARENT"
+# These keys of a resource choose the wire format. The rest are true of one process only.
+_INHERITED = ".hyperpod."
 
 # Open MPI's before Slurm's: in a Slurm job, all of mpirun's ranks on a node are within one task.
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "PMIX_RANK", "PMI_RANK")
@@ -67,6 +69,9 @@ def announce(identity: Identity, settings: Settings, process: str) -> None:
                 for name, value in settings.options._asdict().items()
                 if settings.sources[name] == CODE and name != "rank"
             },
+            "resource": {
+                key: value for key, value in settings.resource.items() if key.startswith(_INHERITED)
+            },
         }
     )
 
@@ -88,6 +93,11 @@ def parent_path() -> str | None:
 def parent_options() -> dict[str, object]:
     """The options that were given in code to the recording process that started this one."""
     return check_options((_parent(os.environ) or {}).get("options", {}))
+
+
+def parent_resource() -> dict[str, str]:
+    """What this process takes over of the resource of the recording process that started it."""
+    return dict((_parent(os.environ) or {}).get("resource", {}))
 
 
 def _parent(environ: Mapping[str, str]) -> dict[str, Any] | None:

@@ -66,6 +66,7 @@ def start_for_framework(
         identity = _identity.identify(settings, rank, token)
         if identity.parent is not None:
             settings = resolve_settings(_identity.parent_options() | given, os.environ)
+            resource = {**_identity.parent_resource(), **(resource or {})}
         require_transport(settings.destinations)
         recorder = Recorder(settings._replace(resource=resource or {}), identity)
         recorder._rank_settled |= rank is not None
