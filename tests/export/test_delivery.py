@@ -14,7 +14,6 @@ from stepring.export import _wire
 from stepring.export._delivery import Delivery, ExportError, send_run
 from stepring.recording._destinations import resolve_destinations
 from support.collector import (
-    PROTOCOLS,
     Accept,
     Collector,
     Hang,
@@ -22,17 +21,6 @@ from support.collector import (
     Unauthenticated,
     Unavailable,
 )
-
-
-@pytest.fixture(params=PROTOCOLS)
-def protocol(request):
-    return request.param
-
-
-@pytest.fixture
-def collector(protocol):
-    with Collector(protocol) as collector:
-        yield collector
 
 
 @pytest.fixture

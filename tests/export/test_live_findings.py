@@ -1,5 +1,6 @@
 """Findings from the flushers of real processes."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -33,14 +34,14 @@ STEADY = """
 
 
 def test_a_straggler_and_a_hang_are_reported_while_they_last_and_the_gil_is_held(tmp_path):
-    (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
     straggler = {"type": "straggler", "rank": "1", "phase": "DATA", "observer": "0"}
     hung = {"type": "hang", "rank": "1", "phase": "FORWARD"}
-    with (
-        Collector() as collector,
-        slow_job(collector.environ | {"STEPRING_METRICS_PORT": str(port)}) as job,
-    ):
+    with Collector() as collector, ExitStack() as stack:
+        (port,) = free_ports(1)  # only now, or the collector could be given it
+        url = f"http://127.0.0.1:{port}"
+        job = stack.enter_context(
+            slow_job(collector.environ | {"STEPRING_METRICS_PORT": str(port)})
+        )
         wait_until(lambda: listening(port))
         wait_until(lambda: scraped(url, "stepring_finding_active", **straggler) == [1])
         assert scraped(url, "stepring_finding_cost_seconds", **straggler)[0] > 0
@@ -69,15 +70,12 @@ def test_a_straggler_and_a_hang_are_reported_while_they_last_and_the_gil_is_held
 
 def test_a_users_rule_is_told_with_no_metrics_output_but_not_in_hyperpods_format(tmp_path):
     Path("rules.yaml").write_text(EVERY_WINDOW)
-    (port,) = free_ports(1)
     env = {"STEPRING_RULES": "rules.yaml", "OTEL_METRICS_EXPORTER": "none"}
-    scraping = env | {"STEPRING_METRICS_PORT": str(port)}
-    with (
-        Collector() as ours,
-        Collector() as theirs,
-        start_script(STEADY, "inline", env=env | ours.environ) as inline,
-        start_script(STEADY, "hyperpod", env=scraping | theirs.environ) as hyperpod,
-    ):
+    with Collector() as ours, Collector() as theirs, ExitStack() as stack:
+        (port,) = free_ports(1)  # only now, or a collector could be given it
+        scraping = env | theirs.environ | {"STEPRING_METRICS_PORT": str(port)}
+        inline = stack.enter_context(start_script(STEADY, "inline", env=env | ours.environ))
+        hyperpod = stack.enter_context(start_script(STEADY, "hyperpod", env=scraping))
         assert ours.wait_for(lambda: told(ours, type="mine"))[0]["advice"] == "Carry on."
         wait_until(lambda: listening(port))
         url = f"http://127.0.0.1:{port}"

@@ -12,7 +12,6 @@ from stepring.export._sender import open_senders
 from stepring.export._transport import Verdict
 from stepring.recording._destinations import resolve_destinations
 from support.collector import (
-    PROTOCOLS,
     Accept,
     Certificates,
     Collector,
@@ -23,17 +22,6 @@ from support.collector import (
     Unauthenticated,
     Unavailable,
 )
-
-
-@pytest.fixture(params=PROTOCOLS)
-def protocol(request):
-    return request.param
-
-
-@pytest.fixture
-def collector(protocol):
-    with Collector(protocol) as collector:
-        yield collector
 
 
 @pytest.fixture(scope="module")
