@@ -8,6 +8,11 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def clause(text: object) -> str:
+    """`text` on one line and with no full stop, to go inside a sentence."""
+    return " ".join(str(text).split()).rstrip(".")
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"

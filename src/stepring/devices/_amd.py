@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepring._device_metrics import Metric
+from stepring._words import clause
 from stepring.devices._fields import Fields
 from stepring.devices._source import Complain, Device, Reading, gpu_device
 
@@ -30,13 +31,9 @@ def open_amd(complain: Complain, _driver: str = "/dev/kfd") -> "Amd | None":
         try:
             return Amd(amdsmi, complain)
         except amdsmi.AmdSmiException as error:
-            problem = f"AMD SMI did not start ({_one_line(error)}). See whether amd-smi works"
+            problem = f"AMD SMI did not start ({clause(error)}). See whether amd-smi works"
     complain(f"AMD GPUs are not sampled: {problem}")
     return None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
 
 
 def _is_lasting(error: Exception) -> bool:
@@ -65,7 +62,7 @@ class Amd:
             try:
                 self._gpus.append(_Gpu(smi, handle, place))
             except smi.AmdSmiException as error:
-                complain(f"AMD GPU {place} is not sampled ({_one_line(error)}). See amd-smi")
+                complain(f"AMD GPU {place} is not sampled ({clause(error)}). See amd-smi")
 
     def read(self) -> list[Reading]:
         readings = (Reading(gpu.device, gpu.fields.read()[0]) for gpu in self._gpus)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepring import _core
+from stepring._words import clause
 from stepring.recording._helper_command import Assignment
 from stepring.recording._metrics_plan import SamplingPlan
 
@@ -112,7 +113,7 @@ class Sampler:
         return self._ranks
 
     def _complain(self, problem: str) -> None:
-        self._tell(problem, " ".join(problem.split()).rstrip(".") + ".")
+        self._tell(problem, f"{clause(problem)}.")
 
 
 def _start_thread(name: str, target: Callable[..., None], *arguments: object) -> None:
@@ -120,4 +121,4 @@ def _start_thread(name: str, target: Callable[..., None], *arguments: object) ->
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    return clause(error)[:300] or type(error).__name__

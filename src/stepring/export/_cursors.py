@@ -19,6 +19,7 @@ import json
 import os
 from typing import NamedTuple
 
+from stepring.export._replace import replace_file
 from stepring.recording._destinations import Destination, describe
 
 _VERSION = 1
@@ -55,20 +56,15 @@ class CursorStore:
 
     def save(self, stream: str, position: Position) -> bool:
         """Replace the stored position in one step, and say whether that worked."""
-        path = self._path(stream)
-        temporary = f"{path}.{os.urandom(4).hex()}.tmp"  # another node may be sending this run
+        line = json.dumps({"version": _VERSION, **position._asdict()}) + "\n"
         try:
             if not os.path.isdir(self._directory):
                 # Not makedirs, which would bring back a run that the user has deleted.
                 for directory in (os.path.dirname(self._directory), self._directory):
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(directory)
-            with open(temporary, "x", encoding="ascii") as file:
-                file.write(json.dumps({"version": _VERSION, **position._asdict()}) + "\n")
-            os.replace(temporary, path)
+            replace_file(self._path(stream), line.encode())
         except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
             return False
         return True
 

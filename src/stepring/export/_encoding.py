@@ -4,7 +4,8 @@ import struct
 from collections.abc import Iterable, Mapping
 
 from stepring._version import VERSION
-from stepring.export._wire import _BYTES, _FIXED64, _VARINT, _varint
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types
 
 
 def request(resource: Mapping[str, object], items: Iterable[bytes]) -> bytes:
@@ -33,11 +34,11 @@ def any_value(value: object) -> bytes:
 
 
 def number(field: int, value: int) -> bytes:
-    return _varint(field << 3 | _VARINT) + _varint(value)
+    return _varint(field << 3 | VARINT) + _varint(value)
 
 
 def fixed(field: int, code: str, value: float) -> bytes:
-    return struct.pack(f"<B{code}", field << 3 | _FIXED64, value)
+    return struct.pack(f"<B{code}", field << 3 | FIXED64, value)
 
 
 def text(field: int, content: str) -> bytes:
@@ -45,4 +46,13 @@ def text(field: int, content: str) -> bytes:
 
 
 def nested(field: int, content: bytes) -> bytes:
-    return _varint(field << 3 | _BYTES) + _varint(len(content)) + content
+    return _varint(field << 3 | BYTES) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)

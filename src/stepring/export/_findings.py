@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from stepring._words import clause
 from stepring.analysis._attempts import Use
 from stepring.analysis._follower import RunError
 from stepring.analysis._processes import SECOND
@@ -188,8 +189,7 @@ class LiveFindings:
             # It may have stopped half-way through a window. Its successor begins at the start.
             self._diagnosis, self._since_ns = None, self._passed_ns
             cause = f"{type(error).__name__}: {cause}"
-        cause = " ".join(cause.split()).rstrip(".")
-        self._complain(f"the live diagnosis failed ({cause}), and will be tried again.")
+        self._complain(f"the live diagnosis failed ({clause(cause)}), and will be tried again.")
 
     def _publish(self) -> None:
         if (origin := self.origin) is None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 
+from stepring.export._replace import replace_file
 from stepring.recording._metrics_plan import note_path
 
 _MOST_PROBLEMS = 40
@@ -43,18 +44,3 @@ class Note:
         with self._lock, contextlib.suppress(OSError):
             self._removed = True
             os.unlink(self._path)
-
-
-def replace_file(path: str, content: bytes, mode: int | None = None) -> None:
-    """In one step, so that no reader sees half of it."""
-    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(temporary, "xb") as file:
-            if mode is not None:
-                os.fchmod(file.fileno(), mode)
-            file.write(content)
-        os.replace(temporary, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise

@@ -10,12 +10,14 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stepring._words import clause
 from stepring.export._courier import Courier
 from stepring.export._finding_log import FindingLog
 from stepring.export._findings import INTERVAL_S, LiveFindings, rest_after
-from stepring.export._note import Note, replace_file
+from stepring.export._note import Note
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._prometheus import format_points
+from stepring.export._replace import replace_file
 from stepring.export._rounds import Rounds
 from stepring.export._series import RunSeries
 from stepring.recording._helper_command import Assignment
@@ -123,8 +125,7 @@ class Publisher:
 
             return load_rules(path)
         except Exception as error:
-            cause = " ".join(str(error).split()).rstrip(".")
-            self._note.add("rules", f"{cause}. Live findings use the built-in rules alone.")
+            self._note.add("rules", f"{clause(error)}. Live findings use the built-in rules alone.")
             return None
 
     def _diagnose(self) -> float | None:
@@ -167,9 +168,8 @@ class Publisher:
         try:
             if not (points := self.series.collect().points):
                 return _SOON_S
-            replace_file(
-                path, format_points(points), mode=0o644
-            )  # the node exporter is another user
+            # The node exporter is another user.
+            replace_file(path, format_points(points), mode=0o644)
         except Exception as error:
             self._note.tell("textfile", _cannot_write(path, error))
         return None
@@ -194,4 +194,4 @@ def _cannot_write(path: str, error: Exception) -> str:
     what = f"cannot write metrics in {os.path.dirname(path)!r}"
     if isinstance(error, OSError):
         return f"{what} ({error.strerror}). Check that this user can write in metrics_textfile_dir."
-    return f"{what}: {' '.join(str(error).split()).rstrip('.')}."
+    return f"{what}: {clause(error)}."

@@ -5,7 +5,7 @@ Doing it here keeps the protobuf runtime, and its version conflicts, out of the 
 
 from collections.abc import Iterator
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+from stepring.export._encoding import BYTES, FIXED32, FIXED64, VARINT, nested
 
 # In every signal: request.1 is a resource group, whose .2 is a scope group, whose .2 is an item.
 _PATH_TO_ITEMS = (1, 2, 2)
@@ -62,7 +62,7 @@ def _split(message: bytes, path: tuple[int, ...], wanted: int) -> tuple[bytes, b
             taken += count
             for half, part in zip(halves, (before, after), strict=True):
                 if part:
-                    half.append(_varint(number << 3 | _BYTES) + _varint(len(part)) + part)
+                    half.append(nested(number, part))
     first, second = (b"".join(shared + half) if half else b"" for half in halves)
     return first, second, taken
 
@@ -75,14 +75,14 @@ def _fields(message: bytes) -> Iterator[tuple[int, int | bytes | None, bytes]]:
         try:
             tag, end = _read_varint(message, start)
             kind = tag & 7
-            if kind == _VARINT:
+            if kind == VARINT:
                 value, end = _read_varint(message, end)
-            elif kind == _BYTES:
+            elif kind == BYTES:
                 length, end = _read_varint(message, end)
                 value = message[end : end + length]
                 end += length
-            elif kind in (_FIXED64, _FIXED32):
-                end += 8 if kind == _FIXED64 else 4
+            elif kind in (FIXED64, FIXED32):
+                end += 8 if kind == FIXED64 else 4
             else:
                 return
         except ValueError:
@@ -111,12 +111,3 @@ def _read_varint(data: bytes, start: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, start + index + 1
     raise ValueError("unterminated varint")
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value >= 0x80:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    encoded.append(value)
-    return bytes(encoded)

@@ -16,7 +16,8 @@ def main() -> None:
     os.chdir("/")
     # The diagnosis loads NumPy, whose BLAS would start a thread for each of the trainer's cores.
     os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS="1")
-    with contextlib.suppress(OSError, ValueError):  # the job's figures take a file for each rank
+    # Each rank and loader worker takes several files: its ring, its journal and each export's.
+    with contextlib.suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     flusher = _core.Flusher.serve(assignment["directory"], assignment["key"], CLAIM_DESCRIPTOR)
