@@ -139,6 +139,13 @@ def test_a_dead_rank_or_one_in_another_pid_namespace_gives_nothing(job):
     assert complaint.startswith("rank 1's CPU")
 
 
+def test_a_process_that_has_taken_over_a_ranks_pid_gives_nothing(job, monkeypatch):
+    assert list(job.read()) == [0]
+    read_stat = _ranks._read_stat
+    monkeypatch.setattr(_ranks, "_read_stat", lambda pid: read_stat(os.getppid()))
+    assert job.read() == {}
+
+
 def test_a_large_family_is_read_less_often(job, monkeypatch):
     monkeypatch.setattr(_ranks, "PROCESSES_A_TURN", 2)
     job.do("fork(int), fork(int)")

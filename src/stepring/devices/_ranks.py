@@ -11,11 +11,15 @@ from typing import NamedTuple
 import psutil
 
 from stepring._device_metrics import Metric
+from stepring.devices._kernel_files import read_start
 from stepring.devices._new_processes import NewProcesses
 from stepring.devices._source import Complain, Rank, Reading, local_device
 from stepring.recording._identity import namespace
 
 PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_GONE = (psutil.Error, OSError, IndexError)
 
 _Key = tuple[int, int]  # a rank and its pid
 
@@ -37,9 +41,27 @@ class _Account:
     written: int = 0
 
 
+class _Stat(NamedTuple):
+    parent: int
+    started: int
+    own_cpu_s: float
+    cpu_s: float
+
+
+def _read_stat(pid: int) -> _Stat:
+    """psutil would read this file twice to give the same. The fields are numbered in proc(5)."""
+    from_third = read_start(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    parent, user, system, children_user, children_system, started = (
+        int(from_third[number - 3]) for number in (4, 14, 15, 16, 17, 22)
+    )
+    own, children = user + system, children_user + children_system
+    return _Stat(parent, started, own / _TICKS_A_SECOND, (own + children) / _TICKS_A_SECOND)
+
+
 class _Process:
     def __init__(self, pid: int, owner: _Key | None) -> None:
         self.handle = psutil.Process(pid)
+        self._started = _read_stat(pid).started
         self.owner = owner
         self.parent = 0
         self.counted = self.used = _Used()
@@ -48,20 +70,19 @@ class _Process:
 
     def look(self) -> bool:
         """Whether it is still there."""
-        handle = self.handle
         try:
-            with handle.oneshot():
-                self.parent = handle.ppid()  # which raises if the pid is now another's
-                times, memory = handle.cpu_times(), handle.memory_info()
-        except (psutil.Error, OSError):
+            stat, memory = _read_stat(self.handle.pid), self.handle.memory_info()
+        except _GONE:
             return False
+        if stat.started != self._started:  # the pid is now another's
+            return False
+        self.parent = stat.parent
         try:
-            io = handle.io_counters()
+            io = self.handle.io_counters()
             read, written, self.has_io = io.read_bytes, io.write_bytes, True
         except (psutil.Error, OSError, AttributeError):  # a zombie, or a kernel that keeps none
             read, written, self.has_io = self.used.read, self.used.written, False
-        own = times.user + times.system
-        self.used = _Used(own, own + times.children_user + times.children_system, read, written)
+        self.used = _Used(stat.own_cpu_s, stat.cpu_s, read, written)
         self.resident, self.private = memory.rss, memory.rss - memory.shared
         self.inherited = min(self.inherited, self.private)
         return True
@@ -116,7 +137,7 @@ class Ranks:
     def _claim(self, key: _Key) -> None:
         """A rank may have been counted as another's child until now, as Lightning's are."""
         pid = key[1]
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_GONE):
             if pid not in self._processes or not self._processes[pid].handle.is_running():
                 self._processes[pid] = _Process(pid, key)
             former, family = self._processes[pid].owner, {pid}
@@ -129,7 +150,7 @@ class Ranks:
         while children := [pid for pid, parent in parents.items() if parent in self._processes]:
             for pid in children:
                 parent = self._processes[parents.pop(pid)]
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(*_GONE):
                     child = _Process(pid, None if pid == os.getpid() else parent.owner)
                     # A fork seems to hold all that its parent does, but shares it.
                     if child.handle.cmdline() == parent.handle.cmdline():
