@@ -14,8 +14,8 @@ from typing import NamedTuple
 from stepring import _core
 from stepring._device_metrics import Metric, describe
 from stepring.devices._source import Device, Reading
-from stepring.recording._identity import digest
-from stepring.recording._link import clock_attributes
+from stepring.recording._identity import digest, new_stream_name
+from stepring.recording._job import clock_attributes
 
 _VALUES_IN_AN_EVENT = 48  # with the labels, within an event's 64 attributes
 _GAPS_OF_A_RANK = 6  # as kGapsOfARank
@@ -38,7 +38,7 @@ class SampleStore:
     def __init__(self, run_path: str, key: str, interval: float, max_bytes: int) -> None:
         self._run_path = run_path
         self._path = os.path.join(run_path, "samples")
-        self._stream = key[:8] + os.urandom(6).hex()
+        self._stream = new_stream_name(key)
         self._max_bytes = max_bytes
         self._gap_ns = round((2 * interval + 3) * 1e9)
         self._about = clock_attributes()

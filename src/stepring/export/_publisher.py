@@ -21,6 +21,7 @@ from stepring.export._replace import replace_file
 from stepring.export._rounds import Rounds
 from stepring.export._series import RunSeries
 from stepring.recording._helper_command import Assignment
+from stepring.recording._identity import stream_prefix
 from stepring.recording._metrics_plan import MetricsPlan
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Publisher:
     def __init__(
         self, assignment: Assignment, plan: MetricsPlan, note: Note, *, inline: bool
     ) -> None:
-        self.series = RunSeries(assignment["run_path"], assignment["key"][:8])
+        self.series = RunSeries(assignment["run_path"], stream_prefix(assignment["key"]))
         self._plan = plan
         self._pid = os.getpid()
         self._note = note

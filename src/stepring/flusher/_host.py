@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from stepring import _core
 from stepring.export._note import Note
 from stepring.recording._helper_command import Assignment
+from stepring.recording._identity import stream_prefix
 from stepring.recording._metrics_plan import SamplingPlan
 from stepring.recording._warn import warn_once
 
@@ -131,7 +132,7 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
             for stream in _core.list_streams(assignment["run_path"]):
-                if stream.startswith(assignment["key"][:8]):  # an earlier flusher's on this node
+                if stream.startswith(stream_prefix(assignment["key"])):  # an earlier flusher's
                     delivery.follow(stream)
     idle_since: float | None = None
     last_round_since: float | None = None

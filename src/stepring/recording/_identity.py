@@ -172,6 +172,15 @@ def new_run_name(stem: str | None = None) -> str:
     return f"{stem or _program()}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
+def stream_prefix(key: str) -> str:
+    """Begins the name of each stream of the flusher with this key, so its successor finds them."""
+    return key[:8]
+
+
+def new_stream_name(key: str) -> str:
+    return stream_prefix(key) + os.urandom(6).hex()
+
+
 def _lone_run_name(environ: Mapping[str, str]) -> str:
     if any(environ.get(name, "1").strip() not in ("", "0", "1") for name in SIZE_VARIABLES):
         warn_once(

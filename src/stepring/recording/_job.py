@@ -1,12 +1,15 @@
-"""What a process can tell of its job from the environment, as resource attributes."""
+"""What a process can tell of its job and its clock, as resource attributes."""
 
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping
 
 from stepring.recording._destinations import resource_attributes
 from stepring.recording._identity import (
     SIZE_VARIABLES,
+    boot_id,
+    digest,
     distributed_size,
     multiprocessing_parent,
     namespace,
@@ -43,6 +46,14 @@ def describe_job(environ: Mapping[str, str]) -> dict[str, str]:
         "stepring.pid_namespace": namespace("pid") or None,
     }
     return {key: value for key, value in about.items() if value is not None} | _slurm(environ)
+
+
+def clock_attributes() -> dict[str, str]:
+    """Streams with one clock can be compared even if the wall clock was stepped."""
+    return {
+        "stepring.clock": digest(boot_id(), namespace("time"))[:16],
+        "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
+    }
 
 
 def _misleading_variables(environ: Mapping[str, str]) -> set[str]:

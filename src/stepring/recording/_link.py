@@ -9,8 +9,8 @@ from stepring._version import VERSION
 from stepring.recording import _writer
 from stepring.recording._destinations import describe, resource_attributes
 from stepring.recording._helper_command import Assignment, helper_command
-from stepring.recording._identity import Identity, boot_id, digest, namespace
-from stepring.recording._job import describe_job
+from stepring.recording._identity import Identity, boot_id, digest, namespace, new_stream_name
+from stepring.recording._job import clock_attributes, describe_job
 from stepring.recording._metrics_plan import (
     MetricsPlan,
     note_path,
@@ -36,14 +36,6 @@ _LEAST_PATIENCE_S = 5.0
 _CHILD_WAIT_S = 0.5
 _NOTE_TIMEOUT_S = 5.0
 _MAX_RESOURCE_BYTES = 16 << 10
-
-
-def clock_attributes() -> dict[str, str]:
-    """Streams with one clock can be compared even if the wall clock was stepped."""
-    return {
-        "stepring.clock": digest(boot_id(), namespace("time"))[:16],
-        "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
-    }
 
 
 def _pause(seconds: float) -> None:
@@ -194,8 +186,7 @@ class Link:
         ring_bytes = _MIB if identity.child else int(options.ring_mb * _MIB)
         require_room(assignment["directory"], ring_bytes)
         self._assignment: Assignment = assignment
-        # The key's prefix lets a new flusher find the streams that its predecessor was sending.
-        self.process = assignment["key"][:8] + os.urandom(6).hex()
+        self.process = new_stream_name(assignment["key"])
         self._command = helper_command(assignment) if self.helped else None
         arguments, environment = self._command or ([], [])
         self._tracer._open(

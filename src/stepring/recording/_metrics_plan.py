@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
-from stepring.recording._identity import Identity, digest
+from stepring.recording._identity import Identity, digest, stream_prefix
 from stepring.recording._options import Settings
 from stepring.recording._warn import warn_once
 
@@ -73,7 +73,7 @@ def plan_metrics(
 
 def note_path(run_path: str, key: str) -> str:
     """Where a flusher, which has no standard error, lists its problems, one a line."""
-    return os.path.join(run_path, "export", f"{key[:8]}.metrics")
+    return os.path.join(run_path, "export", f"{stream_prefix(key)}.metrics")
 
 
 def relay_note(path: str) -> bool:
