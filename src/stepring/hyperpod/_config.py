@@ -7,8 +7,8 @@ from enum import StrEnum
 from functools import partial
 from typing import Any, TypeVar
 
+from stepring.recording._option_parsers import parse_boolean
 from stepring.recording._options import (
-    parse_boolean,
     parse_option,
     read_json_object,
     shown,

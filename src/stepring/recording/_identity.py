@@ -9,7 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stepring.recording._options import CODE, Settings, check_options, parse_rank
+from stepring.recording._option_parsers import parse_rank
+from stepring.recording._options import CODE, Settings, check_options
 from stepring.recording._warn import warn_once
 
 # Set while a recorder is open, so that the processes it starts know whose they are.
