@@ -197,14 +197,15 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
     cluster = Cluster()
     cpu = cpu_seconds(server.process.pid)
     memory, scraped = asyncio.run(run(cluster, server))
-    cpu, wall = cpu_seconds(server.process.pid) - cpu, time.time() - cluster.began - ROUND_S
+    cpu = cpu_seconds(server.process.pid) - cpu
+    wall = SECONDS + max(cluster.lags[-1])
 
     steps = RANKS * ROUNDS * STEPS_IN_A_ROUND
     records, spans, quarter = RANKS + 10 * steps, 5 * steps, ROUNDS // 4
     lags = sorted(lag for each in cluster.lags for lag in each)
     late_lag = statistics.median(lag for each in cluster.lags[-quarter:] for lag in each)
     # In the first quarter, streams are opened and the first scrape is made.
-    early_mb, late_mb = max(memory[quarter : 2 * quarter]), max(memory[-quarter:])
+    early_mb, late_mb = map(statistics.median, (memory[quarter : 2 * quarter], memory[-quarter:]))
     yardstick_ns = protobuf_read_ns(next(cluster.requests(0, [1])))
     with capsys.disabled():
         print(
@@ -213,7 +214,8 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
             f" {cpu / records * 1e9:,.0f} ns a record with everything, against {yardstick_ns:,.0f}"
             f" for protobuf to read one in Python; answered in {lags[len(lags) // 2] * 1e3:.0f} ms"
             f" (p99 {lags[len(lags) * 99 // 100] * 1e3:.0f}, last quarter {late_lag * 1e3:.0f});"
-            f" {early_mb:.0f} MB early and {late_mb:.0f} MB after {wall:.0f} s"
+            f" {early_mb:.0f} MB early, {late_mb:.0f} late and {max(memory):.0f} at most,"
+            f" in {wall:.0f} s"
         )
 
     counts = stepring.open_run("served/job").report()["events"]
