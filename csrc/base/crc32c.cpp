@@ -32,7 +32,13 @@ uint32_t extend(uint32_t crc, std::string_view bytes) {
   for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
     crc = _mm_crc32_u64(crc, load<uint64_t>(bytes.data()));
   }
-  return ~extend(static_cast<uint32_t>(crc), bytes);
+  auto tail = static_cast<uint32_t>(crc);
+  if (bytes.size() >= 4) {
+    tail = _mm_crc32_u32(tail, load<uint32_t>(bytes.data()));
+    bytes.remove_prefix(4);
+  }
+  for (const char c : bytes) tail = _mm_crc32_u8(tail, static_cast<uint8_t>(c));
+  return ~tail;
 }
 #endif
 

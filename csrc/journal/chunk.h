@@ -83,7 +83,8 @@ class ChunkDecoder {
   // Calls `visit` with each event up to the first malformed one, and returns how many there were.
   template <typename Visit>
   uint64_t decode(Names& names, Visit&& visit) {
-    Place at{in_.rest().data(), state_.written_ns, 0, 0, first_};
+    if (count_ < kFewEvents) return decode_few(names, visit);
+    Place at = beginning();
     do {
       at = decode_plain(at, names, visit);
     } while (decode_any(at, names, visit));
@@ -99,6 +100,19 @@ class ChunkDecoder {
     Track track;
     uint64_t sequence;
   };
+
+  static constexpr uint64_t kFewEvents = 32;
+
+  Place beginning() const { return {in_.rest().data(), state_.written_ns, 0, 0, first_}; }
+
+  // A slow job's chunks hold a few events each, which passing a Place about would outweigh.
+  template <typename Visit>
+  [[gnu::noinline, gnu::flatten]] uint64_t decode_few(Names& names, const Visit visit) const {
+    Place at = beginning();
+    while (decode_record(at, names, visit)) {
+    }
+    return at.sequence - first_;
+  }
 
   const char* end() const { return in_.rest().data() + in_.rest().size(); }
 
@@ -133,9 +147,14 @@ class ChunkDecoder {
     return at;
   }
 
-  // One record. False if there is none, or it is malformed.
   template <typename Visit>
   [[gnu::noinline]] bool decode_any(Place& at, Names& names, Visit& visit) const {
+    return decode_record(at, names, visit);
+  }
+
+  // False if there is none, or it is malformed.
+  template <typename Visit>
+  bool decode_record(Place& at, Names& names, Visit& visit) const {
     ByteReader in({at.record, end()});
     if (in.done() || at.sequence == first_ + count_) return false;
     const auto head = in.fixed<uint8_t>();
