@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Folders are listed too, so that removing a file also causes a rebuild.
 NATIVE := CMakeLists.txt \
 	$(shell find csrc bindings -path csrc/tests -prune -o -path csrc/fuzz -prune -o -print)
-CXX_SOURCES := $(shell find csrc bindings -name '*.h' -o -name '*.cpp')
+CXX_SOURCES := $(shell find csrc bindings benchmarks -name '*.h' -o -name '*.cpp')
 
 CORE_REQUIREMENTS := googleapis-common-protos hypothesis psutil pytest pytest-timeout pytest-xdist trustme
 CORE_TESTS := tests/analysis/test_{findings,folding,hangs,ledger,rules,run}.py tests/cli/test_main.py \

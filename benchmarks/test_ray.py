@@ -4,6 +4,9 @@ A real report is a round trip to an actor. So this makes only its calls to the c
 wrappers, on Ray's real context. No cluster is started.
 """
 
+import support.ray_import  # noqa: F401
+
+# isort: split
 import ray
 from ray.train.v2._internal.execution import context
 from ray.train.v2._internal.execution.worker_group.thread_runner import ThreadRunner

@@ -79,7 +79,7 @@ def compare_runs(
 
 def _side(path: _Path, rules: _Path | None, window: str | None) -> _Side:
     run, steps = open_run(path, rules=rules, window=window), _Steps()
-    report, _ = run._observe(steps.add)
+    report, *_ = run._observe(steps.add)
     batches = report["metrics"]["training_batch_count"]
     times = np.concatenate([np.empty(0), *steps.times])
     if not times.sum() > 0:

@@ -18,6 +18,7 @@ from stepring.analysis._measures import Measured
 from stepring.analysis._processes import Process, arrange
 from stepring.analysis._report import Reading, build_report
 from stepring.analysis._rules import RuleSet, load_rules
+from stepring.analysis._samples import Samples
 from stepring.recording import _writer
 from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
@@ -84,7 +85,7 @@ class Run:
 
     def _observe(
         self, on_window: Callable[[Measured, list[Fact]], None]
-    ) -> tuple[dict[str, Any], Reading]:
+    ) -> tuple[dict[str, Any], Reading, Samples]:
         """The report, from a fresh pass that shows each window, an unfinished one included."""
 
         def show(window: Measured | None, facts: list[Fact]) -> None:
@@ -95,7 +96,7 @@ class Run:
         diagnosis = Diagnosis(self._path, rules, on_window=show, observe_unfinished=True)
         with self._lock:
             reading = self._follower.reading(self._read(), self._use)
-            return self._report(reading, diagnosis), reading
+            return self._report(reading, diagnosis), reading, self._devices.samples
 
     def _report(self, reading: Reading, diagnosis: Diagnosis) -> dict[str, Any]:
         return build_report(reading, diagnosis.update(reading.use), self._devices.report(reading))

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-SEVERE = 0.6  # a finding of this severity is red
+SEVERE, NOTABLE = 0.6, 0.3  # a finding of this severity is red; yellow
 
 _STATE_STYLES = {"finished": "green", "running": "cyan", "stopped": "yellow", "failed": "red"}
 

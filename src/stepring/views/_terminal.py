@@ -14,7 +14,7 @@ from stepring._words import counted, duration, percent, plain
 from stepring.analysis._ledger import RECOVERY
 from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, telling_gpus
 from stepring.views._sentences import fault_lines, finding_details, record_details
-from stepring.views._styles import SEVERE, styled_state
+from stepring.views._styles import NOTABLE, SEVERE, styled_state
 from stepring.views._verdict import checkpoint_interval, judge
 
 _KNOWN_SPANS = (
@@ -105,7 +105,7 @@ def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
     rows = []
     for finding in findings[:_MOST_FINDINGS]:
         severity = finding["severity"]
-        style = "red" if severity >= SEVERE else "yellow" if severity >= 0.3 else ""
+        style = "red" if severity >= SEVERE else "yellow" if severity >= NOTABLE else ""
         text = Text.assemble((plain(finding["summary"]), style), "\n")
         text.append(finding_details(finding, report["attempts"]), "dim")
         if finding["advice"] and finding["advice"] not in advised:

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 from stepring._words import counted, duration, percent
 from stepring.analysis._catalog import SCOPES
 from stepring.views._sentences import finding_place
+from stepring.views._styles import NOTABLE, SEVERE
 from stepring.views.html._markup import cut, note, section, sentence, tag
 from stepring.views.html._sources import Sources
 
@@ -17,7 +18,7 @@ _MOST_EVIDENCE = 16
 _MOST_RANGES_SHOWN = 3
 _MOST_RANKS_MARKED = 64
 _MEANINGS = {name: meaning for scope in SCOPES.values() for name, meaning in scope.items()}
-_SEVERITIES = ((0.67, "high"), (0.34, "medium"), (0.0, "low"))
+_SEVERITIES = ((SEVERE, "high"), (NOTABLE, "medium"), (0.0, "low"))
 
 
 def findings(sources: Sources) -> Element:

@@ -36,8 +36,8 @@ def write_html(run: Run, path: str | os.PathLike[str]) -> dict[str, Any]:
     # Opened first, so that a bad path is refused before a long run is read.
     with whole_or_nothing(os.fspath(path)) as file:
         charts = Charts()
-        report, reading = run._observe(charts.add)
-        sources = Sources(report, reading.ledger.entries, charts, run._devices.samples)
+        report, reading, samples = run._observe(charts.add)
+        sources = Sources(report, reading.ledger.entries, charts, samples)
         file.write(render_page(sources).encode())
     return report
 
