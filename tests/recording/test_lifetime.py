@@ -29,6 +29,7 @@ CYCLES = """
         while any(now > limit for now, limit in zip(held(), most)):
             assert time.monotonic() < deadline, (held(), most)
             time.sleep(0.02)
+        gc.collect()  # the last thread may have ended since
         return len(gc.get_objects()), psutil.Process().memory_full_info().uss
 
     def main():
