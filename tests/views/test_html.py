@@ -222,7 +222,7 @@ def test_one_rank_that_is_still_running_has_step_times_and_no_heat_map(show):
 
 def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show):
     """Every list is past its limit, and every text is as long and as costly to escape as can be."""
-    report, reading = stepring.open_run(troubled)._observe(Charts().add)
+    report, reading, _ = stepring.open_run(troubled)._observe(Charts().add)
     text, ranks = "&" * 20_000, list(range(2048))
     finding = report["findings"][0] | dict.fromkeys(("type", "rule", "summary", "advice"), text)
     finding["evidence"] = {f"{i}{text}": 1.5 for i in range(40)}

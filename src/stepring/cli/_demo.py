@@ -22,9 +22,7 @@ def run_demo(say: Callable[[str], None]) -> str:
     say(f"Training a small network on two ranks, into {os.path.relpath(path)}")
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = os.path.join(scratch, "checkpoint.npz")
-        say(
-            f"Rank 1's loader slows down at step {SLOW_FROM}, and rank 1 is killed at step {KILL_AT}."
-        )
+        say(f"Rank 1's loader slows down at step {SLOW_FROM}, and it is killed at step {KILL_AT}.")
         _expect(_launch(path, checkpoint), [1, -signal.SIGKILL])
         say("Resuming from the last checkpoint.")
         _expect(_launch(path, checkpoint), [0, 0])
