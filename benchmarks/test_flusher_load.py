@@ -69,6 +69,7 @@ def cpu_s(process):
     return time.clock_gettime(~process.pid << 3 | 2)  # as clock_getcpuclockid(3) makes it
 
 
+# The target is 1% for both. The second only guards what was reached: see docs/performance.md.
 @pytest.mark.parametrize(
     ("everything", "most_of_a_core"), [(False, 0.01), (True, 0.02)], ids=["defaults", "everything"]
 )

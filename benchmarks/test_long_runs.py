@@ -3,6 +3,7 @@
 import shutil
 import time
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -32,7 +33,7 @@ def bytes_in(path):
 
 def test_last_million_costs_what_the_first_did(recorder, journalled, clock_call, show):
     def clock_reads_an_event(first):
-        """The best slice of a million events, against the best of the yardstick between them."""
+        """The median slice of a million events, against that of the yardstick between them."""
         size = MILLION // SLICES
         yardstick = Work(clock_call.name, clock_call.loop, size)
         costs, yardstick_costs = [], []
@@ -40,7 +41,7 @@ def test_last_million_costs_what_the_first_did(recorder, journalled, clock_call,
             work = Work("emit", lambda count, at=start: emit(recorder, range(at, at + count)), size)
             costs.append(work.time_one())
             yardstick_costs.append(yardstick.time_one())
-        return min(costs) / min(yardstick_costs)
+        return median(costs) / median(yardstick_costs)
 
     before = recorder.stats()["recorded"]
     first = clock_reads_an_event(0)
@@ -71,7 +72,7 @@ def test_tight_loop_with_default_settings_drops_nothing(show):
 
 
 def test_journal_at_its_bound(show):
-    """The drain stands still while it folds a segment, so that sets the most that it can take."""
+    """Folding is slower than draining, so it sets the most that a full journal can take."""
     bound_mb = 128  # the least whose segments are as large as the default's
 
     def spans(count):

@@ -1,8 +1,8 @@
 """`stepring serve` on one core, fed by 128 nodes of 8 ranks, scraped, and diagnosing.
 
-Each node has a gRPC connection of its own, and sends at a flusher's pace. The records are what the
-flusher's encoder makes of two ranks, a usual and a slow one, under the resource of each rank in
-turn. That leaves the senders, on the other cores, little to do.
+Each node has a gRPC connection of its own, and sends four times as often as a flusher does. The
+records are what the flusher's encoder makes of two ranks, a usual and a slow one, under the
+resource of each rank in turn. That leaves the senders little to do.
 """
 
 import asyncio
@@ -22,9 +22,9 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import stepring
 from stepring import _core
+from stepring.export._encoding import nested
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._series import RunSeries
-from stepring.serve._limits import _field
 from support.serving import fetch, serve_process
 
 NODES, RANKS_ON_A_NODE = 128, 8
@@ -100,7 +100,7 @@ def resource_of(rank):
         {"key": key, "value": {"int_value" if type(value) is int else "string_value": value}}
         for key, value in values.items()
     )
-    return _field(1, Resource(attributes=pairs).SerializeToString())
+    return nested(1, Resource(attributes=pairs).SerializeToString())
 
 
 class Cluster:
@@ -117,7 +117,7 @@ class Cluster:
         ranks = range(node * RANKS_ON_A_NODE, (node + 1) * RANKS_ON_A_NODE)
         for signal in range(2):
             items = [b"".join(rounds[turn][signal] for turn in turns) for rounds in self._rounds]
-            yield b"".join(_field(1, self._resources[r] + items[r == SLOW_RANK]) for r in ranks)
+            yield b"".join(nested(1, self._resources[r] + items[r == SLOW_RANK]) for r in ranks)
         if any((turn + node) % round(METRICS_EVERY_S / ROUND_S) == 0 for turn in turns):
             yield self._metrics
 

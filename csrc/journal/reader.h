@@ -53,8 +53,8 @@ class Reader {
 
   // Lets go of the file and the buffer until the next read: there may be thousands of readers.
   void rest() {
+    resting_ |= segment_.has_file();
     segment_.swap_file({});
-    resting_ = number_.has_value();
   }
 
   // From now on, reads no later segment than this one.
@@ -74,6 +74,7 @@ class Reader {
 
   uint64_t cursor() const { return next_; }  // the number of the next event
   uint64_t events() const { return events_; }
+  uint64_t trimmed_before() const { return trimmed_before_; }
   uint64_t trimmed_events() const;  // removed to bound the size
   uint64_t missing_events() const { return next_ - events_ - trimmed_events(); }
   uint64_t bytes_read() const { return earlier_bytes_ + segment_.offset(); }

@@ -21,6 +21,8 @@ class Segment {
   // std::system_error if the file is unreadable.
   const Chunk* next();
 
+  bool has_file() const { return static_cast<bool>(file_); }
+
   // Goes on from the same place in `file`, which is the same one opened again, or none.
   void swap_file(File file) {
     file_ = std::move(file);

@@ -17,12 +17,14 @@ bool Summary::update(uint64_t enough_bytes) {
   while (advance_over_folds(pass_, take_up) && reader.bytes_read() - bytes < enough_bytes) {
   }
   pass_.rest();
-  // Also for one that was never overtaken. Only the start of a segment brings a change.
-  if (reader.segment() != segment && reader.segment() > 1) {
+  // Also for one that was never overtaken. They are written a while after the segment that tells.
+  const auto folded_end = [&] { return folded_ ? folded_->end : 0; };
+  const uint64_t end = folded_end();
+  if (end < reader.trimmed_before()) {
     if (const std::optional<Totals> totals = read_totals(reader.path())) folded_ = totals->extent;
   }
   return reader.bytes_read() != bytes || reader.trailing_bytes() != trailing ||
-         reader.segment() != segment;
+         reader.segment() != segment || folded_end() != end;
 }
 
 void Summary::read_through(uint64_t segment) {

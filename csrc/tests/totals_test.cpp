@@ -44,6 +44,18 @@ TEST(a_span_that_is_open_across_the_folded_events_is_whole) {
   CHECK_EQ(summary.totals().back().ok.total(), 100 * kSteps);
 }
 
+TEST(a_reader_may_rest_just_after_the_totals_while_their_last_segment_is_still_there) {
+  const Scratch scratch;
+  write_stream(scratch.path());
+  const std::string path = journal::stream_path(scratch.path(), "a");
+  spans::folder(scratch.path(), "a")(journal::list_segments(path).end()[-2]);
+  spans::Summary summary(scratch.path(), "a");
+  while (summary.update(1)) {
+  }
+  CHECK_EQ(summary.pass().reader().skipped_bytes(), 0);
+  CHECK_EQ(summary.totals()[name::kBatch].ok.count(), kSteps);
+}
+
 // With sound checksums, which is what the sanitizers are here to watch.
 TEST(a_state_with_changed_bytes_is_refused_or_is_safe_to_use) {
   const Scratch scratch;

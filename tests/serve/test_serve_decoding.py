@@ -9,8 +9,9 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from stepring import _core
+from stepring.export._encoding import nested
 from stepring.recording._identity import digest
-from stepring.serve._limits import RefusalError, _field
+from stepring.serve._limits import RefusalError
 from stepring.serve._parcels import read_request
 from support.jobs import T0
 from support.serving import hyperpod_request
@@ -40,10 +41,10 @@ def in_each_field(message, content, outer=()):
     """A request for each text, bytes or message of the schema, with `content` in it."""
     for field in message.fields:
         if field.message_type or field.cpp_type == FieldDescriptor.CPPTYPE_STRING:
-            yield _field(field.number, content)
+            yield nested(field.number, content)
         if field.message_type and field not in outer:
             for inner in in_each_field(field.message_type, content, (*outer, field)):
-                yield _field(field.number, inner)
+                yield nested(field.number, inner)
 
 
 @SIGNALS
@@ -72,8 +73,8 @@ def test_damaged_requests_are_refused_just_when_protobuf_refuses_them(kind):
 def test_values_may_nest_as_deep_as_protobuf_lets_them(kind):
     value, verdicts = b"", set()
     for _ in range(60):
-        value = _field(5, _field(1, value))
-        body = _field(1, _field(1, _field(1, _field(2, value))))
+        value = nested(5, nested(1, value))
+        body = nested(1, nested(1, nested(1, nested(2, value))))
         verdicts.add((we_take(kind, body), protobuf_takes(kind, body)))
     assert verdicts == {(True, True), (False, False)}
 

@@ -1,5 +1,7 @@
 """The metrics that rules can read, by scope. The names are frozen once released."""
 
+SHORTEST_HANG_S = 3.0  # the least `limit_s`
+
 _CHECKPOINT = {
     "checkpoints": "Steps that followed a checkpoint",
     "checkpoint_s": "The time for which they blocked the slowest rank",

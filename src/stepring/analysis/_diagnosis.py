@@ -232,14 +232,14 @@ class _Case:
     def _running(self, process: Process) -> bool:
         if self._superseded or process.facts["ended"]:
             return False
-        return process.running or (self._diagnosis.live and ".received" in process.facts["about"])
+        return process.running or (self._diagnosis.live and process.received)
 
     def _alive_ns(self, process: Process) -> int:
         """Up to when its journal is known to be complete."""
         if not self._running(process):
             return process.alive_ns
         now_ns = time.time_ns() - process.facts["skew_ms"] * 1_000_000 + process.shift_ns
-        if ".received" in process.facts["about"]:  # a sender has no heartbeat
+        if process.received:  # a sender has no heartbeat
             return max(process.alive_ns, now_ns - _DELIVERY_NS)
         if process.host != os.uname().nodename:
             return process.alive_ns

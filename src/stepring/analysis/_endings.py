@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._processes import SECOND, Process, is_unnumbered
 
 if TYPE_CHECKING:
     from stepring._core import Moment
@@ -49,7 +49,7 @@ def ending_of(process: Process) -> Ending:
     if not process.facts["ended"]:
         # HyperPod's format has no PROCESS_END, and the end of training is the nearest thing.
         _, trained = process.facts["spans"].get("TRAINING", (None, None))
-        unnumbered = process.facts["about"].get(".received") == "unnumbered"
+        unnumbered = is_unnumbered(process.facts)
         if unnumbered and trained is not None and trained.count and not last["open_spans"]:
             return Ending(process, "finished", last, process.last_ns)
         return Ending(process, "unknown", last, process.alive_ns + _SILENT_NS, silent=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from stepring import _core
 from stepring.analysis._attempts import Use, split_uses
 from stepring.analysis._ledger import make_ledger
-from stepring.analysis._processes import Process, arrange
+from stepring.analysis._processes import Process, arrange, is_unnumbered
 from stepring.analysis._progress import tell
 from stepring.analysis._report import Reading
 
@@ -71,7 +71,7 @@ class Follower:
             tell("Reading", done + summary.bytes_read / self._size(stream, summary), total)
         facts = self._snapshots[stream] = facts or summary.snapshot()
         # Only a sender that does not number its records can have any come after its end.
-        if facts["ended"] and facts["about"].get(".received") != "unnumbered":
+        if facts["ended"] and not is_unnumbered(facts):
             del self._summaries[stream]
         tell("Reading", done + 1, total)
 
@@ -106,7 +106,7 @@ class Follower:
                 if facts["first_ns"] is None
             ),
             rejected=self._rejected(),
-            import_notes=self._import_notes(),
+            import_notes=self.import_notes(),
         )
 
     def _timeline(self, process: Process, until_ns: int, done_before: int) -> _core.Timeline:
@@ -123,7 +123,7 @@ class Follower:
                 break
         return timeline
 
-    def _import_notes(self) -> dict[str, int]:
+    def import_notes(self) -> dict[str, int]:
         try:
             with open(os.path.join(self._path, IMPORT_NOTES), "rb") as file:
                 notes = json.loads(file.read(_LONGEST_CURSOR))

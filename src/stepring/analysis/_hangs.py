@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepring.analysis._attempts import Attempt
+from stepring.analysis._catalog import SHORTEST_HANG_S
 from stepring.analysis._processes import SECOND, Process
 from stepring.analysis._subjects import Subject
 from stepring.analysis._windows import BATCH, DATA, Column, Windows
@@ -14,7 +15,6 @@ from stepring.analysis._windows import BATCH, DATA, Column, Windows
 if TYPE_CHECKING:
     from stepring._core import Position
 
-_LEAST_S = 3.0
 _LEAST_APART_S = 60.0  # outside a step, where all sorts of work is done now and then
 _UNLEARNED_S = 600.0
 _STEPS = 10  # no limit is shorter than this many steps
@@ -137,4 +137,4 @@ def _limit(windows: Windows, columns: list[Column], at: Position) -> float:
     if own and not longest:
         return max(_UNLEARNED_S, least)
     # One stall teaches nothing, or each would hide the next.
-    return max(_LEAST_S, least, _MARGIN * (longest if own else second))
+    return max(SHORTEST_HANG_S, least, _MARGIN * (longest if own else second))

@@ -8,10 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from stepring._core import RECEIVED
+
 if TYPE_CHECKING:
     from stepring._core import Moment, Snapshot
 
 SECOND = 1_000_000_000
+# Under RECEIVED in a stream's description: how the server told new records from resent ones.
+NUMBERED, UNNUMBERED = "numbered", "unnumbered"
 
 # A flusher writes at least every 5 s; the rest allows for a shared file system's caches.
 _SILENCE_NS = 60 * SECOND
@@ -50,6 +54,11 @@ class Process:
         return self.facts["about"].get("stepring.clock")
 
     @property
+    def received(self) -> bool:
+        """Whether `serve` wrote its journal."""
+        return RECEIVED in self.facts["about"]
+
+    @property
     def running(self) -> bool:
         if ".imported" in self.facts["about"]:
             return False
@@ -58,6 +67,11 @@ class Process:
 
     def time_of(self, moment: Moment) -> int:
         return moment["time_ns"] + self.shift_ns
+
+
+def is_unnumbered(facts: Snapshot) -> bool:
+    """Whether it came from a sender that does not number its records, as HyperPod's SDK."""
+    return facts["about"].get(RECEIVED) == UNNUMBERED
 
 
 def arrange(snapshots: Iterable[tuple[str, Snapshot]]) -> list[Process]:

@@ -1,4 +1,4 @@
-"""Finds and opens a run directory."""
+"""A run directory, opened for reading."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ import numpy.typing as npt
 from stepring import _core
 from stepring.analysis._devices import DeviceFigures
 from stepring.analysis._diagnosis import Diagnosis
+from stepring.analysis._directory import find_run
 from stepring.analysis._facts import Fact
 from stepring.analysis._follower import Follower, RunError
 from stepring.analysis._measures import Measured
@@ -23,7 +24,7 @@ from stepring.recording import _writer
 from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
 
-__all__ = ["Run", "RunError", "find_run", "open_run", "span_rows"]
+__all__ = ["Run", "RunError", "open_run", "span_rows"]
 
 _SWEEP_TIMEOUT_S = 30.0
 _ROW = np.dtype(
@@ -149,44 +150,3 @@ def open_run(
     a time: "auto", "epoch" or a number of steps. See docs/rules.md.
     """
     return Run(find_run(path), use, load_rules(rules, window))
-
-
-def find_run(path: str | os.PathLike[str] | None) -> str:
-    if path is None:
-        try:
-            directory = resolve_settings({}, os.environ).options.dir
-        except ValueError as error:
-            raise RunError(str(error)) from None
-        if (latest := _latest_in(directory)) is None:
-            raise RunError(
-                f"there is no run in {directory}: give a run directory, or set STEPRING_DIR"
-            )
-        return latest
-
-    given = os.fspath(path)
-    if _is_run(given):
-        return os.path.abspath(given)
-    if not os.path.exists(given):
-        problem = "there is no such directory"
-    elif not os.path.isdir(given):
-        problem = "it is a file"
-    elif not os.access(given, os.R_OK | os.X_OK):
-        problem = "you may not read it"
-    else:
-        problem = "it has no journal"
-    nearby = _latest_in(given) or os.path.join("stepring-runs", given)
-    hint = f"Did you mean {nearby}?" if _is_run(nearby) else "Give one such as stepring-runs/NAME."
-    raise RunError(f"{given} is not a run directory: {problem}. {hint}")
-
-
-def _is_run(path: str) -> bool:
-    return os.path.isdir(os.path.join(path, "journal"))
-
-
-def _latest_in(directory: str) -> str | None:
-    """The run in which a process most recently began."""
-    try:
-        runs = [entry.path for entry in os.scandir(directory) if _is_run(entry.path)]
-        return max(runs, key=lambda run: os.stat(f"{run}/journal").st_mtime_ns, default=None)
-    except (OSError, ValueError):
-        return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stepring._words import clause
 from stepring.analysis._attempts import Use
+from stepring.analysis._catalog import SHORTEST_HANG_S
 from stepring.analysis._follower import RunError
 from stepring.analysis._processes import SECOND
 from stepring.export._finding_log import FindingLog, Origin
@@ -25,7 +26,6 @@ if TYPE_CHECKING:  # these load NumPy
 INTERVAL_S = 1.0
 
 _SHARE_OF_A_CORE = 0.05
-_SHORTEST_HANG_S = 3.0
 _LONGEST_REST_S = 30.0  # resting longer would not make the new events any fewer
 _REST_AFTER_FAILURE_S = 5.0  # and twice as long after each further one
 _MOST_DOUBLINGS = 6
@@ -134,7 +134,7 @@ class LiveFindings:
         if news and self._log is not None:
             self._log.add(origin, news)
         ages = [rank["phase_age_s"] for rank in activity.values()]
-        calm_s = _SHORTEST_HANG_S - max(ages) if ages and None not in ages else 0.0
+        calm_s = SHORTEST_HANG_S - max(ages) if ages and None not in ages else 0.0
         return Update(news, any_found=bool(findings), over=over, calm_s=calm_s)
 
     def _origin(self, use: Use) -> Origin:

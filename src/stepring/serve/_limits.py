@@ -2,6 +2,8 @@
 
 import enum
 
+from stepring.export._encoding import nested
+
 MAX_REQUEST_BYTES = 4 << 20  # after decompression
 MAX_REQUEST_RECORDS = 100_000
 MAX_REQUEST_STREAMS = 1024
@@ -34,20 +36,12 @@ class RefusalError(Exception):
 
     def encode(self) -> bytes:
         """As a google.rpc.Status, whose package the `otlp` extra does not bring."""
-        status = bytes([8, self.grpc_code]) + _field(2, str(self).encode(errors="replace"))
+        status = bytes([8, self.grpc_code]) + nested(2, str(self).encode(errors="replace"))
         if not self.retry:
             return status
-        kind = _field(1, b"type.googleapis.com/google.rpc.RetryInfo")
-        return status + _field(3, kind + _field(2, _field(1, bytes([8, RETRY_AFTER_S]))))
+        kind = nested(1, b"type.googleapis.com/google.rpc.RetryInfo")
+        return status + nested(3, kind + nested(2, nested(1, bytes([8, RETRY_AFTER_S]))))
 
 
 def too_large(limit: str = f"{MAX_REQUEST_BYTES >> 20} MiB, uncompressed") -> RefusalError:
     return RefusalError(Why.TOO_LARGE, f"the request is too large: send at most {limit}")
-
-
-def _field(number: int, content: bytes) -> bytes:
-    head, size = [number << 3 | 2], len(content)
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*head, size]) + content

@@ -8,14 +8,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stepring import _core
+from stepring.analysis._processes import NUMBERED, UNNUMBERED
 from stepring.recording._identity import digest, safe_run_name
 from stepring.serve import _limits
 from stepring.serve._limits import RefusalError, Why
 
-# Under `_core.RECEIVED` in a stream's About: how the server told new records from resent ones.
-NUMBERED, UNNUMBERED = "numbered", "unnumbered"
-
 _MAX_ABOUT_BYTES = 24 << 10
+_TOO_LONG = "the resource attributes exceed 24 KiB"
 _OWN_STREAM = re.compile(r"[0-9a-f]{20}")
 
 Key = tuple[str, str]  # the names of a run's directory and of a stream
@@ -59,6 +58,9 @@ def sort_into_parcels(request: _core.LogsRequest, rejected: Counter[str]) -> lis
     for number, numbered, job, trace, own_trace, (first, end) in request.stretches():
         if resource is None or resource.number != number:
             resource = _Resource(number, *request.resource(number))
+        if resource.size > _MAX_ABOUT_BYTES:  # before any work that grows with it
+            rejected[_TOO_LONG] += end - first
+            continue
         life = None if numbered else str(trace or own_trace.hex() or resource.process).lower()
         try:
             resource.parcel(parcels, job, life).ranges.append((first, end))
@@ -75,7 +77,7 @@ class _Resource:
             key: str(value) for key, value in values.items() if value is not None and key[:1] != "."
         }
         self.process = about.get("service.instance.id", "")
-        self._size = len("".join([*about, *about.values()]).encode()) + 4 * len(about)
+        self.size = len("".join([*about, *about.values()]).encode()) + 4 * len(about)
         self._rank = rank
         self._known: dict[tuple[str, str | None], Parcel] = {}
 
@@ -94,8 +96,8 @@ class _Resource:
             stream = self.process
         else:
             stream = digest(self.process)[:20]
-        if self._size + len(run.encode()) + 128 > _MAX_ABOUT_BYTES:
-            raise _UnusableError("the resource attributes exceed 24 KiB")
+        if self.size + len(run.encode()) + 128 > _MAX_ABOUT_BYTES:
+            raise _UnusableError(_TOO_LONG)
         key = safe_run_name(run), stream
         if key not in parcels:
             if len(parcels) == _limits.MAX_REQUEST_STREAMS:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from stepring import _core
+from stepring.analysis._directory import is_run
 from stepring.recording._warn import warn_once
 from stepring.serve import _limits
 from stepring.serve._limits import RefusalError, Why
@@ -14,7 +15,7 @@ from stepring.serve._parcels import Key, Parcel
 
 def list_runs(directory: str) -> list[str]:
     paths = (os.path.join(directory, name) for name in sorted(os.listdir(directory)))
-    return [path for path in paths if os.path.isdir(os.path.join(path, "journal"))]
+    return [path for path in paths if is_run(path)]
 
 
 class Streams:
@@ -63,7 +64,7 @@ class Streams:
         return _core.ReceivedStream(run_path, stream, first.about, self._max_journal_bytes)
 
     def _require_room(self, run_path: str) -> None:
-        if os.path.isdir(os.path.join(run_path, "journal")):
+        if is_run(run_path):
             if len(_core.list_streams(run_path)) < _limits.MAX_RUN_STREAMS:
                 return
             message = f"a run has its {_limits.MAX_RUN_STREAMS:,} processes: use a new run name"

@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from stepring import _core
+from stepring.analysis._directory import is_run
 from stepring.analysis._follower import IMPORT_NOTES, Follower
 from stepring.files._json_lines import BadLine, parse_line
 from stepring.files._nesting import Slice
@@ -85,10 +86,10 @@ class TraceStore:
         self._earlier: dict[str, _Earlier] = {}
         self._unsaved: set[_core.Appender] = set()
         self._held_bytes = self._streams = self._numbered = 0
-        self._noted = Counter(Follower(run_path)._import_notes())  # an earlier server's
+        self._noted = Counter(Follower(run_path).import_notes())  # an earlier server's
         self._flaws = self._noted.copy()
         self.ended = 0  # how many traces have come to their end
-        if os.path.isdir(os.path.join(run_path, "journal")):
+        if is_run(run_path):
             for stream in _core.list_streams(run_path):
                 self._recall(stream)
 
@@ -214,7 +215,7 @@ class TraceStore:
         else:
             self._streams += 1
         about = sender.about(stream, self._reader.host(sender.key))
-        about |= {"stepring.run": os.path.basename(self._path), ".received": "trace", _KEY: key}
+        about |= {"stepring.run": os.path.basename(self._path), _core.RECEIVED: "trace", _KEY: key}
         if self._ranks is not None:
             about["stepring.world_size"] = str(self._ranks)
         appender = _core.Appender(self._path, stream, about, self._max_bytes)

@@ -11,8 +11,9 @@ from typing import Any
 
 from rich.console import Console, Group
 
+from stepring.analysis._directory import find_run
 from stepring.analysis._rules import load_rules
-from stepring.analysis._run import RunError, find_run, open_run
+from stepring.analysis._run import RunError, open_run
 from stepring.views._screen import Screen, screen
 from stepring.views._top import Choice, Frame, parse_ranks, top_frame, waiting_frame
 
