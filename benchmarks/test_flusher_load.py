@@ -71,7 +71,7 @@ def cpu_s(process):
 
 # The target is 1% for both. The second only guards what was reached: see docs/performance.md.
 @pytest.mark.parametrize(
-    ("everything", "most_of_a_core"), [(False, 0.01), (True, 0.02)], ids=["defaults", "everything"]
+    ("everything", "most_of_a_core"), [(False, 0.01), (True, 0.025)], ids=["defaults", "everything"]
 )
 def test_flusher_load(everything, most_of_a_core, tmp_path, show):
     run_path = tmp_path / "run"

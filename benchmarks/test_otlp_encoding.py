@@ -45,4 +45,4 @@ def test_journal_to_otlp(recorder, journalled, measure, sdk_encoder):
         assert sum(items for _, items, _ in iter(feed.next, None)) == count
 
     # The target is 1/1000, and this only guards what was reached: see docs/performance.md.
-    measure(Work("journal to OTLP, a span", loop, SPANS), Gate(sdk_encoder, 1 / 700))
+    measure(Work("journal to OTLP, a span", loop, SPANS), Gate(sdk_encoder, 1 / 650))

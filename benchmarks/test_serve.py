@@ -30,7 +30,8 @@ from support.serving import fetch, serve_process
 NODES, RANKS_ON_A_NODE = 128, 8
 RANKS = NODES * RANKS_ON_A_NODE
 SLOW_RANK = 700
-SECONDS = int(os.environ.get("BENCH_SERVE_SECONDS", "60"))
+SECONDS = 360
+SETTLED_S = 215  # each rank keeps its first 2,048 durations, and only counts from then on
 ROUND_S, STEPS_IN_A_ROUND, STEP_NS = 0.5, 5, 100_000_000
 ROUNDS = round(SECONDS / ROUND_S)
 METRICS_EVERY_S = SCRAPE_EVERY_S = 15
@@ -193,6 +194,7 @@ async def run(cluster, server):
     return (await asyncio.gather(weigh(), scrape(), *sending))[:2]
 
 
+@pytest.mark.timeout(900)
 def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
     cluster = Cluster()
     cpu = cpu_seconds(server.process.pid)
@@ -204,8 +206,8 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
     records, spans, quarter = RANKS + 10 * steps, 5 * steps, ROUNDS // 4
     lags = sorted(lag for each in cluster.lags for lag in each)
     late_lag = statistics.median(lag for each in cluster.lags[-quarter:] for lag in each)
-    # In the first quarter, streams are opened and the first scrape is made.
-    early_mb, late_mb = map(statistics.median, (memory[quarter : 2 * quarter], memory[-quarter:]))
+    early_mb = statistics.median(memory[round(SETTLED_S / ROUND_S) : -quarter])
+    late_mb = statistics.median(memory[-quarter:])
     yardstick_ns = protobuf_read_ns(next(cluster.requests(0, [1])))
     with capsys.disabled():
         print(
@@ -214,7 +216,7 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
             f" {cpu / records * 1e9:,.0f} ns a record with everything, against {yardstick_ns:,.0f}"
             f" for protobuf to read one in Python; answered in {lags[len(lags) // 2] * 1e3:.0f} ms"
             f" (p99 {lags[len(lags) * 99 // 100] * 1e3:.0f}, last quarter {late_lag * 1e3:.0f});"
-            f" {early_mb:.0f} MB early, {late_mb:.0f} late and {max(memory):.0f} at most,"
+            f" {early_mb:.0f} MB once settled, {late_mb:.0f} late and {max(memory):.0f} at most,"
             f" in {wall:.0f} s"
         )
 

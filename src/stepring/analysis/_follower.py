@@ -7,7 +7,7 @@ import glob
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from stepring import _core
 from stepring.analysis._attempts import Use, split_uses
@@ -21,6 +21,7 @@ _LONGEST_CURSOR = 4096
 # Ctrl-C and progress are seen to between native calls, so each is kept short.
 _BYTES_AT_ONCE = 8 << 20
 _EVENTS_AT_ONCE = 2_000_000
+_MANY_STREAMS = 64
 
 
 class RunError(ValueError):
@@ -41,8 +42,9 @@ def reading_journal() -> Iterator[None]:
 class Follower:
     """For one thread at a time. What it returns is good until the next call."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, threads: int = 1) -> None:
         self._path = path
+        self._threads = threads
         self._summaries: dict[str, _core.Summary] = {}  # of streams that may yet grow
         self._snapshots: dict[str, _core.Snapshot] = {}
         self._timelines: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
@@ -51,10 +53,31 @@ class Follower:
         """Of each stream whose name begins with `prefix`, brought up to date."""
         with reading_journal():
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
-            for done, stream in enumerate(streams):
-                if stream not in self._snapshots or stream in self._summaries:
-                    self._update(stream, done, len(streams))
+            with contextlib.closing(self._read_ahead(streams)) as begun:
+                for done, stream in enumerate(begun):
+                    if stream not in self._snapshots or stream in self._summaries:
+                        self._update(stream, done, len(streams))
         return {stream: self._snapshots[stream] for stream in streams}
+
+    def _read_ahead(self, streams: list[str]) -> Generator[str]:
+        """Gives each stream, and has threads make a start on new ones meanwhile."""
+        known = self._snapshots.keys() | self._summaries.keys()
+        new = [stream for stream in streams if stream not in known]
+        if self._threads == 1 or len(new) < _MANY_STREAMS:
+            yield from streams
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(self._threads, "stepring-read")
+        try:
+            self._summaries |= {stream: _core.Summary(self._path, stream) for stream in new}
+            reads = {s: pool.submit(self._summaries[s].update, _BYTES_AT_ONCE) for s in new}
+            for stream in streams:
+                if stream in reads:
+                    reads[stream].result()
+                yield stream
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _update(self, stream: str, done: int, total: int) -> None:
         """A stream that has not changed keeps the very same snapshot."""

@@ -27,6 +27,7 @@ from stepring.recording._status import STATUS_NAMES
 __all__ = ["Run", "RunError", "open_run", "span_rows"]
 
 _SWEEP_TIMEOUT_S = 30.0
+_MOST_THREADS = 4
 _ROW = np.dtype(
     [("start_ns", "i8"), ("duration_ns", "i8"), ("step", "i8"), ("name", "i4"), ("status", "i4")]
 )
@@ -42,7 +43,7 @@ class Run:
         self._path = path
         self._use = use
         self._lock = threading.Lock()
-        self._follower = Follower(path)
+        self._follower = Follower(path, threads=min(len(os.sched_getaffinity(0)), _MOST_THREADS))
         self._diagnosis = Diagnosis(path, rules)
         self._devices = DeviceFigures(path)
         self._ring_directories: set[str] = set()  # of processes that had not ended
