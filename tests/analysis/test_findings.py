@@ -58,6 +58,12 @@ def test_a_straggler_has_the_steps_and_cost_of_its_own_stretch(tmp_path):
     assert finding["cost_s"] == pytest.approx(87 * 0.05, rel=0.05)
 
 
+def test_small_delays_of_the_same_rank_do_not_stretch_its_steps(tmp_path):
+    large, small = slow(1, "DATA", 0.08, range(90, 150)), slow(1, "DATA", 0.012, range(0, 300, 3))
+    Job(tmp_path).train(range(300), lambda *at: large(*at) or small(*at)).finish()
+    assert findings(tmp_path)[0]["steps"] == [[90, 149]]
+
+
 def test_a_slow_rank_that_alternates_is_rotating(tmp_path):
     Job(tmp_path).train(
         range(100), lambda r, step, p: 0.03 * (p == "DATA" and r == step % 2)

@@ -10,6 +10,7 @@ from typing import Any
 from stepring._words import ranges
 from stepring.analysis._facts import Fact
 from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._subjects import FAINT
 
 _MOST_RANGES = 64
 
@@ -43,7 +44,12 @@ class Finding:
         runs_on = other.last_window - self.last_window <= other.count
         joint = [(self.steps[-1][1], other.steps[0][0])]
         joined = runs_on and self.worst.subject.scope != "stall"
-        self.steps = _union([*self.steps, *other.steps, *(joint if joined else ())])
+        if self._is_faint_beside(other):
+            self.steps, self.start_ns, self.end_ns = other.steps, other.start_ns, other.end_ns
+        elif not other._is_faint_beside(self):
+            self.steps = _union([*self.steps, *other.steps, *(joint if joined else ())])
+            self.start_ns = min(self.start_ns, other.start_ns)
+            self.end_ns = max(self.end_ns, other.end_ns)
         if other.worst.rule is self.worst.rule:
             self.worst = max(self.worst, other.worst, key=lambda fact: (fact.holds, fact.cost_s))
         self.symptoms = self.symptoms | other.symptoms
@@ -52,11 +58,13 @@ class Finding:
         self.cost_s += other.cost_s
         self.window_steps += other.window_steps
         self.last_window = max(self.last_window, other.last_window)
-        self.start_ns = min(self.start_ns, other.start_ns)
-        self.end_ns = max(self.end_ns, other.end_ns)
         self.blame, self.phases = self.blame + other.blame, self.phases + other.phases
         a, b = self._scores, other._scores
         self._scores = a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+    def _is_faint_beside(self, other: Finding) -> bool:
+        own, others = (each.worst.metrics.get("delay_s", 0) for each in (self, other))
+        return not self.worst.holds and own * FAINT < others
 
     def concerns(self, fact: Fact) -> bool:
         rule, subject = fact.rule, fact.subject

@@ -18,6 +18,7 @@ from stepring.analysis._windows import BATCH, DATA, FORWARD, OPTIMIZER, Seconds
 _LATE_SHARE = 0.1  # of a step
 _SAME_RANK = 0.7
 _BASELINE_STEPS = 16
+FAINT = 4  # a delay so many times smaller than a straggler's usual one is not its doing
 
 
 @dataclass(frozen=True)
@@ -175,8 +176,10 @@ def _straggler(window: Measured) -> tuple[Subject | None, Seconds]:
     }
     culprits = sorted(set(places.tolist()), key=lambda place: -blame[place])
     step = int(window.grid.steps[delays.argmax()])
+    # A chance delay of the same rank, far smaller than the rest, does not stretch its steps.
+    telling = held & (delays * delays.sum() >= (delays * delays).sum() / FAINT)
     subject = _over(
-        window, "straggler", metrics, held, places=culprits, phase=column.name, step=step
+        window, "straggler", metrics, telling, places=culprits, phase=column.name, step=step
     )
     return subject, delays
 
