@@ -51,9 +51,10 @@ def find_hang(
     stuck = [(p, at) for p, at in ranks if p not in finished and not at["training_over"]]
     if not stuck:
         return None
-    least = min(_progress(at, columns) for _, at in ranks)
-    behind = [(p, at) for p, at in ranks if _progress(at, columns) == least]
-    ahead = [(p, at) for p, at in stuck if _progress(at, columns) > least]
+    progress = {process: _progress(at, columns) for process, at in ranks}
+    least = min(progress.values())
+    behind = [(p, at) for p, at in ranks if progress[p] == least]
+    ahead = [(p, at) for p, at in stuck if progress[p] > least]
     left_early = all(p in finished or at["training_over"] for p, at in behind)
     if left_early and not any(columns[at["phase"]].place >= BATCH for _, at in ahead):
         return None

@@ -13,6 +13,7 @@ from stepring._device_metrics import Metric, is_link_error
 from stepring._gpu_mapping import gpus_of
 from stepring.analysis._follower import reading_journal
 from stepring.analysis._processes import SECOND, Process
+from stepring.recording._identity import stream_prefix
 
 Labels = dict[str, str]
 
@@ -140,7 +141,7 @@ class Samples:
 
     def _beside(self, process: Process) -> list[_Stream]:
         # Its own flusher's, too, since OTEL_RESOURCE_ATTRIBUTES can rename a process's host.
-        host, key = process.host, process.stream[:8]
+        host, key = process.host, stream_prefix(process.stream)
         return [
             each
             for each in self._streams.values()
