@@ -10,17 +10,23 @@ def gpus_of(about: Mapping[str, str], gpus: Sequence[Mapping[str, str]]) -> list
     """The UUIDs, from the rank's attributes and the GPUs' labels. Empty if it cannot be told."""
     if len({gpu.get("platform") for gpu in gpus}) > 1:
         gpus = [gpu for gpu in gpus if gpu.get("platform") == about.get("stepring.accelerator")]
-    local = _index(about.get("stepring.local_rank", ""))
+    device = about.get("stepring.device")
+    place = _index(about.get("stepring.local_rank", "") if device is None else device)
+    if device is not None and place is None:
+        return []
     listed = about.get("stepring.visible_devices")
     numbered = _numbered(gpus)
     if listed is None:
-        if local is None:
+        if place is None:
             return [gpus[0]["gpu_uuid"]] if len(gpus) == 1 else []
-        visible = [numbered.get(local)]
+        visible = [numbered.get(place)]
     else:
         visible = _visible(listed, numbered, [gpu["gpu_uuid"] for gpu in gpus])
-        if local is not None and local < len(visible):
-            visible = [visible[local]]
+        alone = place is None and about.get("stepring.world_size", "1") == "1"
+        if place is not None and place < len(visible):
+            visible = [visible[place]]
+        elif device is not None or (len(visible) > 1 and not alone):
+            return []
     return list(dict.fromkeys(uuid for uuid in visible if uuid))
 
 

@@ -23,7 +23,7 @@ def mapped(visible, local=None, gpus=GPUS, **more):
         ("2", 3, [C]),
         ("3, 1", None, [D, B]),
         ("3,1", 1, [B]),
-        ("3,1", 2, [D, B]),
+        ("3,1", 2, []),
         ("", 0, []),
         ("NoDevFiles", 0, []),
         ("0,2,-1,1", None, [A, C]),
@@ -42,6 +42,15 @@ def mapped(visible, local=None, gpus=GPUS, **more):
 )
 def test_the_list_is_read_as_cuda_reads_it(visible, local, expected):
     assert mapped(visible, local) == expected
+
+
+def test_the_frameworks_device_beats_the_local_rank():
+    assert mapped(None, 0, device=2) == mapped("3,2", 0, device=1) == [C]
+    assert mapped("3", 0, device=1) == mapped("0", 0, device="unknown") == []
+
+
+def test_one_of_several_ranks_is_not_given_every_listed_gpu():
+    assert (mapped("3,1", world_size=2), mapped("3", world_size=2)) == ([], [D])
 
 
 def test_a_hosts_only_gpu_needs_no_more_telling():

@@ -5,7 +5,8 @@ import os
 import pytest
 
 import stepring
-from stepring.recording._job import describe_job
+from stepring.recording import _job
+from stepring.recording._job import describe_job, placed
 from support.collector import Collector
 from support.processes import json_lines, run_script, run_stepring
 from support.serving import serve_process
@@ -67,13 +68,62 @@ def test_ranks_that_a_task_spawns_do_not_take_its_size_or_local_rank():
     [
         ({}, None),
         ({"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "1"}, ""),
-        ({"ROCR_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "0"}, "2,3"),
         ({"CUDA_VISIBLE_DEVICES": "123456," * 1000}, ",".join(["123456"] * 428)),
     ],
-    ids=["unset", "hidden", "amd", "too long"],
+    ids=["unset", "hidden", "too long"],
 )
-def test_visible_devices_are_whole_entries_of_the_first_variable_that_is_set(environ, devices):
+def test_visible_devices_are_whole_entries(environ, devices):
     assert describe_job(environ).get("stepring.visible_devices") == devices
+
+
+@pytest.mark.parametrize(
+    ("vendor", "lists", "devices"),
+    [
+        ("amd", {"ROCR": "2,3"}, "2,3"),
+        ("amd", {"ROCR": "4,5,6", "HIP": "2, 0"}, "6,4"),
+        ("amd", {"ROCR": "4,5", "CUDA": "1,2,0"}, "5"),
+        ("amd", {"HIP": "1", "CUDA": "0"}, "1"),
+        ("nvidia", {"ROCR": "2,3", "CUDA": "2,3"}, "2,3"),
+        ("nvidia", {"ROCR": "2,3"}, None),
+    ],
+)
+def test_hips_list_picks_from_rocrs(monkeypatch, vendor, lists, devices):
+    monkeypatch.setattr(_job, "_DRIVERS", {vendor: os.devnull})
+    environ = {f"{name}_VISIBLE_DEVICES": listed for name, listed in lists.items()}
+    assert describe_job(environ).get("stepring.visible_devices") == devices
+
+
+@pytest.mark.parametrize(
+    "name", ["MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_RANK"]
+)
+def test_an_mpis_local_rank_beats_that_of_the_slurm_task_around_it(name):
+    assert describe_job(STEP | {name: "3"})["stepring.local_rank"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("binding", "tasks", "devices", "device"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1"}, "4", "0", "unknown"),
+        ({"SLURM_TRES_PER_TASK": "cpu=2,gres/gpu=1"}, "1,2(x3)", "0", "unknown"),
+        ({"SLURM_GPUS_PER_TASK": "1"}, "4", "GPU-aa11", "0"),
+        ({"SLURM_GPUS_PER_TASK": "2"}, "1(x4)", "0,1", "0"),
+        ({"SLURM_TRES_PER_TASK": "cpu=2"}, "4", "0,1", "0"),
+    ],
+)
+def test_a_task_that_numbers_its_own_gpus_has_no_known_device(binding, tasks, devices, device):
+    environ = STEP | binding | {"SLURM_STEP_TASKS_PER_NODE": tasks, "CUDA_VISIBLE_DEVICES": devices}
+    with placed(device=0):
+        assert describe_job(environ)["stepring.device"] == device
+
+
+def test_a_frameworks_placement_beats_the_environments_while_it_lasts():
+    os.environ.update(STEP)
+    with placed(local_rank=1, device=3):
+        stepring.start().close()
+    (resource,) = resources_of()
+    told = [resource[f"stepring.{key}"] for key in ("local_rank", "device", "world_size")]
+    assert told == ["1", "3", "4"]
+    assert "stepring.device" not in describe_job(STEP)
 
 
 @pytest.mark.parametrize(("nodes", "partition"), [("node2", "gpu"), ("node[1-2]", "cpu,gpu")])

@@ -217,10 +217,12 @@ def _torchrun_agent() -> int:
 
 def process_fingerprint(pid: int) -> str:
     """Tells a process from every other, though ids are reused and repeat across containers."""
-    return digest(boot_id(), namespace("pid"), pid, _stat_field(pid, 22))[:10]
+    # /proc may be that of an outer PID namespace, where our own number is another process's.
+    started = _stat_field("self" if pid == os.getpid() else pid, 22)
+    return digest(boot_id(), namespace("pid"), pid, started)[:10]
 
 
-def _stat_field(pid: int, number: int) -> str:
+def _stat_field(pid: int | str, number: int) -> str:
     fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return fields[number - 3] if len(fields) > number - 3 else ""
 

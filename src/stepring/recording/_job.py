@@ -1,9 +1,12 @@
 """What a process can tell of its job and its clock, as resource attributes."""
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from itertools import takewhile
 
 from stepring.recording._destinations import resource_attributes
 from stepring.recording._identity import (
@@ -13,11 +16,18 @@ from stepring.recording._identity import (
     distributed_size,
     multiprocessing_parent,
     namespace,
+    process_fingerprint,
 )
 
 _DRIVERS = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-_LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "JSM_NAMESPACE_LOCAL_RANK",
+    "SLURM_LOCALID",
+)
 _MAX_DEVICES_BYTES = 3000  # 64 UUIDs fit
 _MAX_NAME_BYTES = 128
 
@@ -33,18 +43,43 @@ _SLURM = {
     "stepring.slurm.restart_count": "SLURM_RESTART_COUNT",
 }
 
+_placement: ContextVar[Mapping[str, str]] = ContextVar("stepring_placement")
+
+
+@contextlib.contextmanager
+def placed(
+    *, local_rank: int | None = None, world_size: int | None = None, device: int | None = None
+) -> Iterator[None]:
+    """A recorder that opens inside this takes a framework's word over the environment's.
+
+    `device` is an index among the visible devices. A recorder that is already open is unchanged.
+    """
+    told = {"local_rank": local_rank, "world_size": world_size, "device": device}
+    known = {f"stepring.{key}": str(value) for key, value in told.items() if value is not None}
+    token = _placement.set({**_placement.get({}), **known})
+    try:
+        yield
+    finally:
+        _placement.reset(token)
+
 
 def describe_job(environ: Mapping[str, str]) -> dict[str, str]:
     misleading = _misleading_variables(environ)
     environ = {name: value for name, value in environ.items() if name not in misleading}
     size = distributed_size()
+    accelerator = _accelerator(environ)
+    devices = _visible_devices(environ, accelerator)
     about = {
         "stepring.world_size": str(size) if size else _number(environ, SIZE_VARIABLES),
         "stepring.local_rank": _number(environ, _LOCAL_RANK_VARIABLES),
-        "stepring.visible_devices": _visible_devices(environ),
-        "stepring.accelerator": _accelerator(environ),
+        "stepring.visible_devices": devices,
+        "stepring.accelerator": accelerator,
         "stepring.pid_namespace": namespace("pid") or None,
+        "stepring.os_process": process_fingerprint(os.getpid()),  # which an exec keeps
+        **_placement.get({}),
     }
+    if _has_own_gpu_numbers(environ) and not (devices or "").startswith(("GPU-", "MIG-")):
+        about["stepring.device"] = "unknown"
     return {key: value for key, value in about.items() if value is not None} | _slurm(environ)
 
 
@@ -101,9 +136,31 @@ def _printable(text: str) -> str:
     return re.sub(r"[^ -~]", "?", text.strip())
 
 
-def _visible_devices(environ: Mapping[str, str]) -> str | None:
+def _has_own_gpu_numbers(environ: Mapping[str, str]) -> bool:
+    """Slurm may hide the GPUs of a node's other tasks, and then each task's first is number 0."""
+    bound = any(environ.get(name) for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")) or any(
+        "gpu" in environ.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+    )
+    counts = environ.get("SLURM_STEP_TASKS_PER_NODE", "1").split(",")  # such as "2(x3),1"
+    return bound and any(count.partition("(")[0] != "1" for count in counts)
+
+
+def _amd_devices(environ: Mapping[str, str]) -> str | None:
+    """HIP's list, which also goes by CUDA's name, picks from those that ROCr's has left."""
+    left = environ.get("ROCR_VISIBLE_DEVICES")
+    picked = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
+    if left is None or picked is None:
+        return picked if left is None else left
+    entries = {str(index): entry for index, entry in enumerate(left.split(","))}
+    indices = takewhile(entries.__contains__, map(str.strip, picked.split(",")))
+    return ",".join(entries[index] for index in indices)
+
+
+def _visible_devices(environ: Mapping[str, str], accelerator: str | None) -> str | None:
     """Empty is not unset: it hides every device."""
-    listed = next((environ[name] for name in _DEVICE_VARIABLES if name in environ), None)
+    listed = environ.get("CUDA_VISIBLE_DEVICES")
+    if accelerator == "amd" or (accelerator is None and listed is None):
+        listed = _amd_devices(environ)
     if listed is None:
         return None
     if len(listed) > _MAX_DEVICES_BYTES:  # half an entry could name another device
