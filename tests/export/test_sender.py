@@ -1,8 +1,10 @@
 """The protocol's rules, on both transports, with requests made by the official classes."""
 
 import email.utils
+import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -22,6 +24,8 @@ from support.collector import (
     Unauthenticated,
     Unavailable,
 )
+from support.processes import run_script
+from support.proxy import tunnelling_proxy
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +200,45 @@ def test_a_request_that_is_too_large_is_split(protocol, connect, compression):
         assert [log.resource["id"] for log in collector.logs] == ["r1"] * 500 + ["r2"] * 400
 
 
+def test_a_refusal_before_the_body_is_through_is_heard_over_tls(connect, certificates):
+    with Collector(tls=certificates, max_bytes=3 << 20) as collector:
+        request = logs_request("abcdefgh", padding=2 << 20)
+        assert connect(collector.environ)[0].send(request, 8, give_up) == (0, "", None)
+        assert len(collector.logs) == 8
+
+
+def test_a_request_over_a_quotas_burst_is_split_for_a_while(collector, connect, monkeypatch):
+    def as_loki_counts(request):  # the resource again for each record
+        counted = sum(len(log.resource["id"]) + len(log.body) for log in request.items)
+        return Throttle(0) if counted > 100_000 else Accept()
+
+    collector.default = as_loki_counts
+    names = [str(number) for number in range(400)]
+    request = logs_request(names, resource="r" * 700, padding=100)
+    sender = connect(collector.environ)[0]
+    waits = []
+
+    def pause(setback):
+        waits.append(setback.backoff)
+        assert len(waits) < 10
+
+    assert sender.send(request, 400, pause) == (0, "", None)
+    assert [log.name for log in collector.logs] == names
+    assert [len(each.items) for each in collector.requests] == [400, 400, 200, 100, 100, 100, 100]
+    assert waits == sorted(waits)
+    sender.send(request, 400, give_up)
+    monkeypatch.setattr("stepring.export._sender._THROTTLED_LIMIT_S", 0)
+    collector.default = Accept()
+    sender.send(request, 400, give_up)
+    assert len(collector.requests[-1].items) == 400
+
+
+def test_an_outage_splits_nothing(collector, connect):
+    collector.script(*[Unavailable()] * 4)
+    connect(collector.environ)[0].send(logs_request("abcd", padding=2000), 4, lambda setback: None)
+    assert [len(request.items) for request in collector.requests] == [4] * 5
+
+
 def test_only_an_item_that_can_never_fit_is_lost(protocol, connect):
     request = logs_request("ab") + logs_request("X", padding=20_000) + logs_request("cd")
     with Collector(protocol, max_bytes=10_000) as collector:
@@ -239,6 +282,86 @@ def test_http_goes_through_a_proxy_except_to_loopback(connect, monkeypatch):
         assert proxied.headers[":path"] == "http://collector.invalid:4318/v1/logs"
         assert proxied.headers["proxy-authorization"] == "Basic dTpw"
         assert len(local.logs) == 3
+
+
+def test_an_https_proxy_is_spoken_to_over_tls_once_it_is_trusted(
+    connect, certificates, monkeypatch
+):
+    with Collector(tls=certificates) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.endpoint.replace("//", "//u:%C3%A9@"))
+        endpoint = "http://collector.invalid:4318"
+        error = first_setback(connect({}, ENDPOINT=endpoint)).error
+        assert "TLS through the proxy failed: [SSL: CERTIFICATE_VERIFY_FAILED]" in error
+        monkeypatch.setenv("SSL_CERT_FILE", certificates.authority)
+        send(connect({}, ENDPOINT=endpoint))
+        (proxied,) = proxy.requests
+        assert proxied.headers[":path"] == f"{endpoint}/v1/logs"
+        assert proxied.headers["proxy-authorization"] == "Basic dTrDqQ=="
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_tls_is_tunnelled_and_closing_ends_a_request_that_hangs(
+    connect, certificates, monkeypatch, secure
+):
+    with (
+        ThreadPoolExecutor() as pool,
+        Collector(tls=certificates, mutual_tls=True) as collector,
+        tunnelling_proxy(collector.port, certificates if secure else None) as proxy,
+    ):
+        monkeypatch.setenv("https_proxy", proxy.url.replace("//", "//u:p@"))
+        monkeypatch.setenv("SSL_CERT_FILE", certificates.authority)
+        senders = connect(collector.environ, ENDPOINT="https://collector.invalid", TIMEOUT="0")
+        collector.script(Accept(), Hang())
+        send(senders)
+        assert "proxy-authorization" not in collector.requests[0].headers
+        hung = pool.submit(first_setback, senders)
+        collector.wait_for(lambda: len(collector.requests) == 2)
+        senders[0].close()
+        assert "closed" in hung.result(20).error
+        assert proxy.asked == [("collector.invalid:443", "Basic dTpw")]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "words"), [("https", "the proxy has no TLS"), ("socks5", "unsupported scheme")]
+)
+def test_a_proxy_of_another_scheme_is_named_and_gets_no_password(
+    connect, monkeypatch, scheme, words
+):
+    with Collector() as proxy:
+        monkeypatch.setenv("http_proxy", f"{scheme}://u:hunter2@127.0.0.1:{proxy.port}")
+        error = first_setback(connect({}, ENDPOINT="http://collector.invalid:4318")).error
+        assert words in error
+        assert "hunter2" not in error
+        assert proxy.requests == []
+
+
+def test_a_connection_that_was_dropped_while_idle_is_no_failure(connect):
+    with Collector() as collector:
+        senders = connect(collector.environ)
+        collector.script(Accept(), Disconnect())
+        assert [send(senders), send(senders)] == [(0, "", None)] * 2
+
+
+def test_the_programs_own_log_gets_nothing_of_our_requests(connect, caplog):
+    caplog.set_level(logging.DEBUG)
+    with Collector() as collector:
+        send(connect({}, ENDPOINT=f"{collector.endpoint}?key=hunter2"))
+        assert collector.requests[0].headers[":path"] == "/v1/logs?key=hunter2"
+    logging.getLogger("urllib3.connectionpool").debug("the program's own")
+    assert caplog.messages == ["the program's own"]
+
+
+def test_only_an_inline_flusher_that_sends_over_http_loads_urllib3_in_the_trainer():
+    script = """
+        import sys, stepring
+
+        sending, inline = {"endpoint": sys.argv[1]}, {"flusher": "inline"}
+        for options in (sending, inline, sending | inline):
+            stepring.start(shutdown_timeout=20, **options).close()
+            print("urllib3" in sys.modules)
+    """
+    with Collector() as collector:
+        assert run_script(script, collector.endpoint).stdout.split() == ["False", "False", "True"]
 
 
 def test_a_web_page_is_not_taken_for_success(connect):

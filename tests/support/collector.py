@@ -153,7 +153,7 @@ class Certificates:
 
     def __init__(self, directory):
         authority = trustme.CA()
-        self.server = authority.issue_cert("127.0.0.1", "localhost")
+        self.server = authority.issue_cert("127.0.0.1", "localhost", "collector.invalid")
         client = authority.issue_cert("client.test")
         self.authority_pem = authority.cert_pem.bytes()
         self.authority = str(directory / "authority.pem")
@@ -168,7 +168,8 @@ class Collector:
     """Receives one protocol on one port. It listens from construction until `stop()`.
 
     `requests` has every request that was decoded. `logs`, `spans`, `metrics` and `resources` come
-    from the accepted ones. Requests get the scripted replies first, then `default`.
+    from the accepted ones. Requests get the scripted replies first, then `default`, which may be a
+    function of the request.
     """
 
     def __init__(
@@ -286,9 +287,10 @@ class Collector:
         with self._lock:
             script = self._scripts[signal] or self._scripts[None]
             reply = script.popleft() if script else self.default
-            self.requests.append(
-                Request(signal, message, headers, len(body), peer, time.monotonic(), reply)
-            )
+            request = Request(signal, message, headers, len(body), peer, time.monotonic(), reply)
+            if callable(reply):
+                reply = request.reply = reply(request)
+            self.requests.append(request)
         if isinstance(reply, Hang):
             stopped.wait()
             return Disconnect()

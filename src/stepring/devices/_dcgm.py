@@ -105,7 +105,7 @@ class Dcgm:
         return readings
 
     def close(self) -> None:
-        pass
+        self._page.close()
 
     def _rows(self, page: str) -> Iterator[tuple[_Series, float]]:
         # Labels are slow to parse and seldom change. Line by line, a bad one costs only itself.

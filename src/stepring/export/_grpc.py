@@ -135,13 +135,13 @@ def _read(path: str | None) -> bytes | None:
 
 def _failure(error: grpc.RpcError) -> Reply:
     code, detail, delay = error.code(), error.details() or "", _retry_delay(error)
-    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is not None:
+    if throttled := code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is not None:
         verdict = Verdict.RETRY
     elif code in _SIZE_CODES and _SIZE_WORDING.match(detail):
         verdict = Verdict.TOO_LARGE
     else:
         verdict = _VERDICTS.get(code, Verdict.INVALID)
-    return Reply(verdict, f"gRPC {code.name}", detail, retry_after=delay)
+    return Reply(verdict, f"gRPC {code.name}", detail, retry_after=delay, throttled=throttled)
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:

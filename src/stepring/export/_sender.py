@@ -1,5 +1,6 @@
 """Gets a request to one destination by OTLP's rules: retries, throttling and size limits."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +16,9 @@ _LONGEST_BACKOFF_S = 8.0
 _LONGEST_RETRY_AFTER_S = 3600.0
 # A server that calls even this too large would otherwise get a request for every item.
 _SMALLEST_SPLIT_BYTES = 2048
+# A request that is over a quota's burst, as Loki counts it, is throttled however long we wait. So
+# one that is throttled again is split. The cause may be only the rate, so that limit does not last.
+_THROTTLED_LIMIT_S = 60.0
 
 
 class Setback(NamedTuple):
@@ -42,25 +46,35 @@ class Sender:
         self._transport = transport
         self._redactor = Redactor(destination)
         self._random = random.Random()  # the module's own generator belongs to the training script
-        self._size_limit: int | None = None
+        self._size_limit = self._throttled_limit = math.inf
+        self._throttled_at = -math.inf
 
     def send(self, request: bytes, items: int, pause: Callable[[Setback], None]) -> Receipt:
         """Send until each item is accepted or rejected. `pause` waits, or raises to give up."""
         rejected, message, refusal = 0, "", None
         pieces = [(request, items)]
+        began, backoff, throttled = time.monotonic(), _FIRST_BACKOFF_S, False
         while pieces:
             request, items = pieces.pop()
-            if items > 1 and self._size_limit and len(request) > self._size_limit:
+            splittable = items > 1 and len(request) > _SMALLEST_SPLIT_BYTES
+            if splittable and len(request) > self._limit():
                 first, second = _wire.split_request(request, items // 2)
                 if first and second:
                     pieces += [(second, items - items // 2), (first, items // 2)]
                     continue
-                items_can_be_split = False
-            else:
-                items_can_be_split = items > 1 and len(request) > _SMALLEST_SPLIT_BYTES
-            reply = self._attempt_until_answered(request, pause)
-            if reply.verdict is Verdict.TOO_LARGE and items_can_be_split:
-                self._size_limit = max(len(request) * 3 // 4, _SMALLEST_SPLIT_BYTES)
+                splittable = False
+            reply = self._transport.send(request)
+            if reply.verdict is Verdict.RETRY:
+                pause(self._setback(reply, began, backoff))
+                if throttled and reply.throttled and splittable:
+                    self._throttled_limit = len(request) * 3 // 4
+                    self._throttled_at = time.monotonic()
+                backoff, throttled = min(2 * backoff, _LONGEST_BACKOFF_S), reply.throttled
+                pieces.append((request, items))
+                continue
+            began, backoff, throttled = time.monotonic(), _FIRST_BACKOFF_S, False
+            if reply.verdict is Verdict.TOO_LARGE and splittable:
+                self._size_limit = len(request) * 3 // 4
                 pieces.append((request, items))
                 continue
             if reply.verdict is Verdict.ACCEPTED:
@@ -87,20 +101,17 @@ class Sender:
         detail = self._redactor.clean(f"{type(error).__name__}: {error}")
         return f"cannot export {self.signal}: {detail}"
 
-    def _attempt_until_answered(self, request: bytes, pause: Callable[[Setback], None]) -> Reply:
-        began = time.monotonic()
-        backoff = _FIRST_BACKOFF_S
-        while (reply := self._transport.send(request)).verdict is Verdict.RETRY:
-            pause(
-                Setback(
-                    self._explain(reply),
-                    time.monotonic() - began,
-                    backoff * self._random.uniform(0.8, 1.2),
-                    min(reply.retry_after or 0.0, _LONGEST_RETRY_AFTER_S),
-                )
-            )
-            backoff = min(2 * backoff, _LONGEST_BACKOFF_S)
-        return reply
+    def _limit(self) -> float:
+        lately = time.monotonic() - self._throttled_at < _THROTTLED_LIMIT_S
+        return min(self._size_limit, self._throttled_limit if lately else math.inf)
+
+    def _setback(self, reply: Reply, began: float, backoff: float) -> Setback:
+        return Setback(
+            self._explain(reply),
+            time.monotonic() - began,
+            backoff * self._random.uniform(0.8, 1.2),
+            min(reply.retry_after or 0.0, _LONGEST_RETRY_AFTER_S),
+        )
 
     def _explain(self, reply: Reply) -> str:
         where, signal = describe(self.destination), self.signal

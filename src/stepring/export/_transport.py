@@ -26,6 +26,7 @@ class Reply(NamedTuple):
     detail: str = ""  # in the server's or a library's words, which may echo a secret
     rejected: int = 0
     retry_after: float | None = None
+    throttled: bool = False  # a RETRY for being over a quota
 
 
 class Transport(Protocol):
