@@ -27,7 +27,7 @@ METRICS: dict[str, Metric] = {
     "nvidia_thermal_violation": Metric("µs", "Time slowed by heat", "counter"),
     "nvidia_throttle_status": Metric("", "1 while slowed for power, for heat or by hardware"),
     "nvidia_pcie_replay_counter": Metric("count", "PCIe packets sent again", "counter"),
-    "nvidia_nvlink_errors": Metric("count", "NVLink CRC, replay and recovery errors", "counter"),
+    "nvidia_nvlink_errors": Metric("count", "NVLink errors, replays and recoveries", "counter"),
     "amd_power": Metric("W", "Power drawn by the GPU's socket"),
     "amd_energy_consumption": Metric("MJ", "Energy used by the GPU", "counter"),
     "amd_gfx_activity": Metric("%", "Activity of the graphics and compute engine"),
@@ -41,6 +41,25 @@ METRICS: dict[str, Metric] = {
     "rank_memory_used": Metric("GB", "Memory resident in a rank and its children"),
     "rank_read_bytes": Metric("bytes", "Read from storage by a rank and its children", "counter"),
     "rank_write_bytes": Metric("bytes", "Written to storage by a rank and its children", "counter"),
+}
+
+# The DCGM fields that add up to nvidia_nvlink_errors: four up to NVLink 4, and then NVLink 5's.
+DCGM_NVLINK_ERRORS: dict[str, str] = {
+    f"DCGM_FI_DEV_NVLINK_{name}": text
+    for name, text in {
+        "CRC_FLIT_ERROR_COUNT_TOTAL": "CRC errors in NVLink flow control",
+        "CRC_DATA_ERROR_COUNT_TOTAL": "CRC errors in NVLink data",
+        "REPLAY_ERROR_COUNT_TOTAL": "NVLink packets sent again",
+        "RECOVERY_ERROR_COUNT_TOTAL": "Times that an NVLink had to recover",
+        "COUNT_RX_MALFORMED_PACKET_ERRORS": "Malformed NVLink 5 packets",
+        "COUNT_RX_BUFFER_OVERRUN_ERRORS": "NVLink 5 packets that found no room",
+        "COUNT_RX_ERRORS": "NVLink 5 packets that came with errors",
+        "COUNT_RX_REMOTE_ERRORS": "NVLink 5 packets that the sender marked as bad",
+        "COUNT_RX_GENERAL_ERRORS": "NVLink 5 packets with a wrong header",
+        "COUNT_LOCAL_LINK_INTEGRITY_ERRORS": "Times that an NVLink 5 had too many errors",
+        "COUNT_TX_DISCARDS": "NVLink 5 packets dropped before sending",
+        "COUNT_LINK_RECOVERY_EVENTS": "Times that an NVLink 5 had to recover",
+    }.items()
 }
 
 # Accepted on input, and never written.

@@ -64,6 +64,26 @@ def test_fields_are_scaled_and_what_a_gpu_does_not_give_is_left_out(rocm):
     assert complaint.startswith("AMD GPU 2 is not sampled")
 
 
+def test_an_mi300_is_throttled_while_its_time_under_a_limit_rises(rocm):
+    script = """
+        import os, sys
+        from stepring.devices._amd import open_amd
+
+        source = open_amd(list, _driver="/dev/null")
+        for os.environ["AMD_STAND_IN_MI300"] in sys.argv[1:]:
+            print(source.read()[0].values.get("amd_throttle_status"))
+    """
+    statuses = {
+        "1000 0 500 0 0 0": "None",  # what came before the first reading is not the job's
+        "2000 0 500 0 0 0": "0.0",
+        "3000 0 900 0 0 0": "1.0",
+        "4000 0 905 0 0 0": "0.0",
+        "5000 0 905 0 0 10": "1.0",
+        "100 0 0 0 0 0": "None",  # a reset
+    }
+    assert run_script(script, *statuses, env=rocm).stdout.split()[-6:] == [*statuses.values()]
+
+
 def test_a_driver_that_is_not_loaded_is_named(rocm):
     (complaint,), readings = read(**rocm, AMD_STAND_IN_NO_DRIVER="1")
     assert "DRIVER_NOT_LOADED" in complaint

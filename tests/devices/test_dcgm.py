@@ -86,6 +86,17 @@ def test_fields_are_named_and_scaled_as_nvmls_are(exporter):
     assert list(labels.values()) == ["nvidia", "0", uuid_of(0), "H100", "n1"]
 
 
+def test_nvlink_5s_errors_are_summed_and_a_recovery_counts_once(exporter):
+    exporter.page = rows(NVLINK_REPLAY_ERROR_COUNT_TOTAL=0x7FFFFFFFFFFFFFF2) + rows(
+        prefix="DCGM_FI_DEV_NVLINK_COUNT_",
+        RX_ERRORS=1,
+        TX_DISCARDS=2,
+        LINK_RECOVERY_EVENTS=4,
+        LINK_RECOVERY_FAILED_EVENTS=4,
+    )
+    assert values_of(connect(exporter.url)) == [{"nvlink_errors": 7}]
+
+
 def test_blanks_and_broken_lines_are_gaps(exporter):
     source = connect(exporter.url)
     for blank in ("NaN", "+Inf", 0x7FFFFFF2, 0x7FFFFFFFFFFFFFF2, 2.0**47 + 2, "", "N/A"):

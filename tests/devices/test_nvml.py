@@ -146,6 +146,29 @@ def test_nvlink_errors_do_not_dip_when_one_of_their_counters_fails(gpus, source)
     assert first(source, "nvlink_errors") is None
 
 
+def test_nvlink_5s_errors_are_summed_over_its_links_and_a_recovery_counts_once(gpus, source):
+    gpus.set(0, **{f"field_{old}": Error(nvml.NOT_SUPPORTED) for old in (38, 45, 52, 59)})
+    gpus.set(0, **{f"field_{206 + bit}": 1 << bit for bit in range(7)})
+    gpus.set(0, field_202=1e9, field_213=100, field_214=28, field_215=128)
+    assert first(source, "nvlink_errors") == 255
+
+
+@pytest.mark.parametrize("lack", [nvml.FUNCTION_NOT_FOUND, nvml.NOT_SUPPORTED, "bindings"])
+def test_deprecated_calls_are_made_only_where_the_new_ones_are_lacking(
+    gpus, source, monkeypatch, lack
+):
+    gpus.set(0, old_memory_bytes=41e9, old_temperature=61, old_power_ns=1e3, old_thermal_ns=2e3)
+    names = ("memory_used", "temperature", "power_violation", "thermal_violation")
+    assert [first(source, name) for name in names] == [40, 60, 0, 0]
+    if lack == "bindings":
+        for name in ("nvmlMemory_v2", "nvmlDeviceGetTemperatureV", "nvmlDeviceGetFieldValues"):
+            monkeypatch.delattr(pynvml, name)
+    else:
+        new = ("memory_bytes", "temperature", "power_ns", "thermal_ns")
+        gpus.set(0, **dict.fromkeys(new, Error(lack)))
+    assert [first(source, name) for name in names] == [41, 61, 1, 2]
+
+
 def test_the_library_is_found_by_name_and_what_is_missing_is_said(gpus):
     assert run_script(OPEN, env=gpus.env).stdout == "2\n"
     assert "pip install nvidia-ml-py\nNone" in run_script(OPEN, "bare", env=gpus.env).stdout

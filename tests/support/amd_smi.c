@@ -7,6 +7,7 @@
 #include <string.h>
 
 enum { kNotSupported = 2, kNoPermission = 10, kBusy = 30, kNoDriver = 34 };
+enum { kAccumulatorsAt = 424 };  // in amdsmi_gpu_metrics_t
 typedef long Gpu;  // 1, 2 or 3
 
 int amdsmi_init(uint64_t flags) { return getenv("AMD_STAND_IN_NO_DRIVER") ? kNoDriver : 0; }
@@ -74,7 +75,12 @@ int amdsmi_get_gpu_total_ecc_count(Gpu gpu, uint64_t* out) {
   return gpu == 1 ? 0 : kNoPermission;
 }
 
+// AMD_STAND_IN_MI300 gives the accumulation counter, and then the five residencies.
 int amdsmi_get_gpu_metrics_info(Gpu gpu, char* out) {
-  memset(out, gpu == 1 ? 1 : 0xff, 128);  // which covers both throttle statuses
+  const char* counts = getenv("AMD_STAND_IN_MI300");
+  uint64_t* accumulators = (uint64_t*)(out + kAccumulatorsAt);
+  memset(out, gpu == 1 && !counts ? 1 : 0xff, 128);  // which covers both throttle statuses
+  memset(accumulators, 0xff, 6 * sizeof *accumulators);
+  for (int i = 0; counts && i < 6; ++i) accumulators[i] = strtoull(counts, (char**)&counts, 10);
   return 0;
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { kInvalid = 2, kNotSupported = 3, kNotFound = 6, kTooSmall = 7, kNoDriver = 9 };
+enum { kInvalid = 2, kNotSupported = 3, kNotFound = 6, kTooSmall = 7, kNoDriver = 9, kVersion = 25 };
 typedef unsigned long long u64;
 typedef long Gpu;  // the index, plus 1
 
@@ -47,16 +47,39 @@ static int get(Gpu gpu, const char* key, double* out) {
 
 FIELD(PowerUsage, "milliwatts", *out, unsigned* out)
 FIELD(TotalEnergyConsumption, "millijoules", *out, u64* out)
-FIELD(MemoryInfo, "memory_bytes", out[2], u64* out)
-FIELD(Temperature, "temperature", *out, int sensor, unsigned* out)
+FIELD(MemoryInfo, "old_memory_bytes", out[2], u64* out)
+FIELD(Temperature, "old_temperature", *out, int sensor, unsigned* out)
 FIELD(ClockInfo, clock == 1 ? "sm_clock" : "other_clock", *out, int clock, unsigned* out)
 FIELD(EncoderUtilization, "encoder", *out, unsigned* out, unsigned* period)
 FIELD(DecoderUtilization, "decoder", *out, unsigned* out, unsigned* period)
 FIELD(JpgUtilization, "jpg", *out, unsigned* out, unsigned* period)
-FIELD(ViolationStatus, policy ? "thermal_ns" : "power_ns", out[1], int policy, u64* out)
+FIELD(ViolationStatus, policy ? "old_thermal_ns" : "old_power_ns", out[1], int policy, u64* out)
 FIELD(CurrentClocksEventReasons, "reasons", *out, u64* out)
 FIELD(CurrentClocksThrottleReasons, "old_reasons", *out, u64* out)
 FIELD(PcieReplayCounter, "pcie_replays", *out, unsigned* out)
+
+typedef struct {
+  unsigned version;
+  u64 total, reserved, free, used;
+} Memory;
+
+int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, Memory* out) {
+  if (out->version != (2 << 24 | sizeof *out)) return kVersion;
+  READ(gpu, "memory_bytes", out->used);
+  return 0;
+}
+
+typedef struct {
+  unsigned version, sensor;
+  int degrees;
+} Temperature;
+
+int nvmlDeviceGetTemperatureV(Gpu gpu, Temperature* out) {
+  if (out->version != (1 << 24 | sizeof *out)) return kVersion;
+  if (out->sensor) return kInvalid;
+  READ(gpu, "temperature", out->degrees);
+  return 0;
+}
 
 int held;  // initialisations and GPM samples, for a test of leaks
 
@@ -111,7 +134,10 @@ int nvmlDeviceGetFieldValues(Gpu gpu, int count, Field* fields) {
     char key[32];
     double value = 0;
     snprintf(key, sizeof key, "field_%u", field->id);
-    field->error = get(gpu, key, &value);
+    const char* name = field->id == 74 ? "power_ns" : field->id == 75 ? "thermal_ns" : key;
+    field->error = get(gpu, name, &value);
+    // NVLink 5 counts by link, and the widest scope is their sum. Here link 0 has no errors.
+    if (field->id >= 201 && field->id <= 225 && field->scope != ~0u) value = 0;
     field->type = 3;
     field->value = value;
   }

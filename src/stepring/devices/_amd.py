@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from stepring._device_metrics import Metric
 from stepring._words import clause
-from stepring.devices._fields import Fields
+from stepring.devices._fields import Fields, Query
 from stepring.devices._source import Complain, Device, Reading, gpu_device
 
 _LASTING = (2, 3, 10)  # amdsmi_status_t: not supported, not implemented, no permission
 # The bindings turn only some of the library's all-ones values into "N/A".
 _BLANK = (2**16 - 1, 2**32 - 1, 2**64 - 1)
+_LIMITS = ("ppt", "prochot", "socket_thm", "vr_thm", "hbm_thm")  # power, and four of heat
 
 
 def open_amd(complain: Complain, _driver: str = "/dev/kfd") -> "Amd | None":
@@ -78,6 +79,7 @@ class _Gpu:
     def __init__(self, smi: Any, handle: Any, place: int) -> None:
         self._smi = smi
         self._handle = handle
+        self._held: tuple[int, dict[str, int]] | None = None
         index, model = None, ""
         with contextlib.suppress(AttributeError, smi.AmdSmiException):
             # HIP's numbering, which the variables use, is not the order of the handles.
@@ -86,7 +88,7 @@ class _Gpu:
             model = smi.amdsmi_get_gpu_asic_info(handle)["market_name"]
         uuid = smi.amdsmi_get_gpu_device_uuid(handle)
         self.device: Device = gpu_device("amd", str(place if index is None else index), uuid, model)
-        queries: dict[str, Callable[[], object]] = {
+        queries: dict[str, Query | list[Query]] = {
             "amd_power": self._power,
             "amd_energy_consumption": self._energy,
             "amd_activity": self._activity,
@@ -131,5 +133,15 @@ class _Gpu:
 
     def _throttled(self) -> float | None:
         metrics = self._smi.amdsmi_get_gpu_metrics_info(self._handle)
-        status = _given(metrics.get("throttle_status"), metrics.get("indep_throttle_status"))
-        return None if status is None else float(status != 0)
+        # From MI300 on there is no status, only counts of the firmware's ticks under each limit.
+        # amdsmi_get_violation_status compares two readings of them, as here, but sleeps in between.
+        counts = {limit: metrics.get(f"{limit}_residency_acc") for limit in _LIMITS}
+        held = {limit: count for limit, count in counts.items() if isinstance(count, int)}
+        if not (held and isinstance(ticks := metrics.get("accumulation_counter"), int)):
+            status = _given(metrics.get("throttle_status"), metrics.get("indep_throttle_status"))
+            return None if status is None else float(status != 0)
+        earlier, self._held = self._held, (ticks, held)
+        if earlier is None or ticks <= earlier[0]:
+            return None
+        most = max(count - earlier[1].get(limit, count) for limit, count in held.items())
+        return float(100 * most >= ticks - earlier[0])  # AMD, too, calls under 1% none

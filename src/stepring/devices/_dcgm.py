@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepring._device_metrics import METRICS, OLD_NAMES
+from stepring._device_metrics import DCGM_NVLINK_ERRORS, METRICS, OLD_NAMES
 from stepring.devices._dcgm_counters import read_counters
 from stepring.devices._exporter_page import ExporterPage
 from stepring.devices._nvidia import CounterSum, throttle_status
@@ -33,10 +33,6 @@ _FIELDS: dict[str, tuple[str, float]] = {  # our name, and the scale to our unit
     "DCGM_FI_DEV_PCIE_REPLAY_COUNTER": ("nvidia_pcie_replay_counter", 1),
 }
 _REASONS = ("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS")
-_NVLINK = tuple(
-    f"DCGM_FI_DEV_NVLINK_{kind}_ERROR_COUNT_TOTAL"
-    for kind in ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY")
-)
 _NAME = re.compile(r"\s*(\w+)")
 
 
@@ -76,7 +72,7 @@ class Dcgm:
             **{field: (extra.name, extra.scale) for field, extra in extras.items()},
             **_FIELDS,
         }
-        self._wanted = {*self._fields, *_REASONS, *_NVLINK}
+        self._wanted = {*self._fields, *_REASONS, *DCGM_NVLINK_ERRORS}
         self._series: dict[str, _Series | None] = {}
         self._nvlink: dict[Device, CounterSum] = {}
 
@@ -158,7 +154,7 @@ class Dcgm:
         for field in _REASONS:
             if field in raw:
                 values["nvidia_throttle_status"] = throttle_status(int(raw[field]))
-        errors = self._nvlink[gpu].of({field: raw[field] for field in _NVLINK if field in raw})
+        errors = self._nvlink[gpu].of({key: raw[key] for key in DCGM_NVLINK_ERRORS if key in raw})
         if errors is not None:
             values["nvidia_nvlink_errors"] = errors
         return values

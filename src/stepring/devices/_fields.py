@@ -3,36 +3,48 @@
 import math
 from collections.abc import Callable, Mapping
 
+Query = Callable[[], object]  # gives a number, or a dict of them by name
+
 
 class Fields:
-    """A field that fails is a gap. One that the GPU or its driver lacks is not asked for again."""
+    """A field that fails is a gap. A query that the GPU or its driver lacks is not made again.
+
+    A field may have a list of queries, of which the first that is not lacking is used.
+    """
 
     def __init__(
         self,
-        queries: Mapping[str, Callable[[], object]],
+        queries: Mapping[str, Query | list[Query]],
         error: type[Exception],
         is_lasting: Callable[[Exception], bool],
     ) -> None:
-        self._queries = dict(queries)
+        self._queries = {k: v if isinstance(v, list) else [v] for k, v in queries.items()}
         self._error = error
         self._is_lasting = is_lasting
 
     def read(self) -> tuple[dict[str, float], Exception | None]:
-        """The values, and the last failure that may pass. A query gives a number or a dict."""
+        """The values, and the last failure that may pass."""
         values: dict[str, float] = {}
         failure = None
-        for name, query in list(self._queries.items()):
+        for name, queries in self._queries.items():
             try:
-                answer = query()
-            except (AttributeError, KeyError):  # bindings older than the field
-                del self._queries[name]
+                answer = self._ask(queries)
             except self._error as error:
-                if self._is_lasting(error):
-                    del self._queries[name]
-                else:
-                    failure = error
-            else:
-                for key, value in answer.items() if isinstance(answer, dict) else [(name, answer)]:
-                    if isinstance(value, int | float) and math.isfinite(value):
-                        values[key] = float(value)
+                failure = error
+                continue
+            for key, value in answer.items() if isinstance(answer, dict) else [(name, answer)]:
+                if isinstance(value, int | float) and math.isfinite(value):
+                    values[key] = float(value)
         return values, failure
+
+    def _ask(self, queries: list[Query]) -> object:
+        while queries:
+            try:
+                return queries[0]()
+            except (AttributeError, KeyError):  # bindings older than the query
+                pass
+            except self._error as error:
+                if not self._is_lasting(error):
+                    raise
+            del queries[0]
+        return None

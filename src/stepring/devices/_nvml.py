@@ -4,19 +4,23 @@ import contextlib
 import ctypes
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from stepring._device_metrics import Metric
-from stepring.devices._fields import Fields
+from stepring.devices._fields import Fields, Query
 from stepring.devices._nvidia import CounterSum, throttle_status
 from stepring.devices._source import Complain, Device, Reading, gpu_device
 
-# nvmlReturn_t: not supported, no permission, no such function, deprecated.
-_LASTING = (3, 4, 13, 26)
+# nvmlReturn_t: not supported, no permission, no such function, no such version, deprecated.
+_LASTING = (3, 4, 13, 25, 26)
 _NO_DRIVER = 9
-# The totals over all links of flow-control CRC, data CRC, replay and recovery errors.
-_NVLINK_ERRORS = (38, 45, 52, 59)
+_EVERY_LINK = 2**32 - 1  # as a field's scope
+_NVLINK_ERRORS: tuple[int | tuple[int, int], ...] = (
+    *(38, 45, 52, 59),  # up to NVLink 4: the totals of two kinds of CRC error, replays, recoveries
+    # NVLink 5: seven kinds of error, and recoveries, which 213 and 214 only divide by outcome.
+    *((field, _EVERY_LINK) for field in (*range(206, 213), 215)),
+)
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 
 
@@ -114,22 +118,31 @@ class _Gpu:
         self.device: Device = gpu_device("nvidia", str(index), uuid, model)
         self.activity = _SmActivity(nvml, gpu)
         self._nvlink = CounterSum()
-        queries: dict[str, Callable[[], object]] = {
+        queries: dict[str, Query | list[Query]] = {
             "power_usage": lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1e3,
             "energy_consumption": self._energy,
             "utilization": self._utilization,
-            "memory_used": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used / 1e9,
-            "temperature": lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            "memory_used": [  # version 1 counts what the driver reserves too
+                lambda: nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).used / 1e9,
+                lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used / 1e9,
+            ],
+            "temperature": [
+                lambda: nvml.nvmlDeviceGetTemperatureV(gpu, nvml.NVML_TEMPERATURE_GPU),
+                lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            ],
             "sm_utilization": self.activity.read,
             "sm_clock": lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
             "encoder_utilization": lambda: nvml.nvmlDeviceGetEncoderUtilization(gpu)[0],
             "decoder_utilization": lambda: nvml.nvmlDeviceGetDecoderUtilization(gpu)[0],
             "jpg_utilization": lambda: nvml.nvmlDeviceGetJpgUtilization(gpu)[0],
-            "power_violation": lambda: self._violation(nvml.NVML_PERF_POLICY_POWER),
-            "thermal_violation": lambda: self._violation(nvml.NVML_PERF_POLICY_THERMAL),
-            "throttle_status": self._throttled,
+            "power_violation": self._violation("PERF_POLICY_POWER"),
+            "thermal_violation": self._violation("PERF_POLICY_THERMAL"),
+            "throttle_status": [
+                lambda: throttle_status(nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)),
+                lambda: throttle_status(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)),
+            ],
             "pcie_replay_counter": lambda: nvml.nvmlDeviceGetPcieReplayCounter(gpu),
-            "nvlink_errors": self._nvlink_errors,
+            "nvlink_errors": lambda: self._nvlink.of(self._field_values(_NVLINK_ERRORS)),
         }
         named = {f"nvidia_{name}": query for name, query in queries.items()}
         self.fields = Fields(named, nvml.NVMLError, _is_lasting)
@@ -143,25 +156,26 @@ class _Gpu:
         rates = self._nvml.nvmlDeviceGetUtilizationRates(self._handle)
         return {"nvidia_gpu_utilization": rates.gpu, "nvidia_memory_utilization": rates.memory}
 
-    def _violation(self, policy: int) -> float:
-        nanoseconds = self._nvml.nvmlDeviceGetViolationStatus(self._handle, policy).violationTime
-        return float(nanoseconds / 1e3)
+    def _violation(self, policy: str) -> list[Query]:
+        nvml, gpu = self._nvml, self._handle
 
-    def _throttled(self) -> float:
-        try:
-            reasons = self._nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
-        except (AttributeError, self._nvml.NVMLError_FunctionNotFound):  # its name in older drivers
-            reasons = self._nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
-        return throttle_status(reasons)
+        def from_field() -> float:
+            (nanoseconds,) = self._field_values([getattr(nvml, f"NVML_FI_DEV_{policy}")]).values()
+            return nanoseconds / 1e3
 
-    def _nvlink_errors(self) -> float | None:
-        fields = self._nvml.nvmlDeviceGetFieldValues(self._handle, _NVLINK_ERRORS)
-        if all(field.nvmlReturn in _LASTING for field in fields):
-            raise self._nvml.NVMLError(fields[0].nvmlReturn)
-        given = [field for field in fields if field.nvmlReturn == 0]
-        return self._nvlink.of(
-            {field.fieldId: getattr(field.value, _MEMBERS[field.valueType]) for field in given}
-        )
+        def from_status() -> float:
+            status = nvml.nvmlDeviceGetViolationStatus(gpu, getattr(nvml, f"NVML_{policy}"))
+            return float(status.violationTime / 1e3)
+
+        return [from_field, from_status]
+
+    def _field_values(self, wanted: Sequence[int | tuple[int, int]]) -> dict[Hashable, float]:
+        """Those that answer, by id. If none does, raises an error that may pass, if any may."""
+        fields = self._nvml.nvmlDeviceGetFieldValues(self._handle, wanted)
+        if not (given := [field for field in fields if field.nvmlReturn == 0]):
+            codes = (field.nvmlReturn for field in fields)
+            raise self._nvml.NVMLError(min(codes, key=lambda code: code in _LASTING))
+        return {field.fieldId: getattr(field.value, _MEMBERS[field.valueType]) for field in given}
 
 
 class _SmActivity:
