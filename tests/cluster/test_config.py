@@ -74,11 +74,23 @@ def test_the_collector_takes_every_signal_and_uses_just_what_it_defines(forward)
     assert ("OTEL_LOGS_EXPORTER=none" in files()["job.env"]) == (forward is None)
 
 
+@pytest.mark.parametrize(
+    ("ports", "clash"),
+    [([], True), (["otlp-http=1"], True), (["otlp-http=1", "otlp-grpc=2"], False)],
+)
+def test_the_service_of_the_collectors_package_gives_way_if_it_has_our_ports(ports, clash):
+    shown = write(ports=ports)
+    unit = files()["systemd/stepring-otel-collector.service"].splitlines()
+    assert "Conflicts=stepring-prometheus-agent.service" in unit
+    assert ("Conflicts=otelcol-contrib.service" in unit) == clash
+    assert ("disable --now otelcol-contrib" in shown.partition("systemctl enable")[0]) == clash
+
+
 def test_sigv4_reaches_the_collector_the_agent_and_grafana():
     # Only parsed: a program given these files would go looking for AWS credentials.
     write(f"{AMAZON}/api/v1/remote_write", sigv4_region="eu-west-1")
     collector = load("otel-collector.yaml")
-    name = collector["exporters"]["prometheusremotewrite"]["http"]["auth"]["authenticator"]
+    name = collector["exporters"]["prometheus_remote_write"]["http"]["auth"]["authenticator"]
     assert collector["extensions"][name] == {"region": "eu-west-1", "service": "aps"}
     assert collector["service"]["extensions"] == [name]
     assert load("prometheus-agent.yaml")["remote_write"][0]["sigv4"] == {"region": "eu-west-1"}
@@ -92,6 +104,7 @@ def test_advanced_only_adds_fields_and_each_row_has_three_columns():
         return [line.split(", ") for line in files()["dcgm-counters.csv"].splitlines()[1:]]
 
     basic, advanced = rows(), rows(advanced=True)
+    assert "DCGM_FI_DEV_NVLINK_COUNT_RX_ERRORS" in {row[0] for row in advanced}
     assert advanced[: len(basic)] == basic != advanced
     assert len({field for field, _, _ in advanced}) == len(advanced)
     assert {kind for _, kind, _ in advanced} == {"gauge", "counter"}
@@ -116,7 +129,7 @@ def test_the_query_url_is_derived_only_where_the_path_tells_it(url, query):
 
 def test_a_dollar_is_doubled_for_the_readers_that_expand_it():
     write("https://p.example/${HOME}/'\"%25/api/v1/write")
-    exporter = load("otel-collector.yaml")["exporters"]["prometheusremotewrite"]
+    exporter = load("otel-collector.yaml")["exporters"]["prometheus_remote_write"]
     assert exporter["http"]["endpoint"] == "https://p.example/$${HOME}/'\"%25/api/v1/write"
     assert load(DATA_SOURCE)["datasources"][0]["url"] == "https://p.example/$${HOME}/'\"%25"
     assert "/${HOME}/" in load("prometheus-agent.yaml")["remote_write"][0]["url"]
@@ -144,7 +157,7 @@ def test_a_password_is_only_in_private_files_and_is_never_shown():
 def test_a_token_is_read_however_it_was_saved(saved):
     Path("token").write_bytes(saved)
     write(forward="https://serve.example", forward_token_file=Path("token"))
-    headers = load("otel-collector.yaml")["exporters"]["otlphttp"]["headers"]
+    headers = load("otel-collector.yaml")["exporters"]["otlp_http"]["headers"]
     assert headers == {"Authorization": "Bearer to$$ken"}
     assert stat.S_IMODE((OUT / "otel-collector.yaml").stat().st_mode) == 0o600
 

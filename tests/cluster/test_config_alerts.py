@@ -11,6 +11,10 @@ from support.processes import require_program, run_command
 
 GPU = {"instance": "n", "gpu_index": "0"}
 OTHER_GPU = {"instance": "n", "gpu_index": "1"}
+APPLICATION_XIDS = {
+    f'DCGM_FI_DEV_XID_ERRORS{{instance="app",gpu="{code}"}}': f"0x35 {code}x4"
+    for code in (13, 31, 43, 45, 68, 109)
+}
 
 # For each alert: series with a sample a minute, and all that should be firing at minute 40.
 CASES = {
@@ -88,22 +92,33 @@ CASES = {
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="1"}': "0x35 79x4",
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="2"}': "79x40",
             'DCGM_FI_DEV_XID_ERRORS{instance="n",gpu="3"}': "0x40",
+            **APPLICATION_XIDS,
             # New jobs, on GPUs with old errors. The last has its own number for GPU 2.
             'nvidia_xid_errors{instance="n",gpu_index="2",job_name="new"}': "_x35 79x4",
             'nvidia_xid_errors{instance="m",gpu_index="0",job_name="new"}': "_x35 79x4",
             'nvidia_xid_errors{instance="n",gpu_index="3",gpu_uuid="GPU-2"}': "_x35 79x4",
             # A young job's error, and the first that an exporter has shown.
-            'nvidia_xid_errors{instance="young",gpu_index="0"}': "_x35 0 0 31x3",
+            'nvidia_xid_errors{instance="young",gpu_index="0"}': "_x35 0 0 74x3",
             'DCGM_FI_DEV_GPU_TEMP{instance="first",gpu="0",UUID="GPU-f"}': "60x40",
-            'DCGM_FI_DEV_XID_ERRORS{instance="first",gpu="0",UUID="GPU-f",err_code="13"}': (
-                "_x36 13x4"
+            'DCGM_FI_DEV_XID_ERRORS{instance="first",gpu="0",UUID="GPU-f",err_code="94"}': (
+                "_x36 94x4"
             ),
         },
         [
             (GPU, "GPU 0 of n reported XID 48."),
             (OTHER_GPU, "GPU 1 of n reported XID 79."),
-            (GPU | {"instance": "young"}, "GPU 0 of young reported XID 31."),
-            (GPU | {"instance": "first"}, "GPU 0 of first reported XID 13."),
+            (GPU | {"instance": "young"}, "GPU 0 of young reported XID 74."),
+            (GPU | {"instance": "first"}, "GPU 0 of first reported XID 94."),
+        ],
+    ),
+    "StepringGpuApplicationXid": (
+        APPLICATION_XIDS | {'nvidia_xid_errors{instance="n",gpu_index="0"}': "0x35 79x4"},
+        [
+            (
+                {"instance": "app", "gpu_index": str(code), "severity": "warning"},
+                f"GPU {code} of app reported XID {code}, which is usually the program's error.",
+            )
+            for code in (13, 31, 43, 45, 68, 109)
         ],
     ),
     "StepringNvlinkErrors": (
@@ -111,8 +126,9 @@ CASES = {
             'nvidia_nvlink_errors{instance="n",gpu_index="0"}': "0+1x40",
             'DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL{instance="n",gpu="1"}': "0+1x40",
             'nvidia_nvlink_errors{instance="n",gpu_index="2"}': "5x40",
+            'DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS{instance="n",gpu="3"}': "0+1x40",
         },
-        [(GPU, "GPU 0 of n has NVLink errors."), (OTHER_GPU, "GPU 1 of n has NVLink errors.")],
+        [(GPU | {"gpu_index": gpu}, f"GPU {gpu} of n has NVLink errors.") for gpu in "013"],
     ),
     "StepringLinkErrors": (
         {
@@ -147,7 +163,7 @@ def rules():
 def case_of(rule):
     series, firing = CASES[rule["alert"]]
     alerts = [
-        {"exp_labels": labels | rule["labels"], "exp_annotations": {"summary": summary}}
+        {"exp_labels": rule["labels"] | labels, "exp_annotations": {"summary": summary}}
         for labels, summary in firing
     ]
     return {

@@ -116,10 +116,21 @@ def hosts(history):
         )
 
 
+def slurm(history):
+    """Pending jobs have their total, as in new exporters, and running jobs do not, as in old."""
+    for head in ("head", "backup"):
+        for partition, features, nodes in (("gpu", "a", 4), ("gpu", "b", 8), ("all", "c", 20)):
+            labels = {"instance": head, "partition": partition}
+            history.add("slurm_nodes_alloc", nodes, active_feature_set=features, **labels)
+            history.add("slurm_queue_running", 2, user=features, **labels)
+            history.add("slurm_queue_pending", 3, user=features, reason="Priority", **labels)
+        history.add("slurm_jobs_pending", 7, instance=head)  # some wait in two partitions
+
+
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     history, directory = History(), tmp_path_factory.mktemp("history")
-    for write in (large_job, moved_job, other_jobs, devices, hosts):
+    for write in (large_job, moved_job, other_jobs, devices, hosts, slurm):
         write(history)
     text = directory / "history.txt"
     text.write_text("".join(map("".join, history.families.values())) + "# EOF\n")
@@ -228,6 +239,11 @@ def test_each_port_counts_once_whoever_reports_it(shown):
     assert (sent["highest"], sent["lowest"]) == (100, 7)
     assert last(shown("nodes", "Link errors a second")) == {"rx_drops": 2, "retrans_pkts": 3}
     assert last(shown("nodes", "Links with most errors")) == {"n.1 rdmap0": 5}
+
+
+def test_slurms_series_are_summed_but_not_over_partitions_or_controllers(shown):
+    assert last(shown("nodes", "Slurm nodes")) == {"gpu alloc": 12, "all alloc": 20}
+    assert last(shown("nodes", "Slurm jobs")) == {"running": 6, "pending": 7}
 
 
 def test_an_idle_host_that_joined_late_does_not_seem_busy(shown):

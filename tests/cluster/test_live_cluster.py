@@ -42,9 +42,13 @@ EFA = [
     f'node_amazonefa_{x}{{device="rdmap0",port="1"}}' for x in ("tx_bytes", "rx_bytes", "rx_drops")
 ]
 SLURM = [
-    *(f"slurm_nodes_{state}" for state in ("alloc", "idle", "down", "drain")),
+    *(
+        f'slurm_nodes_{state}{{partition="gpu",active_feature_set="null"}}'
+        for state in ("alloc", "mix", "idle", "down", "drain")
+    ),
     *(f"slurm_gpus_{state}" for state in ("alloc", "idle", "total")),
-    *(f"slurm_queue_{state}" for state in ("pending", "running")),
+    'slurm_queue_pending{user="a",partition="gpu",reason="Priority"}',
+    'slurm_queue_running{user="a",partition="gpu"}',
 ]
 
 

@@ -1,5 +1,6 @@
 """Prometheus alert rules. A device's may come from a job, or from the node's exporters."""
 
+from stepring._device_metrics import DCGM_NVLINK_ERRORS
 from stepring.cluster._documents import Document, as_yaml
 
 _JOB = "{{ $labels.job_name }}"
@@ -19,7 +20,8 @@ _LINK_ERRORS = (
         for name in ("symbol_error", "link_downed", "port_errors_received")
     ),
 )
-_NVLINK_ERRORS = ("CRC_FLIT", "CRC_DATA", "REPLAY", "RECOVERY")
+# After these NVIDIA's device plugin for Kubernetes still takes the GPU to be healthy.
+_APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 
 
 def alert_rules() -> Document:
@@ -69,7 +71,7 @@ def _job_rules() -> list[dict[str, object]]:
 
 
 def _node_rules() -> list[dict[str, object]]:
-    nvlink = [f"DCGM_FI_DEV_NVLINK_{name}_ERROR_COUNT_TOTAL" for name in _NVLINK_ERRORS]
+    hardware_xid = " != ".join(map(str, (_new_xid(), *_APPLICATION_XIDS)))
     return [
         _rule(
             "StepringGpuHot",
@@ -81,13 +83,18 @@ def _node_rules() -> list[dict[str, object]]:
         ),
         _rule(
             "StepringGpuXid",
-            _new_xid(),
+            hardware_xid,
             f"{_GPU} reported XID {{{{ $value }}}}.",
             severity="critical",
         ),
         _rule(
+            "StepringGpuApplicationXid",
+            f"{_new_xid()} unless {hardware_xid}",
+            f"{_GPU} reported XID {{{{ $value }}}}, which is usually the program's error.",
+        ),
+        _rule(
             "StepringNvlinkErrors",
-            _by_gpu(_rising("nvidia_nvlink_errors"), _rising(*nvlink)),
+            _by_gpu(_rising("nvidia_nvlink_errors"), _rising(*DCGM_NVLINK_ERRORS)),
             f"{_GPU} has NVLink errors.",
         ),
         _rule(

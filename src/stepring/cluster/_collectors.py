@@ -40,7 +40,7 @@ def collector_config(plan: Plan) -> Document:
             "memory_limiter": {"check_interval": "1s", "limit_mib": 512},
             "resource": {"attributes": identity},
         },
-        "exporters": {"prometheusremotewrite": remote_write, sink: sink_settings},
+        "exporters": {"prometheus_remote_write": remote_write, sink: sink_settings},
         "service": {
             "telemetry": {"metrics": {"level": "none"}},  # its port, 8888, is also Jupyter's
             "pipelines": {
@@ -127,7 +127,7 @@ def _metrics_pipeline(receiver: str, *processors: str) -> dict[str, list[str]]:
     return {
         "receivers": [receiver],
         "processors": ["memory_limiter", *processors],
-        "exporters": ["prometheusremotewrite"],
+        "exporters": ["prometheus_remote_write"],
     }
 
 
@@ -137,7 +137,7 @@ def _sink(forward: Endpoint | None) -> tuple[str, dict[str, Any]]:
     # A failure goes back to the job, which retries from its journal, in order. A queue here would
     # acknowledge events that it could still lose.
     unbuffered = {"sending_queue": {"enabled": False}, "retry_on_failure": {"enabled": False}}
-    return "otlphttp", _client(forward) | unbuffered
+    return "otlp_http", _client(forward) | unbuffered
 
 
 def _client(endpoint: Endpoint) -> dict[str, Any]:

@@ -21,7 +21,8 @@ def write_cluster_config(plan: Plan, directory: Path, force: bool = False) -> li
     exporters = _units.exporter_units(plan)
     documents = [
         *settings,
-        *(_units.collector_unit(collector), _units.agent_unit(plan, agent), *exporters.values()),
+        *(_units.collector_unit(plan, collector), _units.agent_unit(plan, agent)),
+        *exporters.values(),
         *(alert_rules(), *grafana_provisioning(plan), _kubernetes.serve_manifest(plan.image)),
     ]
     notes = [*write_documents(directory, documents, force), *_cautions(plan)]
@@ -46,6 +47,8 @@ def _steps(
     yield f"  mkdir -p {INSTALLED}"
     yield f"  cp --preserve=mode {' '.join(each.path for each in settings)} {INSTALLED}/"
     yield "  cp systemd/*.service /etc/systemd/system/ && systemctl daemon-reload"
+    for rival in _units.packaged_rivals(plan):
+        yield f"  systemctl disable --now {rival}  # if its package started it: it has our ports"
     yield f"  systemctl enable --now {' '.join([_units.COLLECTOR_UNIT, *exporters])}"
     yield "In each job's script:"
     yield f"  set -a; . {INSTALLED}/job.env; set +a"
@@ -70,6 +73,11 @@ def _cautions(plan: Plan) -> Iterator[str]:
         )
     if plan.sigv4_region:
         yield "Grafana needs sigv4_auth_enabled = true, in the [auth] section of grafana.ini."
+    if plan.advanced and "dcgm" in plan.exporters:
+        yield (
+            "An exporter older than DCGM 4 refuses NVLink 5's fields. For one, remove the"
+            " NVLINK_COUNT rows of dcgm-counters.csv."
+        )
     if plan.forward is None:
         yield "Only metrics leave a node. To pass on logs and traces too, give --forward."
     if plan.image == LOCAL_IMAGE:

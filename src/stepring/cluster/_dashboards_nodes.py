@@ -72,8 +72,14 @@ def _host_rate(name: str, *matchers: str) -> str:
     return f"sum by (instance) ({rate(_on(name, *matchers))})"
 
 
-def _slurm(prefix: str, *states: str) -> dict[str, str]:
-    return {state: f"max(slurm_{prefix}_{state})" for state in states}
+def _slurm_nodes(state: str) -> str:
+    """The exporter divides a partition by its nodes' features. Two controllers may report."""
+    return f"max by (partition) (sum by (instance, partition) (slurm_nodes_{state}))"
+
+
+def _slurm_jobs(state: str) -> str:
+    """Older exporters have no total, only a series for each user, partition and reason."""
+    return f"max(slurm_jobs_{state}) or max(sum by (instance) (slurm_queue_{state}))"
 
 
 _BUSY = _gpus(_dcgm("GPU_UTIL", mean), mean, "nvidia_gpu_utilization", "amd_gfx_activity")
@@ -176,12 +182,13 @@ NODES = Dashboard(
                   _of_hosts(_host_rate("node_network_receive_bytes_total", _NETWORK))),
         ]],
         "Slurm": [[
-            graph("Slurm nodes", "none", "Of the whole cluster, by state.",
-                  _slurm("nodes", "alloc", "idle", "drain", "down")),
+            graph("Slurm nodes", "none", "By state, and by partition, which can overlap.",
+                  {"{{partition}} " + state: _slurm_nodes(state)
+                   for state in ("alloc", "mix", "idle", "drain", "down")}),
             graph("Slurm GPUs", "none", "Of the whole cluster.",
-                  _slurm("gpus", "alloc", "idle", "total")),
+                  {state: f"max(slurm_gpus_{state})" for state in ("alloc", "idle", "total")}),
             graph("Slurm jobs", "none", "Of the whole cluster.",
-                  _slurm("queue", "running", "pending")),
+                  {state: _slurm_jobs(state) for state in ("running", "pending")}),
         ]],
     },
 )

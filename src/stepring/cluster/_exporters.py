@@ -1,5 +1,6 @@
 """The settings of the node exporter and the DCGM exporter."""
 
+from stepring._device_metrics import DCGM_NVLINK_ERRORS
 from stepring.cluster._documents import Document
 from stepring.cluster._plan import LOOPBACK, Plan
 
@@ -48,16 +49,12 @@ DCGM_FI_DEV_ECC_DBE_AGG_TOTAL, counter, Double-bit ECC errors in the GPU's life.
 DCGM_FI_DEV_RETIRED_SBE, counter, Pages retired after single-bit errors.
 DCGM_FI_DEV_RETIRED_DBE, counter, Pages retired after double-bit errors.
 DCGM_FI_DEV_RETIRED_PENDING, counter, Pages that wait to be retired.
-DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL, counter, CRC errors in NVLink flow control.
-DCGM_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL, counter, CRC errors in NVLink data.
-DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, counter, NVLink packets sent again.
-DCGM_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, counter, Times that an NVLink had to recover.
 DCGM_FI_PROF_SM_ACTIVE, gauge, Share of cycles with a warp on a multiprocessor.
 DCGM_FI_PROF_SM_OCCUPANCY, gauge, Resident warps as a share of the most possible.
 DCGM_FI_PROF_PIPE_FP64_ACTIVE, gauge, Share of cycles with the FP64 pipes busy.
 DCGM_FI_PROF_PIPE_FP32_ACTIVE, gauge, Share of cycles with the FP32 pipes busy.
 DCGM_FI_PROF_PIPE_FP16_ACTIVE, gauge, Share of cycles with the FP16 pipes busy.
-"""
+""" + "".join(f"{field}, counter, {text}.\n" for field, text in DCGM_NVLINK_ERRORS.items())
 
 
 def exporter_settings(plan: Plan) -> list[Document]:

@@ -44,10 +44,18 @@ def exporter_units(plan: Plan) -> dict[str, Document]:
     }
 
 
-def collector_unit(config: Document) -> Document:
+def packaged_rivals(plan: Plan) -> list[str]:
+    """The service that the Collector's package starts, if it would have one of our ports."""
+    ours = {plan.ports["otlp-grpc"], plan.ports["otlp-http"]}
+    return ["otelcol-contrib"] if ours & {4317, 4318} else []
+
+
+def collector_unit(plan: Plan, config: Document) -> Document:
     access, path = _access_to(config)
     service = [_UNPRIVILEGED, _HOST, *access, f"ExecStart=otelcol-contrib --config={path}"]
-    return _unit(COLLECTOR_UNIT, "OpenTelemetry Collector", service, rival=AGENT_UNIT)
+    return _unit(
+        COLLECTOR_UNIT, "OpenTelemetry Collector", service, AGENT_UNIT, *packaged_rivals(plan)
+    )
 
 
 def agent_unit(plan: Plan, config: Document) -> Document:
@@ -61,7 +69,7 @@ def agent_unit(plan: Plan, config: Document) -> Document:
         f" --web.listen-address={LOOPBACK}:{plan.ports['agent']}'"
     )
     service = [_UNPRIVILEGED, _HOST, f"StateDirectory={AGENT_UNIT}", *access, start]
-    return _unit(AGENT_UNIT, "Prometheus agent", service, rival=COLLECTOR_UNIT)
+    return _unit(AGENT_UNIT, "Prometheus agent", service, COLLECTOR_UNIT)
 
 
 def _access_to(config: Document) -> tuple[list[str], str]:
@@ -72,11 +80,12 @@ def _access_to(config: Document) -> tuple[list[str], str]:
     return [f"LoadCredential={config.path}:{path}"], f"${{CREDENTIALS_DIRECTORY}}/{config.path}"
 
 
-def _unit(name: str, what: str, service: list[str], rival: str | None = None) -> Document:
+def _unit(name: str, what: str, service: list[str], *rivals: str) -> Document:
+    """`rivals` would write the same series, or take the same ports."""
     lines = [
         *("[Unit]", f"Description=stepring: {what}"),
         *("Wants=network-online.target", "After=network-online.target"),
-        *([f"Conflicts={rival}.service"] if rival else []),  # both would write the same series
+        *(f"Conflicts={rival}.service" for rival in rivals),
         *("", "[Service]", *service, "Restart=always", "RestartSec=5"),
         *("", "[Install]", "WantedBy=multi-user.target", ""),
     ]
