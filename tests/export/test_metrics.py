@@ -16,7 +16,8 @@ from stepring.export._job_ledger import FEW_PROCESSES
 from stepring.export._otlp_metrics import encode_metrics
 from stepring.export._prometheus import exposition
 from stepring.export._series import BOUNDS_S, RunSeries
-from support.collector import attributes_of
+from support.collector import Collector, attributes_of
+from support.processes import run_script
 
 MS = 1_000_000
 EPOCH = 1_700_000_000_000 * MS
@@ -155,7 +156,11 @@ def test_the_official_decoder_reads_from_otlp_what_prometheus_is_given(tmp_path)
     request.DiscardUnknownFields()
     assert request.ByteSize() == len(encoded)
     (group,) = request.resource_metrics
-    assert attributes_of(group.resource) == {"stepring.run": NAME, "host.name": NODE_A}
+    assert attributes_of(group.resource) == {
+        "stepring.run": NAME,
+        "host.name": NODE_A,
+        "service.instance.id": NODE_A,
+    }
     (scope,) = group.scope_metrics
     assert (scope.scope.name, len(scope.metrics)) == ("stepring", items)
 
@@ -180,6 +185,21 @@ def test_the_official_decoder_reads_from_otlp_what_prometheus_is_given(tmp_path)
             for index, bound in enumerate([*map(str, point.explicit_bounds), "+Inf"]):
                 found[f"{metric.name}_bucket", bound, *key] = sum(point.bucket_counts[: index + 1])
     assert found == scrape(series)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "exporter", "warnings"),
+    [("Delta", "otlp", 1), ("Cumulative", "otlp", 0), ("delta", "none", 0)],
+)
+def test_a_wish_for_deltas_gets_one_warning(wanted, exporter, warnings):
+    env = {
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": wanted,
+        "OTEL_METRICS_EXPORTER": exporter,
+    }
+    with Collector() as collector:
+        script = "import stepring; stepring.start(flusher='inline').close()"
+        errors = run_script(script, env=collector.environ | env).stderr
+    assert errors.count("always cumulative") == warnings
 
 
 def test_bad_options_and_a_missing_extra_are_refused_at_start(monkeypatch):

@@ -3,6 +3,7 @@
 The field numbers are those of opentelemetry/proto/metrics/v1/metrics.proto.
 """
 
+import os
 import struct
 from collections import defaultdict
 from itertools import pairwise
@@ -36,7 +37,9 @@ def encode_metrics(collection: Collection, now_ns: int) -> tuple[bytes, int]:
         data = b"".join(nested(1, times + _point(point)) for point in points)
         # No unit: Prometheus's translation would add it to the name.
         metrics.append(text(1, name) + text(2, description) + nested(field, data + properties))
-    return request(collection.resource, metrics), len(metrics)
+    # Prometheus makes `instance` of this. A process's id would start new series at each restart.
+    instance = {"service.instance.id": collection.resource.get("host.name") or os.uname().nodename}
+    return request(collection.resource | instance, metrics), len(metrics)
 
 
 def _point(point: Point) -> bytes:

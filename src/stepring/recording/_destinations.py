@@ -70,6 +70,8 @@ def resolve_destinations(
         # Someone who names only a trace store has no collector for the rest on localhost.
         if _switched_off(environ, signal) or (any_endpoint and not (own or base)):
             continue
+        if signal == "metrics":
+            _variable(environ, _own(signal, "TEMPORALITY_PREFERENCE"), _cumulative)
         url = own or base
         chosen = protocol or _setting(environ, signal, "PROTOCOL", _protocol)
         if url is None:
@@ -221,6 +223,14 @@ def _compression(text: str) -> str:
     return _choice(text, ("gzip", "none"))
 
 
+def _cumulative(text: str) -> None:
+    if text.lower() != "cumulative":
+        raise ValueError(
+            f"asks for {text!r}, but stepring's metrics are always cumulative; if the back end"
+            " needs deltas, send them through a Collector that converts them"
+        )
+
+
 def _boolean(text: str) -> bool:
     return _choice(text, ("true", "false")) == "true"
 
@@ -309,9 +319,9 @@ def _pair(text: str) -> tuple[str, str]:
     if not (equals and name.strip()):
         raise ValueError("must have the form name=value,name=value")
     try:
-        text.encode()
+        name, value = _unicode(name), _unicode(value)
         return unquote(name.strip(), errors="strict"), unquote(value.strip(), errors="strict")
-    except UnicodeError:
+    except ValueError:
         raise ValueError("must be percent-encoded UTF-8") from None
 
 
@@ -320,6 +330,8 @@ def _attribute_list(text: str) -> dict[str, str]:
 
 
 def _unicode(text: str) -> str:
-    if re.search(r"[\ud800-\udfff]", text):  # how os.environ shows bytes that are not UTF-8
-        raise ValueError("must be UTF-8")
-    return text
+    """os.environ escapes the bytes that the locale cannot decode, which in C is all but ASCII."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise ValueError("must be UTF-8") from None
