@@ -2,8 +2,8 @@ find_package(Threads REQUIRED)
 
 add_library(stepring STATIC
   base/crc32c.cpp base/posix.cpp
-  ring/clock.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp ring/session.cpp
-  ring/writer.cpp
+  ring/clock.cpp ring/helper.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp
+  ring/session.cpp ring/writer.cpp
   journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
   spans/folder.cpp spans/pace.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp

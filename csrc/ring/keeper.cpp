@@ -1,12 +1,8 @@
 #include "ring/keeper.h"
 
-#include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
-#include <signal.h>
-#include <spawn.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <system_error>
@@ -60,13 +56,6 @@ void warn(const std::string& message) {
   }
 }
 
-std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
-  std::vector<char*> pointers;
-  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 }  // namespace
 
 Keeper::Keeper(Place place, Header& header, const File& ring, HelperCommand helper)
@@ -99,14 +88,9 @@ void Keeper::run() {
     }
     stopping_.wait(ever_attended_ || failures_ > 0 ? kBeatNs : kStartingPeriodNs);
   }
-  for (int tries = 0; launcher_ != 0 && tries < 200; ++tries) {
-    reap();
-    if (launcher_ != 0) sleep_ns(kMillisecond);
-  }
 }
 
 void Keeper::supervise() {
-  reap();
   const int64_t now = monotonic_ns();
   const bool attended = ring_.locked_by_another(kDrainLock);
   // A helper may have come, written to the journal and been killed between two looks.
@@ -118,7 +102,9 @@ void Keeper::supervise() {
     failures_ = 0;
     retry_at_ = 0;
   }
-  if (attended || helper_.arguments.empty() || launcher_ != 0) return;
+  if (attended || helper_.arguments.empty()) return;
+  // A loader worker leaves it to the ranks if they are there, for a rank might adopt its helper.
+  if ((header_.flags & kChild) != 0 && ever_attended_ && now - attended_at_ < 3 * kBeatNs) return;
   if (now < std::max(retry_at_, paced_at_)) return;
   const File claim = Hub::claim(place_);
   if (!claim) return;  // another process is the flusher, or is starting one
@@ -131,31 +117,7 @@ void Keeper::supervise() {
   awaiting_helper_ = true;
   retry_at_ = now + std::min(failures_.load(), 30) * kSecond;
   paced_at_ = std::max(paced_at_, now - kSpawnsInBurst * kSpawnIntervalNs) + kSpawnIntervalNs;
-  if (!spawn(claim)) launcher_ = 0;
-}
-
-bool Keeper::spawn(const File& claim) {
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, claim.descriptor(), kClaimDescriptor);
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
-  }
-  // The helper inherits this thread's mask, so no signal meant for the job can end it.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-  const std::vector<char*> arguments = pointers_to(helper_.arguments);
-  const std::vector<char*> environment = pointers_to(helper_.environment);
-  const int error = posix_spawn(&launcher_, arguments[0], &actions, &attributes, arguments.data(),
-                                environment.data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  return error == 0;
-}
-
-void Keeper::reap() {
-  if (launcher_ != 0 && waitpid(launcher_, nullptr, WNOHANG) != 0) launcher_ = 0;
+  start_helper(helper_, claim);
 }
 
 void Keeper::report_journal_error() {

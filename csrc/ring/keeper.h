@@ -5,20 +5,11 @@
 // helper has no standard error of its own.
 #pragma once
 
-#include <sys/types.h>
-
+#include "ring/helper.h"
 #include "ring/hub.h"
 
 namespace stepring::ring {
 
-// How to start a helper, which finds the claim (see Hub::claim) at kClaimDescriptor. It must
-// fork and let the process that was started exit, so that it is nobody's child.
-struct HelperCommand {
-  std::vector<std::string> arguments;  // none if no helper is wanted
-  std::vector<std::string> environment;
-};
-
-inline constexpr int kClaimDescriptor = 3;
 // How often a keeper sets Header::alive_at.
 inline constexpr int64_t kBeatNs = 250 * kMillisecond;
 
@@ -37,8 +28,6 @@ class Keeper {
  private:
   void run();
   void supervise();
-  bool spawn(const File& claim);
-  void reap();
 
   const Place place_;
   Header& header_;
@@ -54,7 +43,6 @@ class Keeper {
   uint64_t commits_ = 0;
   int64_t retry_at_ = 0;
   int64_t paced_at_ = INT64_MIN;
-  pid_t launcher_ = 0;
   std::thread thread_;
 };
 

@@ -48,7 +48,6 @@ def writing(count=1, run="job"):
 
 
 def only_helper(under):
-    # For a moment, the process that forks a helper looks like a second one.
     return wait_until(lambda: len(found := helpers(under)) == 1 and found)[0]
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
+from stepring.recording._helper_command import outlast_helper
 from stepring.recording._identity import multiprocessing_parent
 
 LAUNCHED_VARIABLE = "_STEPRING_LAUNCHED"  # set by `stepring run`
@@ -55,6 +56,8 @@ class ExitWatch:
         if uncaught is self._earlier or hasattr(sys, "ps1"):  # at a prompt, the program went on
             uncaught = None
         self._on_exit(_noted_exit() if uncaught is None else uncaught)
+        if self._hooked:
+            outlast_helper()
 
 
 def _noted_exit() -> SystemExit | None:

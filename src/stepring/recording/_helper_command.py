@@ -1,8 +1,11 @@
 """How a trainer starts the helper process."""
 
+import contextlib
 import json
 import os
+import select
 import sys
+import time
 from typing import TypedDict
 
 from stepring.recording._destinations import Destination
@@ -12,11 +15,11 @@ from stepring.recording._places import absolute
 # Not an argument, since it holds the export's headers and anyone can list a process's arguments.
 ASSIGNMENT_VARIABLE = "_STEPRING_FLUSHER"
 CLAIM_DESCRIPTOR = 3
+_LAUNCHER_ADOPTS = "_STEPRING_LAUNCHER_ADOPTS"  # see csrc/ring/helper.h
+_WCLONE = -0x80000000  # has a wait see only children that have no exit signal
+_RETIREMENT_S = 0.75
 
-# It lets go of the trainer's files, and forks so as to be nobody's child, before anything slow.
-_BOOT = f"""import os, sys
-os.closerange({CLAIM_DESCRIPTOR + 1}, min(os.sysconf("SC_OPEN_MAX"), 1 << 20))
-os.fork() and os._exit(0)
+_BOOT = """import os, sys
 sys.path += [p for p in os.environ["_STEPRING_PATH"].split(":") if p not in sys.path]
 from stepring.flusher._helper import main
 main()"""
@@ -45,9 +48,29 @@ def helper_command(assignment: Assignment) -> tuple[list[bytes], list[bytes]] | 
         ASSIGNMENT_VARIABLE: json.dumps(assignment),
         "_STEPRING_PATH": ":".join(absolute(p) for p in sys.path if isinstance(p, str)),
         "STEPRING_DISABLED": "true",  # for start-up hooks that instrument every interpreter
+        _LAUNCHER_ADOPTS: "1" if _launcher_adopts() else "0",
     }
     arguments = [sys.executable, "-P", "-c", _BOOT, "stepring-flusher", assignment["run_path"]]
     return (
         [os.fsencode(argument) for argument in arguments],
         [os.fsencode(f"{key}={value}") for key, value in environment.items()],
     )
+
+
+def _launcher_adopts() -> bool:
+    """Whether PID 1 is a Python launcher, which unlike an init may not expect others' children."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun waits for its ranks by their ids
+        return False
+    try:
+        return os.path.samefile("/proc/1/exe", "/proc/self/exe")
+    except OSError:
+        return False
+
+
+def outlast_helper() -> None:
+    """At exit, give a helper that such a launcher would adopt a moment to end first."""
+    deadline = time.monotonic() + _RETIREMENT_S
+    with contextlib.suppress(ChildProcessError):
+        while _launcher_adopts() and time.monotonic() < deadline:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WCLONE)
+            select.select([], [], [], 0.005)
