@@ -10,6 +10,7 @@ from stepring.hyperpod import AutoInstrumentor, Config, ExporterType, FrameworkT
 from stepring.hyperpod._auto import lightning_callback
 from stepring.hyperpod._setup import resolve
 from stepring.recording._options import check_options, resolve_settings
+from support.processes import run_script
 
 FILE = Path("sagemaker-hyperpod-observability.json")
 
@@ -100,3 +101,17 @@ def test_a_framework_that_is_left_out_has_no_callback():
     assert lightning_callback() is None
     with pytest.raises(ValueError, match="leave out 'pytorch_lightning'"):
         AutoInstrumentor.create().get_adapter(FrameworkType.PYTORCH_LIGHTNING)
+
+
+def test_the_sdks_submodules_import_under_the_new_package_name():
+    run_script("""
+        from stepring.hyperpod.common.types import ExporterType
+        from stepring.hyperpod.config.config_models import OTLPConfig
+        from stepring.hyperpod.core.event_processor import EventProcessor
+        from stepring.hyperpod.instrumentors.manual_instrumentor import ManualInstrumentor
+        import stepring.hyperpod.common.types
+
+        for each in (ExporterType, OTLPConfig, EventProcessor, ManualInstrumentor):
+            assert each is getattr(stepring.hyperpod, each.__name__)
+        assert stepring.hyperpod.common.types.ExporterType is ExporterType
+    """)
