@@ -24,6 +24,7 @@ from stepring.recording import _identity, _writer
 from stepring.recording._destinations import describe
 from stepring.recording._job import describe_job
 from stepring.recording._metrics_plan import plan_sampling
+from stepring.recording._object_stores import object_store_trouble
 from stepring.recording._options import Settings, resolve_settings
 from stepring.recording._places import require_room
 from stepring.recording._start import start
@@ -124,6 +125,8 @@ def _run_directory(directory: str) -> _Result:
     existing = directory
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
+    if trouble := object_store_trouble(existing):
+        return _Result("FAIL", "run directory", trouble)
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(bytes(4096))

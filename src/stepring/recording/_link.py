@@ -18,6 +18,7 @@ from stepring.recording._metrics_plan import (
     plan_sampling,
     relay_note,
 )
+from stepring.recording._object_stores import object_store_trouble
 from stepring.recording._options import Settings
 from stepring.recording._places import require_room, ring_directories
 from stepring.recording._warn import warn_once
@@ -59,6 +60,8 @@ class Link:
         self._stdout: StdoutExporter | None = None
         self._has_exporter = bool(settings.destinations)
         self.process = ""
+        if not identity.child and (trouble := object_store_trouble(identity.path)):
+            warn_once("object store", trouble)
 
         opened = forked is not None and self._follow(forked)
         if not opened and (settings.options.flusher == "inline" or not self._open_with_helper()):
