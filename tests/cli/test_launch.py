@@ -61,6 +61,23 @@ def test_an_interpreter_without_stepring_is_unharmed():
     assert "cannot load stepring" in warnings_in(result.stderr)[0]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "environ", "name"),
+    [
+        (["--nnodes=2"], {"PET_MASTER_ADDR": "bert-node-0-0.bert"}, "bert"),
+        (["--nnodes=2", "--rdzv-id", "7"], {}, "7"),
+        (["--nnodes", "1:4"], {}, None),
+        ([], {"PET_NNODES": "2"}, None),
+        ([], {"PMI_SIZE": "2"}, None),
+        (["--nnodes=1"], {}, "run-"),
+    ],
+)
+def test_each_nodes_launch_finds_the_jobs_name_or_warns(arguments, environ, name):
+    result = run_command([*RUN, "sh", "-c", "echo $STEPRING_RUN", "sh", *arguments], env=environ)
+    assert result.stdout.startswith(name or "run-")
+    assert result.stderr.count("Set STEPRING_RUN") == (name is None)
+
+
 def test_a_bad_setting_is_one_warning_and_the_command_runs():
     Path("config.json").write_text('{"ring_md": 8}')
     result = run_script("print('ran')", prefix=RUN, env={"STEPRING_CONFIG": "config.json"})

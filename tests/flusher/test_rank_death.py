@@ -18,7 +18,6 @@ DEATHS = {
     "segfault": ("ctypes.string_at(0)", -signal.SIGSEGV),
     "abort": ("os.abort()", -signal.SIGABRT),
     "_exit": ("os._exit(3)", 3),
-    "exec": ("os.execv('/bin/sh', ['sh', '-c', 'exit 4'])", 4),
 }
 
 

@@ -37,12 +37,36 @@ def test_the_rank_comes_from_the_launcher(environ, rank):
 
 
 def test_the_run_is_named_by_the_first_source_that_has_a_name():
-    environ = {"JOB_NAME": "llama", "SLURM_JOB_ID": "77", "TORCHELASTIC_RUN_ID": "abc"}
-    names = []
-    for variable in list(environ):
-        names.append(shared_run_name(environ, "token"))
+    sources = [
+        ("SLURM_JOB_ID", "77", "slurm-77"),
+        ("PBS_JOBID", "12.head", "pbs-12.head"),
+        ("LSB_JOBID", "9", "lsf-9"),
+        ("TRAINING_JOB_NAME", "tuning-3", "tuning-3"),
+        ("JOB_NAME", "llama", "llama"),
+        ("TORCHELASTIC_RUN_ID", "abc", "abc"),
+        ("PET_MASTER_ADDR", "bert-node-0-0.bert", "bert"),
+        ("PMIX_NAMESPACE", "prterun-a-41@1", "mpi-prterun-a-41@1"),
+    ]
+    environ = {variable: value for variable, value, _ in sources}
+    for variable, _, name in sources:
+        assert shared_run_name(environ, "token") == name
         del environ[variable]
-    assert [*names, shared_run_name({}, "token")] == ["llama", "slurm-77", "abc", "token"]
+    assert shared_run_name({}, "token") == "token"
+
+
+@pytest.mark.parametrize(
+    ("environ", "name"),
+    [
+        ({"LSB_JOBID": "9", "LSB_JOBINDEX": "0"}, "lsf-9"),
+        ({"LSB_JOBID": "9", "LSB_JOBINDEX": "2"}, "lsf-9.2"),
+        ({"SGE_ROOT": "/sge", "JOB_ID": "4", "JOB_NAME": "train.sh"}, "sge-4"),
+        ({"JOB_ID": "4"}, "token"),
+        ({"JENKINS_URL": "http://ci", "JOB_NAME": "nightly"}, "token"),
+        ({"PET_MASTER_ADDR": "localhost"}, "token"),
+    ],
+)
+def test_unrelated_jobs_do_not_share_a_name(environ, name):
+    assert shared_run_name(environ, "token") == name
 
 
 def test_a_schedulers_name_cannot_leave_the_directory_or_collide():

@@ -15,7 +15,7 @@ import _stepring_boot
 from stepring.recording._exit import LAUNCHED_VARIABLE
 from stepring.recording._identity import (
     launcher_rank,
-    new_run_name,
+    lone_run_name,
     safe_run_name,
     shared_run_name,
 )
@@ -73,11 +73,22 @@ def _prepare(command: list[str]) -> tuple[str | None, dict[str, str]]:
 
 def _name_after(command: list[str]) -> str:
     # Each node of a torchrun job has its own `stepring run`, and they share only this.
-    shared = re.search(r"\0--rdzv[-_]id[=\0]([^\0]+)", "\0".join(command))
-    if shared and shared[1] != "none":
-        return safe_run_name(shared[1])
+    shared = _argument(command, "rdzv[-_]id") or os.environ.get("PET_RDZV_ID")
+    if shared and shared != "none":
+        return safe_run_name(shared)
+    nodes = _argument(command, "nnodes|num[-_]nodes|num[-_]machines") or os.environ.get(
+        "PET_NNODES"
+    )
+    if os.path.basename(command[0]) == "srun":  # which takes the name to every node
+        nodes = None
     scripts = (re.search(r"(?:^|/)(\w[\w-]{0,60})\.py$", each, re.ASCII) for each in command)
-    return new_run_name(next((match[1] for match in scripts if match), "run"))
+    stem = next((match[1] for match in scripts if match), "run")
+    return lone_run_name(os.environ, stem, nodes or "1")
+
+
+def _argument(command: list[str], names: str) -> str | None:
+    found = re.search(rf"\0--(?:{names})[=\0]([^\0]+)", "\0".join(command))
+    return found[1] if found else None
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

@@ -30,7 +30,7 @@ class Identity(NamedTuple):
     path: str
     rank: int
     child: bool  # a loader worker or the like, and not a rank
-    parent: str | None  # the recording process that started this one
+    parent: str | None  # the recording process that started this one, or became it by exec
 
 
 def identify(settings: Settings, rank: int | None, token: str | None) -> Identity:
@@ -45,13 +45,14 @@ def identify(settings: Settings, rank: int | None, token: str | None) -> Identit
 
     told = options.rank if settings.sources["rank"] == CODE else rank
     if parent is not None and told is None and _rank_marks(environ) == parent["marks"]:
-        return Identity(parent["run"], parent["path"], parent["rank"], True, parent["process"])
+        child = parent.get("os_process") != process_fingerprint(os.getpid())  # or it has exec'd
+        return Identity(parent["run"], parent["path"], parent["rank"], child, parent["process"])
 
     known = (options.rank, rank, distributed_rank(), launcher_rank(environ), 0)
     own_rank = next(each for each in known if each is not None)
     if parent is not None:
         return Identity(parent["run"], parent["path"], own_rank, False, parent["process"])
-    run = options.run or shared_run_name(environ, token) or _lone_run_name(environ)
+    run = options.run or shared_run_name(environ, token) or lone_run_name(environ)
     return Identity(run, os.path.join(options.dir, run), own_rank, False, None)
 
 
@@ -64,6 +65,7 @@ def announce(identity: Identity, settings: Settings, process: str) -> None:
             "path": identity.path,
             "rank": identity.rank,
             "process": process,
+            "os_process": process_fingerprint(os.getpid()),
             "marks": _rank_marks(os.environ),
             "options": {
                 name: value
@@ -148,19 +150,43 @@ def _ask_process_group(function: str) -> int | None:
 
 def shared_run_name(environ: Mapping[str, str], token: str | None = None) -> str | None:
     """A name that all ranks and restarts of this job arrive at, if there is one."""
-    if job := environ.get("JOB_NAME", "").strip():
-        return safe_run_name(job)
-    if job := environ.get("SLURM_JOB_ID", "").strip():
-        return safe_run_name(f"slurm-{job}")
-    if run_id := environ.get("TORCHELASTIC_RUN_ID", "").strip():
-        if run_id != "none":
-            return safe_run_name(run_id)
-        if environ.get("WORLD_SIZE") == environ.get("LOCAL_WORLD_SIZE"):
-            return f"torchrun-{process_fingerprint(_torchrun_agent())}"
+    if name := _scheduled_name(environ) or _launched_name(environ):
+        return safe_run_name(name)
     if token is not None:
         return token
     launcher = multiprocessing_parent()
     return None if launcher is None else f"{_program()}-{process_fingerprint(launcher)}"
+
+
+def _scheduled_name(environ: Mapping[str, str]) -> str:
+    def value(name: str) -> str:
+        return environ.get(name, "").strip()
+
+    def with_task(job: str, task: str) -> str:  # outside an array, it is 0 or "undefined"
+        return f"{job}.{task}" if job and task.isdigit() and task != "0" else job
+
+    jobs = {
+        "slurm-": value("SLURM_JOB_ID"),
+        "pbs-": value("PBS_JOBID"),
+        "lsf-": with_task(value("LSB_JOBID"), value("LSB_JOBINDEX")),
+        "sge-": value("SGE_ROOT") and with_task(value("JOB_ID"), value("SGE_TASK_ID")),
+        # Jenkins gives every build of a project the same JOB_NAME.
+        "": value("TRAINING_JOB_NAME") or ("" if value("JENKINS_URL") else value("JOB_NAME")),
+    }
+    return next((prefix + job for prefix, job in jobs.items() if job), "")
+
+
+def _launched_name(environ: Mapping[str, str]) -> str:
+    run_id = environ.get("TORCHELASTIC_RUN_ID", "").strip()
+    if run_id not in ("", "none"):
+        return run_id
+    # Kubeflow Trainer's. Any other address could be that of unrelated jobs too.
+    if job := re.fullmatch(r"(.+)-node-0-0\.\1", environ.get("PET_MASTER_ADDR", "")):
+        return job[1]
+    if run_id and environ.get("WORLD_SIZE") == environ.get("LOCAL_WORLD_SIZE"):
+        return f"torchrun-{process_fingerprint(_torchrun_agent())}"
+    launch = environ.get("PMIX_NAMESPACE", "").strip()
+    return launch and f"mpi-{launch}"
 
 
 def safe_run_name(text: str) -> str:
@@ -182,14 +208,16 @@ def new_stream_name(key: str) -> str:
     return stream_prefix(key) + os.urandom(6).hex()
 
 
-def _lone_run_name(environ: Mapping[str, str]) -> str:
-    if any(environ.get(name, "1").strip() not in ("", "0", "1") for name in SIZE_VARIABLES):
+def lone_run_name(environ: Mapping[str, str], stem: str | None = None, nodes: str = "1") -> str:
+    """A new name, with a warning if the job has other parts, which will not arrive at it."""
+    sizes = (nodes, *(environ.get(name, "1") for name in SIZE_VARIABLES))
+    if any(size.strip() not in ("", "0", "1", "1:1") for size in sizes):
         warn_once(
             "run name",
-            "this job has several ranks but nothing that they share to name it by, so each is"
-            " recorded as a run of its own. Set STEPRING_RUN to the same name on every node.",
+            "this job has several ranks but nothing that they share to name it by, so it is"
+            " recorded as several runs. Set STEPRING_RUN to the same name on every node.",
         )
-    return new_run_name()
+    return new_run_name(stem)
 
 
 def _program() -> str:

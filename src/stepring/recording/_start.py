@@ -6,7 +6,9 @@ from typing import Unpack
 
 from stepring.recording import _current, _identity
 from stepring.recording._destinations import require_transport
+from stepring.recording._exec import watch_for_exec
 from stepring.recording._exit import LAUNCHED_VARIABLE
+from stepring.recording._fork_warning import excuse_our_threads
 from stepring.recording._identity import Identity
 from stepring.recording._options import GivenOptions, check_options, resolve_settings
 from stepring.recording._recorder import Recorder
@@ -72,6 +74,8 @@ def start_for_framework(
         recorder._rank_settled |= rank is not None
         if not settings.options.disabled:
             recorder._connect()
+            watch_for_exec(_current.current_recorder)
+            excuse_our_threads()
         if keep and LAUNCHED_VARIABLE in os.environ:
             recorder._holders, recorder._kept = 2, True
         _current.recorder = recorder
