@@ -254,7 +254,7 @@ ANY_PROCESS = st.tuples(
 
 
 @given(st.lists(ANY_PROCESS, min_size=1, max_size=5))
-def test_in_any_job_buckets_are_never_negative_sum_to_wall_time_and_live_equals_offline(processes):
+def test_in_any_job_buckets_are_never_negative_sum_to_wall_time_and_survive_rereading(processes):
     path = tempfile.mkdtemp(dir=".")
     live, at = None, 0
     for rank, pause, events, ending in processes:

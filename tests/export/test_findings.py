@@ -1,11 +1,16 @@
 """What becomes of findings: news, series and log records."""
 
 import contextlib
+import random
 import time
 
 import pytest
 
+import stepring
 from stepring import _core
+from stepring.analysis._diagnosis import Diagnosis
+from stepring.analysis._follower import Follower
+from stepring.analysis._rules import load_rules
 from stepring.export._finding_log import MAX_WAITING, FindingLog, Origin
 from stepring.export._finding_series import FindingSeries
 from stepring.export._findings import LiveFindings, rest_after
@@ -13,6 +18,8 @@ from stepring.export._news import News, Newsdesk
 from stepring.export._series import RunSeries
 from stepring.recording._destinations import resolve_destinations
 from support.collector import PROTOCOLS, Collector, Unauthenticated, Unavailable
+from support.ddp import Job
+from support.jobs import T0
 from support.live_job import told
 
 ORIGIN = Origin({"stepring.run": "job"}, "8", True)
@@ -37,12 +44,12 @@ def finding(key="a", **changes):
     }
 
 
-def changes(desk, *findings):
-    return [(news.finding["id"], news.change) for news in desk.sift(list(findings))]
+def changes(desk, *findings, since_ns=50):
+    return [(news.finding["id"], news.change) for news in desk.sift(list(findings), since_ns)]
 
 
 def test_a_finding_is_news_when_it_appears_and_when_it_has_grown_since_it_was_told():
-    desk = Newsdesk(since_ns=50)
+    desk = Newsdesk()
     old = finding("old", end_ns=50)
     assert changes(desk, finding(), old) == [("a", "new")]
     assert changes(desk, finding(cost_s=3.0, severity=0.6), old) == []
@@ -52,9 +59,9 @@ def test_a_finding_is_news_when_it_appears_and_when_it_has_grown_since_it_was_to
 
 @pytest.mark.parametrize("afterwards", [[], [finding(type="hang", cost_s=9.0)]])
 def test_the_end_of_a_hang_is_news_once_even_if_it_is_no_longer_listed(afterwards):
-    desk = Newsdesk(since_ns=500)
-    assert changes(desk, finding(type="hang", ongoing=True)) == [("a", "new")]
-    (news,) = desk.sift(afterwards)
+    desk = Newsdesk()
+    assert changes(desk, finding(type="hang", ongoing=True), since_ns=500) == [("a", "new")]
+    (news,) = desk.sift(afterwards, 500)
     assert (news.change, news.finding["ongoing"]) == ("ended", False)
     assert changes(desk, *afterwards) == []
 
@@ -96,7 +103,7 @@ def watch(run, *, moved_s_ago=0, whole_job=False):
     appender = _core.Appender(str(run), "a1", about, 1 << 20)
     for name in ("PROCESS_START", "BATCH_START"):
         appender.add(time.time_ns() - moved_s_ago * 10**9, name, 0, {})
-    appender.commit()
+    appender.commit(alive_ns=time.time_ns())
     series = RunSeries(str(run))
     return LiveFindings(
         series, None, whole_job=whole_job, since_ns=0, log=None, complain=pytest.fail
@@ -157,3 +164,32 @@ def test_the_latest_records_outlast_an_outage_and_the_rest_are_counted():
         log.add(ORIGIN, [News("new", finding())])
         collector.wait_for(lambda: log.unsent == {"job": 4})
     assert ["503" in problems[0], "401" in problems[1]] == [True, True]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_last_live_findings_are_those_of_the_report(tmp_path, seed):
+    rng = random.Random(seed)
+    hosts = [(f"node-{rank}", rng.choice([0, 0, -20, 1800])) for rank in range(4)]
+    follower, diagnosis = Follower(str(tmp_path)), Diagnosis(str(tmp_path), load_rules())
+
+    def look():
+        return diagnosis.update(follower.use(follower.snapshots(), None)[0], live=True).findings
+
+    def delay(rank, step, phase):
+        slow = (rank, phase) == (seed, "DATA") and 60 <= step < 200
+        return 0.04 * slow + 2 * ((rank, step, phase) == (1, 250, "FORWARD"))
+
+    for start, steps in ((-200, range(300)), (-100, range(280, 400))):
+        begins, about = (time.time_ns() - T0) / 1e9 + start, {"stepring.world_size": "4"}
+        job = Job(tmp_path, start=begins, hosts=hosts, seed=seed, about=about)
+        while steps:
+            some = rng.randrange(1, 40)
+            job.train(steps[:some], delay)
+            steps = steps[some:]
+            for script in job.scripts:  # each host's events arrive in turn
+                script.appender.commit(alive_ns=script.appender.latest_ns)
+                look()
+        job.kill(2) if start == -200 else job.finish()
+        live = look()
+    assert {"straggler", "stall"} <= {finding["type"] for finding in live}
+    assert live == stepring.open_run(tmp_path).report()["findings"]

@@ -13,14 +13,17 @@ FOREVER = float("inf")
 class Job:
     """`delay(rank, step, phase)` gives extra seconds. Ranks meet at the end of the phase `sync`."""
 
-    def __init__(self, path, ranks=2, *, start=0.0, skew=0.0, about=None, seed=0):
+    def __init__(self, path, ranks=2, *, start=0.0, skew=0.0, about=None, seed=0, hosts=None):
+        """`hosts` gives each rank's host, and how far ahead its clock is."""
+        hosts = hosts or [(f"node-{rank}", skew * rank) for rank in range(ranks)]
+        ranks = len(hosts)
         self.now = [start + 1.0] * ranks
         self.heard = {}
-        self._skews = [skew * rank for rank in range(ranks)]
+        self._skews = [ahead for _, ahead in hosts]
         self._random = random.Random(seed)
         self.scripts = [
-            Script(path, start + skew * rank, rank, **{"host.name": f"node-{rank}"}, **about or {})
-            for rank in range(ranks)
+            Script(path, start + ahead, rank, **{"host.name": host}, **about or {})
+            for rank, (host, ahead) in enumerate(hosts)
         ]
 
     def emit(self, rank, name, step=None, **more):
@@ -79,6 +82,19 @@ class Job:
         for other in set(range(len(self.now))) - {rank}:
             self.emit(other, "PROCESS_LOST")
         self.commit()
+
+    def kill(self, rank, noticed=0.02):
+        """`rank` dies, and the others raise."""
+        self.now = [
+            max(self.now) + 0.01 + noticed * (each != rank) for each in range(len(self.now))
+        ]
+        self.emit(rank, "PROCESS_LOST")
+        failure = {"exception.type": "RuntimeError", "stepring.exception": 1}
+        for other in set(range(len(self.now))) - {rank}:
+            self.emit(other, "EXCEPTION_DETECTED", **failure)
+            self.emit(other, "PROCESS_END", **failure, **{"stepring.outcome": "failed"})
+        self.commit()
+        return self
 
     def commit(self):
         for script in self.scripts:

@@ -10,15 +10,18 @@ from support.serving import fetch
 
 # The ranks meet in BACKWARD, as under DDP. A line on its input hangs rank 1, and another frees it.
 RANK = """
-    import ctypes, os, select, socket, sys, time
+    import ctypes, os, select, socket, sys
     import stepring
+
+    def sleep(seconds):  # time.sleep fails under faketime
+        select.select([], [], [], seconds)
 
     rank, peer = int(os.environ["RANK"]), socket.socket(fileno=int(sys.argv[1]))
     with stepring.start(run="job") as recorder:
-        for step in recorder.iterate(time.sleep(0.02 * rank) or n for n in range(100_000)):
+        for step in recorder.iterate(sleep(0.02 * rank) or n for n in range(100_000)):
             with recorder.span("BATCH"):
                 with recorder.span("FORWARD"):
-                    time.sleep(0.002)
+                    sleep(0.002)
                     if select.select([0], [], [], 0)[0]:
                         if not os.read(0, 1):
                             break
@@ -55,13 +58,15 @@ class Job:
 
 
 @contextlib.contextmanager
-def slow_job(env):
+def slow_job(env, prefixes=((), ())):
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, end in enumerate(socket.socketpair()):
             with end:
                 own = env | {"RANK": str(rank), "WORLD_SIZE": "2"}
-                process = start_script(RANK, end.fileno(), env=own, pass_fds=[end.fileno()])
+                process = start_script(
+                    RANK, end.fileno(), env=own, prefix=prefixes[rank], pass_fds=[end.fileno()]
+                )
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield Job(ranks)

@@ -44,7 +44,9 @@ class Attempt:
             if self.superseded or not process.running
         ]
         untimely = [ending for ending in endings if ending.how != "finished"]
-        return sorted(untimely, key=lambda ending: (ending.order_ns, ending.process.rank))
+        untimely.sort(key=lambda ending: (ending.order_ns, ending.process.rank))
+        cause = next((each for each in untimely if _may_have_caused(each, untimely[0])), None)
+        return sorted(untimely, key=lambda ending: ending is not cause)
 
     @property
     def fault(self) -> Ending | None:
@@ -64,6 +66,14 @@ class Attempt:
         if not self.endings:
             return "finished"
         return "stopped" if self.endings[0].how == "stopped" else "unknown"
+
+
+def _may_have_caused(death: Ending, first: Ending) -> bool:
+    """Between hosts the order is known only so well, and a death makes its peers raise at once."""
+    one, other = death.process, first.process
+    if (death.how, first.how) != ("killed", "exception") or one.clock == other.clock:
+        return False
+    return death.order_ns - first.order_ns < max(one.correction.error_ns, other.correction.error_ns)
 
 
 @dataclass(eq=False)
@@ -129,9 +139,9 @@ def _is_another_job(use: Use, attempt: Attempt) -> bool:
             allowance = 0 if earlier.clock == process.clock else _CLOCK_SKEW_NS
             if earlier.alive_ns > process.first_ns + allowance:
                 return True
-    steps = (each.lead.facts["first_step"] for each in use.attempts)
+    steps = (each.lead.first_step for each in use.attempts)
     first_step = next((step for step in steps if step is not None), None)
-    step = attempt.lead.facts["first_step"]
+    step = attempt.lead.first_step
     return (
         before.state == "finished" and first_step is not None and step is not None
     ) and step <= first_step

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stepring import _core
 from stepring._words import counted, ranges
 from stepring.analysis._attempts import Attempt, Use
+from stepring.analysis._clocks import clock_notes
 from stepring.analysis._facts import Fact, apply_rules
 from stepring.analysis._findings import Finding, Findings
 from stepring.analysis._follower import reading_journal
@@ -76,11 +76,11 @@ class Diagnosis:
         latest = max((each["attempt"] for each in findings), default=0)
         findings = [f for f in findings if f["type"] != "compute_bound" or f["attempt"] == latest]
         findings.sort(key=lambda f: (not f["ongoing"], f["type"] != "hang", -f["cost_s"]))
-        summary = self._summary(findings)
+        summary = self._summary(use, findings)
         activity = self._attempts[-1].activity() if self._attempts else {}
         return Diagnosed(findings[:MOST_FINDINGS], summary, activity)
 
-    def _summary(self, findings: list[dict[str, Any]]) -> dict[str, Any]:
+    def _summary(self, use: Use, findings: list[dict[str, Any]]) -> dict[str, Any]:
         cases = self._attempts
         absent = {
             "late": sorted({rank for each in cases for rank in each.windows.late}),
@@ -102,6 +102,10 @@ class Diagnosis:
             notes.insert(0, blind)
         if spoilt := sum(each.windows.spoilt_steps for each in cases):
             notes.append(f"Lost events kept {counted(spoilt, 'step')} out of the analysis.")
+        replaced = (each for a in use.attempts for p in a.ranks.values() for each in p.replaced)
+        if any(each.first_step is not None for each in replaced):
+            notes.append("Steps before a rank's exec are in the totals, but were not analysed.")
+        notes += clock_notes(use)
         if left_out := findings[MOST_FINDINGS:]:
             notes.append(f"{counted(len(left_out), 'cheaper finding')} are left out.")
         return {
@@ -176,14 +180,14 @@ class _Case:
         return described
 
     def activity(self) -> dict[int, dict[str, Any]]:
-        windows, now_ns = self.windows, time.time_ns()
+        windows = self.windows
         if not any(map(self._running, windows.processes)):
             return {}
         columns = windows.columns()
         rows = {}
         for process, at in zip(windows.processes, windows.cohort.positions(), strict=True):
             if self._running(process):
-                own_ns = now_ns - process.facts["skew_ms"] * 1_000_000
+                own_ns = process.now_ns
                 begun = at["moved_ns"] > 0
                 rows[process.rank] = {
                     "phase": columns[at["phase"]].name if begun else None,
@@ -238,7 +242,7 @@ class _Case:
         """Up to when its journal is known to be complete."""
         if not self._running(process):
             return process.alive_ns
-        now_ns = time.time_ns() - process.facts["skew_ms"] * 1_000_000 + process.shift_ns
+        now_ns = process.now_ns + process.shift_ns
         if process.received:  # a sender has no heartbeat
             return max(process.alive_ns, now_ns - _DELIVERY_NS)
         if process.host != os.uname().nodename:

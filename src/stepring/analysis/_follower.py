@@ -6,11 +6,14 @@ import contextlib
 import glob
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 
 from stepring import _core
 from stepring.analysis._attempts import Use, split_uses
+from stepring.analysis._clocks import Clocks
+from stepring.analysis._lags import Lags
 from stepring.analysis._ledger import make_ledger
 from stepring.analysis._processes import Process, arrange, is_unnumbered
 from stepring.analysis._progress import tell
@@ -47,17 +50,22 @@ class Follower:
         self._threads = threads
         self._summaries: dict[str, _core.Summary] = {}  # of streams that may yet grow
         self._snapshots: dict[str, _core.Snapshot] = {}
+        self._clocks = Clocks(path)
+        self._lags = Lags(path)
         self._timelines: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
 
     def snapshots(self, prefix: str = "") -> dict[str, _core.Snapshot]:
         """Of each stream whose name begins with `prefix`, brought up to date."""
+        began_ns = time.time_ns()
         with reading_journal():
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
             with contextlib.closing(self._read_ahead(streams)) as begun:
                 for done, stream in enumerate(begun):
                     if stream not in self._snapshots or stream in self._summaries:
                         self._update(stream, done, len(streams))
-        return {stream: self._snapshots[stream] for stream in streams}
+        snapshots = {stream: self._snapshots[stream] for stream in streams}
+        self._lags.update(snapshots, began_ns)
+        return snapshots
 
     def _read_ahead(self, streams: list[str]) -> Generator[str]:
         """Gives each stream, and has threads make a start on new ones meanwhile."""
@@ -107,9 +115,16 @@ class Follower:
             size = sum(segment.stat().st_size for segment in segments)
         return max(size, summary.bytes_read)
 
+    def processes(self, snapshots: dict[str, _core.Snapshot]) -> list[Process]:
+        """Those of every use, on one timeline and in order of start."""
+        processes = arrange(snapshots, self._lags.by_stream)
+        with reading_journal():
+            self._clocks.correct(processes)
+        return processes
+
     def use(self, snapshots: dict[str, _core.Snapshot], number: int | None) -> tuple[Use, int]:
         """Use `number`, counted from 1, or the latest; and how many there are."""
-        uses = split_uses(arrange(snapshots.items()))
+        uses = split_uses(self.processes(snapshots))
         if number is not None and not 1 <= number <= len(uses):
             raise RunError(f"{self._path} has uses 1 to {len(uses)}, and no use {number}")
         return uses[(number or len(uses)) - 1], len(uses)

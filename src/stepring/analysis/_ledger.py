@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from stepring import _core
 from stepring.analysis._attempts import Attempt
 from stepring.analysis._processes import Process
-
-if TYPE_CHECKING:
-    from stepring._core import Durations, Timeline
 
 RECOVERY = ("detection", "downtime", "restart", "reprocessing")
 BUCKETS = (
@@ -20,7 +17,7 @@ BUCKETS = (
 FOREVER = (1 << 63) - 1
 
 # A process's timeline, up to a time and given the highest step done before.
-ReadTimeline = Callable[[Process, int, int], "Timeline"]
+ReadTimeline = Callable[[Process, int, int], _core.Timeline]
 
 
 @dataclass
@@ -29,13 +26,10 @@ class Entry:
 
     attempt: Attempt
     start_ns: int
-    timeline: Timeline
+    timelines: list[_core.Timeline] = field(default_factory=list)  # of the lead's `programs`
+    batches: _core.Durations = field(default_factory=_core.Durations)
     time: dict[str, int] = field(default_factory=lambda: dict.fromkeys(BUCKETS, 0))
     lost_steps: int | None = None  # None until a later attempt shows where it resumed
-
-    @property
-    def batches(self) -> Durations:
-        return self.timeline.batches
 
 
 @dataclass
@@ -45,6 +39,10 @@ class Ledger:
 
     def total(self, bucket: str) -> int:
         return sum(entry.time[bucket] for entry in self.entries)
+
+    @property
+    def leads(self) -> list[Process]:
+        return [each for entry in self.entries for each in entry.attempt.lead.programs]
 
     @property
     def wall_ns(self) -> int:
@@ -62,7 +60,7 @@ class Ledger:
 
 
 def make_ledger(attempts: list[Attempt], read_timeline: ReadTimeline) -> Ledger:
-    steps_known = any(attempt.lead.facts["steps_given"] for attempt in attempts)
+    steps_known = any(each.facts["steps_given"] for a in attempts for each in a.lead.programs)
     # The attempts' first records, and the job's last. Clocks that disagree cannot reorder them.
     bounds = [attempt.first_ns for attempt in attempts]
     bounds.append(max((attempt.last_ns for attempt in attempts), default=0))
@@ -74,50 +72,60 @@ def make_ledger(attempts: list[Attempt], read_timeline: ReadTimeline) -> Ledger:
     for attempt, start_ns, next_ns in zip(attempts, bounds, bounds[1:], strict=False):
         fault = attempt.fault
         end_ns = min(max(fault.time_ns if fault else attempt.last_ns, start_ns), next_ns)
-        # While nothing is cut off, the same timeline can go on being brought up to date.
-        until_ns = FOREVER if end_ns >= attempt.lead.last_ns else end_ns - attempt.lead.shift_ns
-        entry = Entry(attempt, start_ns, read_timeline(attempt.lead, until_ns, done_before))
-        _fill(entry, end_ns, "restart" if entries else "startup")
+        entry = Entry(attempt, start_ns)
+        opening = "restart" if entries else "startup"
+        for program in attempt.lead.programs:
+            last = program is attempt.lead
+            stop_ns = end_ns if last else min(max(program.last_ns, start_ns), end_ns)
+            # While nothing is cut off, the same timeline can go on being brought up to date.
+            until_ns = FOREVER if stop_ns >= program.last_ns else stop_ns - program.shift_ns
+            timeline = read_timeline(program, until_ns, done_before)
+            bounds_ns = start_ns - program.shift_ns, stop_ns - program.shift_ns
+            for bucket, ns in _buckets(timeline, *bounds_ns, opening, bool(fault) and last).items():
+                entry.time[bucket] += ns
+            entry.timelines.append(timeline)
+            entry.batches.merge(timeline.batches)
+            start_ns = stop_ns
         entry.time["downtime" if attempt.superseded else "other"] += next_ns - end_ns
         entries.append(entry)
         if steps_known:
-            done_before = max(done_before, entry.timeline.highest_step)
+            done_before = max(done_before, *(each.highest_step for each in entry.timelines))
 
     resumed_at = None
     for entry in reversed(entries):
         if entry.batches.count == 0 and entry.attempt.superseded:
             entry.lost_steps = 0
         elif steps_known and resumed_at is not None:
-            entry.lost_steps = entry.timeline.count_steps_from(resumed_at)
-        if (first_step := entry.attempt.lead.facts["first_step"]) is not None:
+            entry.lost_steps = sum(each.count_steps_from(resumed_at) for each in entry.timelines)
+        if (first_step := entry.attempt.lead.first_step) is not None:
             resumed_at = first_step
     return Ledger(entries, steps_known)
 
 
-def _fill(entry: Entry, end_ns: int, opening: str) -> None:
-    """Share out the time from the attempt's first record to its fault or last record."""
-    time, timeline, shift_ns = entry.time, entry.timeline, entry.attempt.lead.shift_ns
+def _buckets(
+    timeline: _core.Timeline, start_ns: int, end_ns: int, opening: str, failed: bool
+) -> dict[str, int]:
+    """Share out the time from a first record to a fault or last record, on the timeline's clock."""
     first = timeline.first_batch
-    if first is None or first.start_ns + shift_ns >= end_ns:
-        time[opening] = end_ns - entry.start_ns
-        return
+    if first is None or first.start_ns >= end_ns:
+        return {opening: end_ns - start_ns}
     redone = timeline.redone
-    last = timeline.completed if entry.attempt.fault else timeline.latest
-
-    time[opening] = max(first.start_ns + shift_ns - entry.start_ns, 0)
-    time["reprocessing"] = redone.time_ns - first.start_ns
-    if entry.attempt.fault:
-        time["detection"] = end_ns - (last.time_ns + shift_ns)
-    time["checkpoint"] = last.checkpoint - redone.checkpoint
-    time["validation"] = last.validation - redone.validation
-    time["input"] = last.input - redone.input
-    time["productive"] = last.productive - redone.productive
+    last = timeline.completed if failed else timeline.latest
+    time = {
+        opening: max(first.start_ns - start_ns, 0),
+        "reprocessing": redone.time_ns - first.start_ns,
+        "detection": end_ns - last.time_ns if failed else 0,
+        "checkpoint": last.checkpoint - redone.checkpoint,
+        "validation": last.validation - redone.validation,
+        "input": last.input - redone.input,
+        "productive": last.productive - redone.productive,
+    }
     if not time["reprocessing"] and first.duration:
-        time["warmup"] = min(max(first.duration - _median(entry.batches), 0), first.productive)
+        time["warmup"] = min(max(first.duration - _median(timeline.batches), 0), first.productive)
         time["productive"] -= time["warmup"]
-    time["other"] = end_ns - entry.start_ns - sum(time.values())
+    return time | {"other": end_ns - start_ns - sum(time.values())}
 
 
-def _median(durations: Durations) -> int:
+def _median(durations: _core.Durations) -> int:
     middle = (durations.count // 2 + 0.5) / durations.count
     return ((durations.quantile(0.5) or 0) + (durations.quantile(middle) or 0)) // 2

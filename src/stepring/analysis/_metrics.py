@@ -14,7 +14,7 @@ RAY_METRICS = {
 
 def span_total(ledger: Ledger, name: str) -> tuple[int, int]:
     """The count and nanoseconds of the lead ranks' spans that ended ok."""
-    found = [entry.attempt.lead.facts["spans"].get(name) for entry in ledger.entries]
+    found = [each.facts["spans"].get(name) for each in ledger.leads]
     ok = [each[1] for each in found if each is not None]
     return sum(each.count for each in ok), sum(each.total for each in ok)
 
@@ -31,8 +31,7 @@ def job_metrics(ledger: Ledger) -> dict[str, int | float | None]:
         "evaluation_passes": validations,
         "checkpoint_count": checkpoints,
         "checkpoint_saved_count": sum(
-            entry.attempt.lead.facts["single_events"].get("CHECKPOINT_SAVED", 0)
-            for entry in entries
+            each.facts["single_events"].get("CHECKPOINT_SAVED", 0) for each in ledger.leads
         ),
         "lost_step_count": ledger.lost_steps,
         "fault_count": sum(entry.attempt.fault is not None for entry in entries),

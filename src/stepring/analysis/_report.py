@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from stepring import _core
 from stepring.analysis._advice import checkpoint_advice
 from stepring.analysis._attempts import Attempt, Use
+from stepring.analysis._clocks import host_offsets
 from stepring.analysis._endings import ending_of
 from stepring.analysis._ledger import BUCKETS, RECOVERY, Entry, Ledger
 from stepring.analysis._metrics import job_metrics
@@ -69,6 +70,7 @@ def build_report(
         "diagnosis": diagnosed.summary,
         "checkpoint_advice": checkpoint_advice(ledger),
         **devices,
+        "clock_offsets_s": host_offsets(use),
         "folded": _folded(use.processes, ledger),
         "events": events,
         "complete": not any(events[kind] for kind in _GAPS),
@@ -103,7 +105,7 @@ def _folded(processes: list[Process], ledger: Ledger) -> dict[str, Any] | None:
         "until_s": _seconds(until_ns - start_ns),
         "from_step": first["from_step"],
         "until_step": last["until_step"],
-        "exact": all(entry.timeline.exact for entry in ledger.entries),
+        "exact": all(each.exact for entry in ledger.entries for each in entry.timelines),
     }
 
 

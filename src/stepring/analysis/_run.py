@@ -16,7 +16,7 @@ from stepring.analysis._directory import find_run
 from stepring.analysis._facts import Fact
 from stepring.analysis._follower import Follower, RunError
 from stepring.analysis._measures import Measured
-from stepring.analysis._processes import Process, arrange
+from stepring.analysis._processes import Process
 from stepring.analysis._report import Reading, build_report
 from stepring.analysis._rules import RuleSet, load_rules
 from stepring.analysis._samples import Samples
@@ -106,7 +106,7 @@ class Run:
     def _processes(self) -> list[Process]:
         """Those of every use."""
         with self._lock:
-            return arrange(self._read().items())
+            return self._follower.processes(self._read())
 
     def _read(self) -> "dict[str, _core.Snapshot]":
         # If writer and flusher were killed together, the last events are still in shared memory.

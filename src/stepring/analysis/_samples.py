@@ -12,7 +12,7 @@ from stepring import _core
 from stepring._device_metrics import Metric, is_link_error
 from stepring._gpu_mapping import gpus_of
 from stepring.analysis._follower import reading_journal
-from stepring.analysis._processes import SECOND, Process
+from stepring.analysis._processes import SECOND, Process, clock_of
 from stepring.recording._identity import stream_prefix
 
 Labels = dict[str, str]
@@ -172,15 +172,8 @@ class Samples:
         edges: Sequence[int],
         only: Sequence[str],
     ) -> list[Folded]:
-        offsets = {
-            process.clock: offset + process.shift_ns
-            for process in processes
-            if (offset := _clock_offset(process.facts["about"])) is not None
-        }
-        placed = []
-        for stream in streams:
-            own, runs = _clock_offset(stream.about), offsets.get(stream.about.get("stepring.clock"))
-            placed.append((stream.native, 0 if own is None or runs is None else runs - own))
+        by_clock = {process.clock: process for process in processes}
+        placed = [(each.native, _shift(each.about, by_clock)) for each in streams]
         with reading_journal():
             devices = list(map(Folded._make, _core.fold_samples(placed, [*edges], [*only])))
         for device in devices:
@@ -193,6 +186,14 @@ class Samples:
 def device_order(labels: Labels) -> list[str]:
     keys = ("hostname", "platform", "gpu_index", "device", "port", "rank")
     return [labels.get(key, "").rjust(64) for key in keys]  # so that 10 follows 9
+
+
+def _shift(about: dict[str, str], by_clock: dict[str, Process]) -> int:
+    """What puts a stream of samples on the timeline of the processes beside it."""
+    if (process := by_clock.get(clock_of(about))) is None:
+        return 0
+    own, theirs = _clock_offset(about), _clock_offset(process.facts["about"])
+    return process.shift_ns + (0 if own is None or theirs is None else theirs - own)
 
 
 def _clock_offset(about: dict[str, str]) -> int | None:

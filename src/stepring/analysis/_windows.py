@@ -83,7 +83,8 @@ class Windows:
         fresh = {process.stream: process for process in processes}
         known = [fresh.pop(each.stream, None) for each in self.processes]
         if any(
-            new is None or new.rank != old.rank
+            new is None
+            or (new.rank, new.correction.offset_ns) != (old.rank, old.correction.offset_ns)
             for new, old in zip(known, self.processes, strict=True)
         ):
             return False

@@ -75,8 +75,10 @@ class LiveFindings:
         self._log = log
         self._complain = complain
         self._on_window = on_window
-        self._since_ns = self._passed_ns = since_ns
-        self._desk = Newsdesk(since_ns)
+        self._started_ns = since_ns  # by this host's clock
+        self._since_ns = 0  # the same, on the run's timeline
+        self._passed = (0, 0)  # the attempt and index of the latest window that was passed on
+        self._desk = Newsdesk()
         self._board = FindingSeries()
         self._points: list[Point] = []
         self._diagnosis: Diagnosis | None = None
@@ -115,19 +117,20 @@ class LiveFindings:
             return Update([], over=True)
         self.origin = origin = self._origin(use)
         latest = use.attempts[-1]
+        self._since_ns = self._started_ns + latest.lead.shift_ns - latest.lead.lag_ns
         # To a server, a job that hangs is only silent.
         recent = time.time_ns() - latest.last_ns < _ABANDONED_NS
         over = not (latest.running or (latest.state == "unknown" and recent))
 
         news = []
         if self._anchor and all(each.stream != self._anchor for each in use.processes):
-            news += self._desk.sift([])  # the name is another job's now, and ids may come again
-            self._diagnosis, self._anchor, self._window = None, "", (0, 0)
+            news += self._desk.sift([], 0)  # the name is another job's now, and ids may come again
+            self._diagnosis, self._anchor, self._window, self._passed = None, "", (0, 0), (0, 0)
         self._anchor = self._anchor or use.attempts[0].lead.stream
         findings, _, activity = self._diagnose(use)
         if over:
             findings = [finding | {"ongoing": False} for finding in findings]
-        news += self._desk.sift(findings)
+        news += self._desk.sift(findings, self._since_ns)
 
         current = {each["id"] for each in findings if not over and self._holds(each, use)}
         self._points = list(self._board.points(findings, current))
@@ -164,9 +167,10 @@ class LiveFindings:
     def _hear(self, window: Measured | None, facts: list[Fact]) -> None:
         if window is not None:
             self._window = window.grid.attempt, int(window.grid.steps[0])
-            if (end_ns := int(window.grid.end_ns[-1])) <= self._since_ns:
+            place = window.grid.attempt, window.grid.index
+            if place <= self._passed or window.grid.end_ns[-1] <= self._since_ns:
                 return
-            self._passed_ns = max(self._passed_ns, end_ns)
+            self._passed = place
         elif all(fact.subject.end_ns < self._since_ns - _HANG_LAG_NS for fact in facts):
             return  # an earlier attempt's
         if self._on_window is not None:
@@ -187,7 +191,7 @@ class LiveFindings:
         cause = str(error)
         if not isinstance(error, RunError):
             # It may have stopped half-way through a window. Its successor begins at the start.
-            self._diagnosis, self._since_ns = None, self._passed_ns
+            self._diagnosis = None
             cause = f"{type(error).__name__}: {cause}"
         self._complain(f"the live diagnosis failed ({clause(cause)}), and will be tried again.")
 

@@ -15,14 +15,12 @@ class News(NamedTuple):
 
 
 class Newsdesk:
-    """Findings that were over by `since_ns` count as told."""
-
-    def __init__(self, since_ns: int) -> None:
-        self._since_ns = since_ns
+    def __init__(self) -> None:
         self._told: dict[str, Finding] = {}  # as each stood when it was last told
         self._hangs: dict[str, Finding] = {}  # those that lasted, as they stood last time
 
-    def sift(self, findings: list[Finding]) -> list[News]:
+    def sift(self, findings: list[Finding], since_ns: int) -> list[News]:
+        """Findings that were over by `since_ns` count as told."""
         present = {finding["id"]: finding for finding in findings}
         news = [
             News("ended", present.get(key, hang) | {"ongoing": False})
@@ -36,7 +34,7 @@ class Newsdesk:
             if key in self._hangs and not finding["ongoing"]:
                 continue
             if before is None or (finding["ongoing"] and key not in self._hangs):
-                if finding["ongoing"] or finding["end_ns"] > self._since_ns:
+                if finding["ongoing"] or finding["end_ns"] > since_ns:
                     news.append(News("new", finding))
             elif _has_grown(before, finding):
                 news.append(News("grown", finding))

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stepring import _core
+from stepring.analysis._lags import written_ns
 from stepring.analysis._processes import SECOND
 from stepring.export._findings import INTERVAL_S, LiveFindings, Update, rest_after
 from stepring.export._rounds import Rounds
@@ -166,12 +167,6 @@ def _listed_ns(path: str) -> int:
 
 
 def _written_ns(path: str) -> int:
-    latest = _listed_ns(path)
     with contextlib.suppress(OSError):
-        for stream in _core.list_streams(path):
-            directory = f"{path}/journal/{stream}"
-            with contextlib.suppress(OSError, ValueError):
-                latest = max(
-                    latest, os.stat(f"{directory}/{max(os.listdir(directory))}").st_mtime_ns
-                )
-    return latest
+        return max([_listed_ns(path), *(written_ns(path, s) for s in _core.list_streams(path))])
+    return 0

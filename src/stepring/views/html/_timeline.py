@@ -77,7 +77,7 @@ def _stretches(entry: Entry) -> list[Stretch]:
     if attempt.fault:
         work_ends_ns = attempt.fault.time_ns
     else:
-        work_ends_ns = entry.timeline.completed.time_ns + attempt.lead.shift_ns
+        work_ends_ns = entry.timelines[-1].completed.time_ns + attempt.lead.shift_ns
     end_ns = entry.start_ns + sum(time.values()) - time["downtime"]
     idle = min(max(end_ns - work_ends_ns, 0), time["other"])
     return [
