@@ -4,6 +4,7 @@ import pytest
 
 import stepring
 from support.jobs import Script
+from support.processes import helpers, run_script, wait_until
 
 
 def program(start, rank, identity):
@@ -45,3 +46,27 @@ def test_a_process_that_closes_its_recorder_and_starts_another_is_not_joined():
             each.batches(start, start + 1, start + 2)
             each.end(start + 2, "failed")
     assert stepring.open_run("run").report()["attempts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("target", "batches", "faults"),
+    [("sys.executable", 10, []), ("'/bin/true'", 5, []), ("'absent'", 5, ["killed"])],
+)
+def test_a_real_exec_is_no_fault_but_a_death_after_a_failed_one_is(
+    target, batches, faults, tmp_path
+):
+    run_script(f"""
+        import contextlib, os, sys, stepring
+        with stepring.start(run="job") as recorder:
+            for _ in range(5):
+                with recorder.span("BATCH"):
+                    pass
+            if len(sys.argv) == 1:
+                with contextlib.suppress(OSError):
+                    os.execv({target}, [sys.executable, sys.argv[0], "again"])
+                os._exit(0)
+    """)
+    wait_until(lambda: not helpers(tmp_path))
+    report = stepring.open_run().report()
+    assert (report["attempts"], report["metrics"]["training_batch_count"]) == (1, batches)
+    assert [fault["kind"] for fault in report["faults"]] == faults
