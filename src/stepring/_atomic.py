@@ -38,8 +38,8 @@ def new_directory(path: str) -> Iterator[str]:
     if os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path)):
         raise FileExistsError(f"{path} exists, and is never overwritten: give -o a new path")
     scratch = os.path.join(os.path.dirname(path), f".partial-{os.urandom(6).hex()}")
-    os.makedirs(scratch)
     try:
+        os.makedirs(scratch)
         yield scratch
         os.rename(scratch, path)
     finally:

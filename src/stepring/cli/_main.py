@@ -1,5 +1,7 @@
 """The commands. Each parses its arguments and calls one library function."""
 
+import contextlib
+import io
 import json
 import resource
 import sys
@@ -15,6 +17,7 @@ from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
 from stepring.cli._cluster_config import cluster_config
 from stepring.cli._compare import compare
 from stepring.cli._serve import serve
+from stepring.cli._signals import unwinding_on_signals
 from stepring.cli._top import top
 
 app = typer.Typer(
@@ -159,10 +162,14 @@ def demo() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] != ["run"]:  # whose command must keep the limit that it was given
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a file for each live rank
-    try:
-        app(prog_name="stepring")
-    except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"stepring: {plain(error)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale lacks
+    with contextlib.ExitStack() as stack:
+        if sys.argv[1:2] != ["run"]:  # which passes its limits and signals on to its command
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a file for each live rank
+            stack.enter_context(unwinding_on_signals())
+        try:
+            app(prog_name="stepring")
+        except (ValueError, OSError, ImportError) as error:
+            sys.exit(f"stepring: {plain(error)}")

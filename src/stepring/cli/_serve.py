@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import sys
 from pathlib import Path
@@ -64,9 +63,6 @@ def serve(
     options = resolve_settings({}, os.environ).options
     path = os.path.abspath(directory or options.dir)
     watch = Watch(path, load_rules(rules or options.rules, window))
-    # Each sending process takes a file, and each node a socket.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # A signal may go to any thread, so the main one waits for the byte that it writes.
     woken, wake = os.pipe()
     os.set_blocking(wake, False)

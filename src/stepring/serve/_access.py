@@ -37,7 +37,7 @@ def read_access(
 ) -> Access:
     """`token` is the variable's value. An empty one is an error, so that no slip opens the door."""
     if token_file is not None:
-        token = token_file.read_text(errors="replace")
+        token = token_file.read_text("utf-8-sig", errors="replace")
     if token is not None and not re.fullmatch(r"[!-~]{1,4096}", token := token.strip()):
         raise ValueError(
             f"{token_file or TOKEN_VARIABLE} must hold a token of 1 to 4096 ASCII characters,"

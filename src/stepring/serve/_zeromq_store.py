@@ -117,7 +117,7 @@ class TraceStore:
         if self._flaws != self._noted:
             os.makedirs(self._path, exist_ok=True)
             notes = os.path.join(self._path, IMPORT_NOTES)
-            with open(f"{notes}.partial", "w") as file:
+            with open(f"{notes}.partial", "w", encoding="utf-8") as file:
                 json.dump(self._flaws, file)
             os.replace(f"{notes}.partial", notes)
             self._noted = self._flaws.copy()
