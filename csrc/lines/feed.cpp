@@ -61,9 +61,15 @@ std::string_view Feed::next() {
 }
 
 void Feed::on_chunk() {
-  news_.on_chunk(pass_.reader().state());
+  if (identity_.empty()) samples_ = samples::origin_of(pass_.reader());
+  journal::State state = pass_.reader().state();
+  if (samples_) {  // a reader that knows nothing of samples must take them for no rank
+    state.rank = samples_->rank;
+    state.flags |= kChild;
+  }
+  news_.on_chunk(state);
   identity_ = ", \"rank\": ";
-  add_number(identity_, pass_.reader().state().rank);
+  add_number(identity_, state.rank);
   identity_ += ", \"process\": ";
   add_text(identity_, pass_.reader().process());
   identity_ += ", \"event\": ";
@@ -89,6 +95,7 @@ void Feed::on_event(const Event& event, const spans::Span* span) {
   }
   add_attributes(event.attributes);
 
+  if (samples_) out_ += ", \"sample\": true";
   if (const auto thread = static_cast<uint32_t>(event.track)) {
     add_number(out_ += ", \"thread\": ", thread);
   }
@@ -105,7 +112,7 @@ void Feed::on_event(const Event& event, const spans::Span* span) {
 }
 
 void Feed::add_process() {
-  const About& about = pass_.reader().about();
+  const About& about = samples_ ? samples_->about : pass_.reader().about();
   if (about.contains("host.name")) add_text(out_ += ", \"host\": ", about.at("host.name"));
   out_ += ", \"resource\": {";
   const char* separator = "";

@@ -1,6 +1,7 @@
 // Formats a stream as event lines: one JSON object a line, in ASCII.
 #pragma once
 
+#include "samples/origin.h"
 #include "spans/news.h"
 #include "spans/pass.h"
 
@@ -18,6 +19,7 @@ class Feed {
 
   void on_chunk();
   void on_event(const Event& event, const spans::Span* span);
+  void on_sample(const Event& event) { on_event(event, nullptr); }
   void on_span(const spans::Span&, const spans::Ending&) {}
 
  private:
@@ -29,6 +31,7 @@ class Feed {
   std::string identity_;  // the keys that every line of the chunk has
   std::string out_;
   spans::News news_;
+  std::optional<samples::Origin> samples_;
   std::optional<uint64_t> expected_;  // the next event's number, if none is missing
 };
 

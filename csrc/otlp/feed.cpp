@@ -1,5 +1,7 @@
 #include "otlp/feed.h"
 
+#include "samples/origin.h"
+
 namespace stepring::otlp {
 namespace {
 
@@ -59,7 +61,9 @@ void Feed::on_chunk() {
   if (!state_) hyperpod_ = HyperPodWire::of(pass_.reader());
   if (signal_ == Signal::kTraces && !hyperpod_) first_span_ = first_;
   state_ = state;
-  resource_ = encode_resource(pass_.reader());
+  const auto samples = samples::origin_of(pass_.reader());
+  source_.synthetic = samples.has_value();
+  resource_ = samples ? encode_resource(samples->about) : encode_resource(pass_.reader());
   source_.begin(signal_ == Signal::kLogs ? detail::kLogAttributes : detail::kSpanAttributes,
                 pass_.reader().run());
 }
@@ -68,6 +72,8 @@ void Feed::on_chunk() {
   accounted_ += event.sequence >= first_;
   if (signal_ == Signal::kLogs) add_log_record(event, span);
 }
+
+void Feed::on_sample(const Event& event) { on_event(event, nullptr); }
 
 [[gnu::noinline]] void Feed::add_log_record(Event event, const spans::Span* span) {
   if (hyperpod_) return add_hyperpod_record(event, span);

@@ -48,7 +48,7 @@ class Feed {
 
   void on_chunk();
   void on_event(const Event& event, const spans::Span* span);
-  void on_sample(const Event& event) { accounted_ += event.sequence >= first_; }
+  void on_sample(const Event& event);
   void on_span(const spans::Span& span, const spans::Ending& ending);
 
  private:

@@ -22,13 +22,15 @@ void Source::set_track(Track track) {
   track_pairs_.end_at(detail::put_track(track_pairs_.bytes, field_, track));
 }
 
+char* detail::put_flag(char* out, int field, std::string_view key) {
+  Attribute yes;
+  yes.type = Type::kTrue;
+  return put_attribute(out, field, key, yes);
+}
+
 char* detail::put_state(char* out, const journal::State& state) {
   const std::string prefix = "stepring.state.";
-  if ((state.flags & kStepsGiven) != 0) {
-    Attribute yes;
-    yes.type = Type::kTrue;
-    out = put_attribute(out, kLogAttributes, prefix + "steps_given", yes);
-  }
+  if ((state.flags & kStepsGiven) != 0) out = put_flag(out, kLogAttributes, prefix + "steps_given");
   for (size_t i = 0; i < kLossCount; ++i) {
     if (state.losses[i] == 0) continue;
     out = put_integer_pair(out, kLogAttributes, prefix + std::string(kLossNames[i]),
@@ -76,13 +78,8 @@ char* detail::put_error(char* out, Status status) {
   });
 }
 
-std::string encode_resource(const journal::Reader& reader) {
-  About about = reader.about();
-  about.emplace("service.instance.id", reader.process());
-  about.erase("stepring.rank");
-  about.erase("stepring.child");
-
-  std::string fields(kMaxAboutBytes + 16 * about.size() + 256, '\0');
+std::string encode_resource(const About& about) {
+  std::string fields(encode_about(about).size() + 16 * about.size() + 256, '\0');
   char* out = fields.data();
   for (const auto& [key, text] : about) {
     if (key.starts_with('.')) continue;
@@ -90,13 +87,19 @@ std::string encode_resource(const journal::Reader& reader) {
     if (key == "process.pid") std::from_chars(text.data(), text.data() + text.size(), pid);
     out = pid > 0 ? put_integer_pair(out, 1, key, pid) : put_text_pair(out, 1, key, text);
   }
-  out = put_integer_pair(out, 1, "stepring.rank", reader.state().rank);
-  if ((reader.state().flags & kChild) != 0) {
-    Attribute yes;
-    yes.type = Type::kTrue;
-    out = put_attribute(out, 1, "stepring.child", yes);
-  }
   return {fields.data(), out};
+}
+
+std::string encode_resource(const journal::Reader& process) {
+  About about = process.about();
+  about.emplace("service.instance.id", process.process());
+  about.erase("stepring.rank");
+  about.erase("stepring.child");
+
+  char place[256];
+  char* out = put_integer_pair(place, 1, "stepring.rank", process.state().rank);
+  if ((process.state().flags & kChild) != 0) out = detail::put_flag(out, 1, "stepring.child");
+  return encode_resource(about).append(place, out);
 }
 
 }  // namespace stepring::otlp

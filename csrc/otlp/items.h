@@ -33,6 +33,7 @@ class Source {
   char* put_place(char* out) const { return track_pairs_.put(step_pairs_.put(out)); }
 
   const Names& names;
+  bool synthetic = false;  // its records are no events of the job, as samples are not
 
  private:
   void set_steps(int64_t step, int64_t global_step);
@@ -72,6 +73,7 @@ char* put_attributes(char* out, int field, const Names& names, std::string_view 
   return out;
 }
 
+char* put_flag(char* out, int field, std::string_view key);
 char* put_track(char* out, int field, Track track);
 char* put_status(char* out, int field, Status status);  // unless it is ok
 
@@ -121,6 +123,7 @@ inline char* put_log_record(char* start, Source& source, const Event& event,
     out = put_integer_pair(out, kLogAttributes, "stepring.sequence",
                            static_cast<int64_t>(event.sequence));
     if (news != nullptr) out = put_state(out, *news);
+    if (source.synthetic) out = put_flag(out, kLogAttributes, "stepring.synthetic");
 
     // A single event belongs to its step's trace, and to the span around it if that is there too.
     if (span != nullptr && step != kNoStep && span->step != step) span = nullptr;
@@ -164,6 +167,7 @@ inline char* put_span(char* start, Source& source, const spans::Span& span,
 }
 
 // The Resource message's fields.
-std::string encode_resource(const journal::Reader& reader);
+std::string encode_resource(const About& about);
+std::string encode_resource(const journal::Reader& process);
 
 }  // namespace stepring::otlp

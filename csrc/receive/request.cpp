@@ -5,6 +5,7 @@
 
 #include "receive/fields.h"
 #include "receive/schema.h"
+#include "samples/origin.h"
 
 namespace stepring::receive {
 namespace {
@@ -120,6 +121,7 @@ void Request::read_resource(std::string_view resource_logs) {
   resource.rank =
       static_cast<uint32_t>(whole(pending_.take("stepring.rank"), INT32_MAX).value_or(0));
   resource.child = is_true(pending_.take("stepring.child"));
+  resource.samples = is_name(pending_.get(samples::kExportedGap));
   resource.named =
       is_name(pending_.get("stepring.run")) && is_name(pending_.get("service.instance.id"));
   resource.attributes = keep_pending();
@@ -127,7 +129,11 @@ void Request::read_resource(std::string_view resource_logs) {
 
 void Request::read_record(std::string_view log_record) {
   const LogRecord log = read_fields(log_record, pending_);
-  if (is_true(pending_.get("stepring.synthetic"))) return;
+  const bool of_samples = resources_.back().samples;
+  if (is_true(pending_.get("stepring.synthetic"))) {
+    if (!of_samples) return;
+    pending_.take("stepring.synthetic");
+  }
   if (log.name.empty() || log.time_ns == 0 || log.time_ns > kMaxNumber) {
     ++unusable_;
     return;
@@ -135,6 +141,7 @@ void Request::read_record(std::string_view log_record) {
   Record record;
   record.name = log.name;
   record.event.time_ns = static_cast<int64_t>(log.time_ns);
+  if (of_samples && log.name != samples::kDefinition) record.event.kind = Kind::kSample;
   record.resource = resources_.size() - 1;
   const Value sequence = pending_.take("stepring.sequence");
   if (resources_.back().named) record.sequence = whole(sequence, kMaxNumber);

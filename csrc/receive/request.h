@@ -24,13 +24,14 @@ struct Resource {
   Range attributes;  // other than the next two
   uint32_t rank = 0;
   bool child = false;
+  bool samples = false;
   bool named = false;  // it says which run and process it is, without which numbers mean nothing
 };
 
 struct Record {
   size_t resource = 0;
   std::string_view name;  // with its suffix
-  Event event;            // but for its name, kind and attributes
+  Event event;            // but for its name and attributes, and a kind that the name shows
   Range attributes;
   std::optional<uint64_t> sequence;
   Losses losses{};  // the sender's own, so far

@@ -4,6 +4,8 @@
 
 #include <charconv>
 
+#include "samples/origin.h"
+
 namespace stepring::samples {
 namespace {
 
@@ -22,7 +24,7 @@ void Stream::update() {
     Block& block = blocks_.back();
     block.size += size;
     chunk.decode(names_, [&](const Event& event) {
-      if (event.kind == Kind::kInstant && names_[event.name] == "METRIC") define(event);
+      if (event.kind == Kind::kInstant && names_[event.name] == kDefinition) define(event);
       if (event.kind != Kind::kSample) return;
       block.first_ns = std::min(block.first_ns, event.time_ns);
       block.last_ns = std::max(block.last_ns, event.time_ns);

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 import stepring
 from stepring.cli._files import export_file, import_files
-from support.processes import run_stepring
+from support.processes import json_lines, run_stepring
+from support.samples import restarted_job
 
 ROOT = Path(__file__).parents[2]
 SECOND = 10**9
@@ -104,6 +105,41 @@ def test_a_real_run_with_a_kill_gives_the_same_report_after_export_and_import():
     assert stepring.open_run("copy").report() == run.report()
     twice = imported(Path("all.jsonl").read_bytes() * 2).report()
     assert (twice["spans"], twice["events"]["doubled"]) == (run.report()["spans"], 110)
+
+
+def test_devices_and_energy_are_the_same_after_export_and_import():
+    restarted_job("run")
+    run = stepring.open_run("run")
+    assert run.report()["energy"]["lost_j"] > 0
+    assert through_lines(through_lines(run)).report() == run.report()
+    twice = imported(Path("out.jsonl").read_bytes() * 2).report()
+    assert twice["devices"] == run.report()["devices"]
+
+
+def test_a_reader_that_knows_nothing_of_samples_takes_them_for_a_childs_events():
+    restarted_job("job")
+    lines = json_lines(run_stepring("export", "job", "-o", "-").stdout)
+    events = json_lines(run_stepring("export", "job", "-o", "-", "--no-samples").stdout)
+    assert [each for each in lines if not each.pop("sample", False)] == events != lines
+    report, expected = imported(map(json.dumps, lines)).report(), stepring.open_run("job").report()
+    for key in ("state", "ranks", "attempts", "faults", "time_s", "spans", "findings", "complete"):
+        assert report[key] == expected[key], key
+
+
+def test_files_are_utf_8_in_any_locale():
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    # Any file that is opened in the locale's encoding is an error, though its text be ASCII.
+    plain |= {"PYTHONWARNDEFAULTENCODING": "1", "PYTHONWARNINGS": "error::EncodingWarning"}
+    name = "\u00e9t\u00e9 \u5b66"
+    text = "\n".join([line(0, "N_START"), line(1, "N_END")]).replace("N_", f"{name}_")
+    Path("in.jsonl").write_bytes(text.encode())
+    run_stepring("import", "in.jsonl", "-o", "run", env=plain)
+    run_stepring("export", "run", "-o", "traces/", env=plain)
+    import_files(["traces"], "copy")
+    assert [row["name"] for row in stepring.open_run("copy").report()["spans"]] == [name]
+    shown = run_stepring("report", "run", "--html", "run.html", env=plain).stdout
+    assert ascii(name)[1:-1] in shown
+    assert name.encode() in Path("run.html").read_bytes()
 
 
 EVENTS = [

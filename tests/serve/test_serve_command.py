@@ -68,7 +68,7 @@ def test_a_job_that_is_killed_and_resumed_gives_the_same_report(protocol):
     with serve_process() as server:
         url = server.grpc if protocol == "grpc" else server.http
         env = {"STEPRING_ENDPOINT": url, "STEPRING_PROTOCOL": protocol}
-        env["STEPRING_SAMPLE_INTERVAL"] = "0"  # samples are not events, and stay behind
+        env["STEPRING_SAMPLE_INTERVAL"] = "0"  # the last could come after the server is killed
         run_script(JOB, 0, 10, env=env, code=-signal.SIGKILL)
         wait_until(lambda: os.path.isdir("served/job/journal"))
         wait_until(lambda: report("served/job")["state"] == "failed")

@@ -53,17 +53,17 @@ def on(host, gpus):
     return {"host.name": host, "stepring.visible_devices": str(gpus)}
 
 
-def restarted_job(path):
+def restarted_job(path, **about):
     """Two ranks on GPUs 2 and 0 of three, at 100 W each. Rank 0's GPU is hot from 10 s to 20 s.
 
     They fail at 32 s, 2 s after their last step, start again at 40 s, take 4 s to begin, and do 5
     steps again. Nothing is sampled between the attempts.
     """
     for rank, gpu in enumerate((2, 0)):
-        with Script(path, 0, rank, **on("a", gpu)) as process:
+        with Script(path, 0, rank, **on("a", gpu), **about) as process:
             process.batches(0, *range(31))
             process.end(32, "failed")
-        with Script(path, 40, rank, **on("a", gpu)) as process:
+        with Script(path, 40, rank, **on("a", gpu), **about) as process:
             process.batches(25, *range(44, 61))
             process.end(60)
     for life in (range(33), range(40, 62)):

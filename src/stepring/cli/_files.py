@@ -16,7 +16,7 @@ from stepring.files._export import write_lines, write_parquet
 from stepring.files._import import import_run, list_files
 from stepring.files._perfetto import write_perfetto
 
-_WRITERS = {"jsonl": write_lines, "parquet": write_parquet, "dftracer": write_dftracer}
+_WRITERS = {"parquet": write_parquet, "dftracer": write_dftracer}
 _FORMATS = ("jsonl", "parquet", "perfetto", "dftracer")
 _SUFFIXES = {"pftrace": "perfetto", "perfetto-trace": "perfetto"}
 _MOST_COMPLAINTS = 50
@@ -29,13 +29,19 @@ _FLAWS = {
 }
 
 
-def export_file(path: Path | None, form: str | None, output: str) -> None:
-    if form is None and output.endswith("/"):
+def export_file(
+    path: Path | None, form: str | None, output: str, samples: bool | None = None
+) -> None:
+    if form is None and output == "-":
+        form = "jsonl"
+    elif form is None and output.endswith("/"):
         form = "dftracer"  # the one that makes a directory
     form = (form or os.path.splitext(output)[1].lstrip(".")).lower()
     form = _SUFFIXES.get(form, form)
     if form not in _FORMATS:
         raise ValueError(f"--format must be one of {', '.join(_FORMATS)}")
+    if samples is not None and form != "jsonl":
+        raise ValueError("--samples and --no-samples are for event lines and --otlp")
     run = open_run(path)
     with reading_bar():
         processes = run._processes()
@@ -45,6 +51,8 @@ def export_file(path: Path | None, form: str | None, output: str) -> None:
         advance = functools.partial(bar.advance, task)
         if report is not None:
             write_perfetto(run.path, processes, report, output, advance)
+        elif form == "jsonl":
+            write_lines(run.path, processes, output, advance, samples=samples is not False)
         else:
             _WRITERS[form](run.path, processes, output, advance)
     latest_use_only = form in ("perfetto", "dftracer")
@@ -66,4 +74,6 @@ def import_files(paths: list[str], output: str) -> None:
         counts = import_run(paths, output, complain, lambda n: bar.update(task, completed=n))
     flaws = "".join(f"; {counts[key]:,} {words}" for key, words in _FLAWS.items() if counts[key])
     imported = counted(counts["events"], "event")
+    if counts["samples"]:
+        imported += f" and {counted(counts['samples'], 'line')} of samples"
     print(plain(f"Imported {imported}{flaws}. Next: stepring report {shlex.quote(output)}"))

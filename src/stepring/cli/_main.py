@@ -112,16 +112,23 @@ def export(
     again: Annotated[
         bool, typer.Option("--again", help="Also send what the collector has already had.")
     ] = False,
+    samples: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether devices' samples go too.",
+            show_default="in event lines, and to `stepring serve`",
+        ),
+    ] = None,
 ) -> None:
     """Write a run to a file, or send it to a collector."""
     if otlp is not None and output is None and form is None:
         from stepring.cli._send import send_with_progress
 
-        send_with_progress(run, otlp, protocol, again)
+        send_with_progress(run, otlp, protocol, again, samples)
     elif output is not None and otlp is None:
         from stepring.cli._files import export_file
 
-        export_file(run, form, output)
+        export_file(run, form, output, samples)
     else:
         raise ValueError("give either --format FORMAT with -o PATH, or --otlp ENDPOINT")
 

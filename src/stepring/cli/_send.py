@@ -11,7 +11,9 @@ from stepring.export._delivery import ExportError, send_run
 from stepring.recording._destinations import require_transport, resolve_destinations
 
 
-def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, again: bool) -> None:
+def send_with_progress(
+    path: Path | None, endpoint: str, protocol: str | None, again: bool, samples: bool | None = None
+) -> None:
     destinations = resolve_destinations(endpoint, protocol, os.environ)
     require_transport(destinations)
     run = open_run(path)
@@ -26,7 +28,7 @@ def send_with_progress(path: Path | None, endpoint: str, protocol: str | None, a
             bar.advance(task, reached - sent.get(stream, 0))
             sent[stream] = reached
 
-        totals = send_run(run.path, destinations, show, again=again)
+        totals = send_run(run.path, destinations, show, again=again, samples=samples)
     tell_of_folded(processes)
 
     done = f"{totals.delivered:,} log records and spans were delivered"

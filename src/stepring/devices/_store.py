@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from stepring import _core
 from stepring._device_metrics import Metric, describe
+from stepring._sample_streams import DEFINITION, samples_path
 from stepring.devices._source import Device, Reading
 from stepring.recording._identity import digest, new_stream_name
 from stepring.recording._job import clock_attributes
@@ -37,7 +38,7 @@ class SampleStore:
 
     def __init__(self, run_path: str, key: str, interval: float, max_bytes: int) -> None:
         self._run_path = run_path
-        self._path = os.path.join(run_path, "samples")
+        self._path = samples_path(run_path)
         self._stream = new_stream_name(key)
         self._max_bytes = max_bytes
         self._gap_ns = round((2 * interval + 3) * 1e9)
@@ -139,7 +140,7 @@ class SampleStore:
             if now_ns >= self._defined.get(name, 0):
                 self._defined[name] = now_ns + _REDEFINE_NS
                 unit, _, kind = units.get(name) or describe(name)
-                appender.add(time_ns, "METRIC", None, {"name": name, "unit": unit, "kind": kind})
+                appender.add(time_ns, DEFINITION, None, {"name": name, "unit": unit, "kind": kind})
         for first in range(0, len(values), _VALUES_IN_AN_EVENT):
             fields = [*device.labels, *values[first : first + _VALUES_IN_AN_EVENT]]
             appender.add(time_ns, device.kind, None, dict(fields), track, sample=True)

@@ -9,6 +9,8 @@ being without credentials or query. Headers play no part, so a new token resumes
 stopped. `cursor` is the first event not yet dealt with; `delivered` and `rejected` count log
 records or spans; `complete` says that the stream has ended and all of it has been dealt with.
 
+A stream of samples has `samples-` before its name, and never ends.
+
 Keys may be added, and readers ignore those they don't know. A file that is missing, damaged or of
 another version means "from the start": sending twice is allowed, and skipping is not.
 """

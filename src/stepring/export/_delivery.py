@@ -11,9 +11,11 @@ from stepring import _core
 from stepring.export._cursors import Position
 from stepring.export._progress import OnProgress, Progress
 from stepring.export._pump import Pump, Signal
+from stepring.export._sample_offer import SampleOffer, configured_choice
 from stepring.export._sender import Setback, open_senders
 from stepring.export._transport import Verdict
 from stepring.recording._destinations import Destination
+from stepring.recording._identity import stream_prefix
 from stepring.recording._warn import warn_once
 
 _SIGNALS: tuple[Signal, ...] = ("logs", "traces")
@@ -22,8 +24,10 @@ _INTERVAL_S = 2.0  # a request costs much the same whatever is in it; a flush or
 _SHORTEST_PAUSE_S = 0.2  # however often ranks ask, a failing server gets this much rest
 _PAUSE_AFTER_EXCEPTION_S = 2.0
 _STOP_GRACE_S = 0.25
+_LAST_SAMPLES_S = 2.0
 _STREAMS_AT_ONCE = 16
 _LONGEST_THROTTLE_S = 120.0
+_DECLINED = "samples were left out: if `stepring serve` is behind this endpoint, add --samples"
 
 
 class ExportError(OSError):
@@ -45,6 +49,7 @@ class _Stopped(Exception):
 class Delivery:
     """Follows streams and sends them, on a daemon thread for each signal.
 
+    The samples of their flushers go with the logs, if the destination wants them.
     `on_progress(stream, cursor, rejected, error)` gets the lowest cursor over the signals, the
     items rejected so far, and what holds the stream up, else why items were rejected, else "".
     It is called by `follow` and by the threads, one call at a time, and never after `stop`.
@@ -57,6 +62,8 @@ class Delivery:
         self._created = time.monotonic()
         self._progress = Progress(on_progress)
         self._pumps = _open_pumps(run_path, destinations, self._progress)
+        self._offer = _offer_samples(run_path, self._pumps, configured_choice())
+        self._prefixes: tuple[str, ...] = ()
         self._changed = threading.Condition()
         self._wakes = 0
         self._served = {pump.signal: 0 for pump in self._pumps}  # the last wake fully dealt with
@@ -77,6 +84,7 @@ class Delivery:
 
     def follow(self, stream: str) -> None:
         """Send `stream` from its stored cursors on, unless that is already done or under way."""
+        self._prefixes = tuple({*self._prefixes, stream_prefix(stream)})
         if _begin(stream, self._pumps, self._progress, again=False):
             self.wake()
 
@@ -98,6 +106,9 @@ class Delivery:
         with self._changed:
             if self._stopping:
                 return
+            if self._offer and self._offer.taken and self.caught_up():
+                self.wake()  # the sampler has gone on since the last rank's last event
+                self._changed.wait_for(self.caught_up, _LAST_SAMPLES_S)
             self._stopping = True
             self._changed.notify_all()
         self._progress.close(_STOP_GRACE_S)
@@ -126,6 +137,9 @@ class Delivery:
 
     def _cycle(self, pump: Pump) -> None:
         wakes = self._wakes  # before reading, so that the read covers what this wake was for
+        if self._offer and pump is self._offer.pump:
+            for stream in self._offer.new_streams(self._prefixes, self._pause):
+                _begin(stream, [pump], self._progress, again=False)
         batch = pump.read()
         if self._stopping:
             raise _Stopped
@@ -137,6 +151,7 @@ class Delivery:
         with self._changed:
             if not batch.read_error:
                 self._served[pump.signal] = wakes
+                self._changed.notify_all()
             self._changed.wait_for(
                 lambda: self._stopping or self._wakes != wakes, None if pump.idle else _INTERVAL_S
             )
@@ -159,10 +174,12 @@ def send_run(
     on_progress: OnProgress,
     *,
     again: bool = False,
+    samples: bool | None = None,
     patience: float = 15.0,
 ) -> Totals:
     """Send what the destinations have not yet had of a run; with `again`, all of it.
 
+    `samples` is whether those go too. By default the environment says, or else the destination.
     Raises ExportError, once all that can be sent has been, if a request has failed for `patience`
     seconds, the credentials are refused, no signal is served, or a stream cannot be read.
     """
@@ -177,14 +194,21 @@ def send_run(
     if not pumps:
         raise ExportError("nothing to send: neither logs nor traces have a destination")
     uploads = [_Upload(pump, patience) for pump in pumps]
-    try:
+    offer = _offer_samples(run_path, pumps, configured_choice() if samples is None else samples)
+
+    def send(streams: list[str], uploads: list[_Upload]) -> None:
         for start in range(0, len(streams), _STREAMS_AT_ONCE):
-            for stream in streams[start : start + _STREAMS_AT_ONCE]:
-                _begin(stream, pumps, progress, again=again)
-            for upload in uploads:
-                upload.send_streams()
             if all(upload.halted for upload in uploads):
                 break
+            for stream in streams[start : start + _STREAMS_AT_ONCE]:
+                _begin(stream, [upload.pump for upload in uploads], progress, again=again)
+            for upload in uploads:
+                upload.send_streams()
+
+    try:
+        send(streams, uploads)
+        if offer and not (logs := uploads[0]).halted:
+            send(offer.new_streams(("",), logs.pause), [logs])
     finally:
         for pump in pumps:
             pump.close(0)
@@ -193,6 +217,8 @@ def send_run(
     messages = [upload.message for upload in uploads if upload.message]
     if errors or all(upload.halted for upload in uploads):
         raise ExportError(f"{(errors or messages)[0]}; {delivered} items were delivered")
+    if offer and offer.declined and delivered:
+        messages.append(_DECLINED)
     return Totals(delivered, sum(upload.rejected for upload in uploads), "; ".join(messages))
 
 
@@ -204,7 +230,7 @@ class _Upload:
     """
 
     def __init__(self, pump: Pump, patience: float) -> None:
-        self._pump = pump
+        self.pump = pump
         self._patience = patience
         self.delivered = 0
         self.rejected = 0
@@ -220,11 +246,11 @@ class _Upload:
         except ExportError as error:
             self.error, self.halted = str(error), True
         finally:
-            self._pump.drop_streams()
+            self.pump.drop_streams()
 
     def _send_batch(self) -> bool:
-        batch = self._pump.read()
-        receipt = self._pump.send(batch, self._pause)
+        batch = self.pump.read()
+        receipt = self.pump.send(batch, self.pause)
         if receipt.refusal is Verdict.DENIED:
             raise ExportError(receipt.message)
         if receipt.refusal or receipt.rejected or not self.message:
@@ -232,14 +258,14 @@ class _Upload:
         if receipt.refusal:
             self.halted = True
             return False
-        self._pump.commit(batch, receipt, save=False)
+        self.pump.commit(batch, receipt, save=False)
         self.delivered += batch.items - receipt.rejected
         self.rejected += receipt.rejected
         if not batch.full:  # the last pass, which has tried every stream
             self.error = self.error or batch.read_error
         return batch.full
 
-    def _pause(self, setback: Setback) -> None:
+    def pause(self, setback: Setback) -> None:
         if setback.retry_after > _LONGEST_THROTTLE_S:
             raise ExportError(f"{setback.error} (it asks for {setback.retry_after:.0f} s of rest)")
         remaining = self._patience - setback.failing_for
@@ -260,6 +286,10 @@ def _open_pumps(
     if pumps:
         pumps[0].counts_skipped = True
     return pumps
+
+
+def _offer_samples(run_path: str, pumps: list[Pump], wanted: bool | None) -> SampleOffer | None:
+    return SampleOffer(run_path, pumps[0], wanted) if pumps and pumps[0].signal == "logs" else None
 
 
 def _begin(stream: str, pumps: list[Pump], progress: Progress, *, again: bool) -> bool:

@@ -8,6 +8,8 @@ from stepring.recording._warn import warn_once
 
 OnProgress = Callable[[str, int, int, str], None]
 
+SAMPLES = "samples-"  # before the name of a stream of samples, for which no rank waits
+
 # The cursor when every signal is switched off: there is nothing to wait for.
 NOTHING_TO_SEND = (1 << 63) - 1
 
@@ -82,7 +84,7 @@ class Progress:
             sum(position.rejected for position in positions),
             next(reversed(entry.obstacles.values()), entry.remark),
         )
-        if report == entry.reported or self._closed:
+        if report == entry.reported or self._closed or stream.startswith(SAMPLES):
             return
         entry.reported = report
         try:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepring import _core
+from stepring._sample_streams import samples_path
 from stepring.export._cursors import CursorStore, Position
-from stepring.export._progress import Progress
+from stepring.export._progress import SAMPLES, Progress
 from stepring.export._sender import Receipt, Sender, Setback
 
 Signal = Literal["logs", "traces"]
@@ -176,9 +177,9 @@ class Pump:
         source.read_error = ""
         try:
             if source.feed is None:
-                source.feed = _core.OtlpFeed(
-                    self._run_path, source.stream, self.signal, share.cursor
-                )
+                name = source.stream.removeprefix(SAMPLES)
+                folder = self._run_path if name == source.stream else samples_path(self._run_path)
+                source.feed = _core.OtlpFeed(folder, name, self.signal, share.cursor)
             while not (batch.full or self._closed):
                 if (piece := source.feed.next()) is not None:
                     request, items, share.cursor = piece

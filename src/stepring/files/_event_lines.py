@@ -15,6 +15,8 @@ from stepring.files._values import (
 )
 from stepring.recording._status import STATUS_NAMES
 
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
 
 class Record(NamedTuple):
     time_ns: int
@@ -29,6 +31,7 @@ class Record(NamedTuple):
     about: dict[str, str]  # of its process
     state: dict[str, int]
     missing_before: int
+    sample: bool
 
 
 def read_record(fields: dict[str, Any]) -> Record:
@@ -39,6 +42,8 @@ def read_record(fields: dict[str, Any]) -> Record:
     status = str(fields.get("status", "ok")).strip().lower()
     if status not in STATUS_NAMES:
         raise ValueError(f'"status" must be one of {", ".join(STATUS_NAMES)}')
+    if (sample := _TRUTHS.get(str(fields.get("sample", False)).strip().lower())) is None:
+        raise ValueError('"sample" must be true or false')
     attributes, about, state = (
         json_object(fields, key) for key in ("attributes", "resource", "state")
     )
@@ -59,6 +64,7 @@ def read_record(fields: dict[str, Any]) -> Record:
         about=resource_of(about),
         state={k: int(v) for k, v in state.items() if isinstance(v, int) and 0 <= v < 1 << 62},
         missing_before=whole_number(fields, "missing_before", 1 << 40) or 0,
+        sample=sample,
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepring import _core
 from stepring._atomic import whole_or_nothing
+from stepring._sample_streams import samples_path
 from stepring.analysis._attempts import split_uses
 from stepring.analysis._processes import Process
 from stepring.analysis._run import span_rows
@@ -19,11 +20,17 @@ def folded_events(process: Process) -> int:
     return folded["events"] if (folded := process.facts["folded"]) else 0
 
 
-def write_lines(run_path: str, processes: list[Process], output: str, advance: Advance) -> None:
-    """Every event, a process at a time."""
+def write_lines(
+    run_path: str, processes: list[Process], output: str, advance: Advance, *, samples: bool
+) -> None:
+    """Every event, a process at a time, and then each flusher's samples."""
+    streams = [(run_path, process.stream) for process in processes]
+    if samples:
+        folder = samples_path(run_path)
+        streams += [(folder, stream) for stream in _core.list_streams(folder)]
     with whole_or_nothing(output) as file:
-        for process in processes:
-            feed = _core.LineFeed(run_path, process.stream)
+        for path, stream in streams:
+            feed = _core.LineFeed(path, stream)
             while (lines := feed.next()) is not None:
                 file.write(lines)
                 advance(lines.count(b"\n"))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import marshal
 import os
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,22 +12,27 @@ from dataclasses import dataclass, field
 
 from stepring import _core
 from stepring._atomic import new_directory
+from stepring._sample_streams import DEFINITION, samples_path, stored_about
 from stepring.analysis._follower import IMPORT_NOTES
 from stepring.files._event_lines import Record, read_record
 from stepring.files._json_lines import BadLine, read_lines
 from stepring.files._sorter import room_to_sort
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.files._trace_lines import is_trace_line
+from stepring.recording._identity import stream_prefix
 
 _SUFFIXES = (".pfw", ".pfw.gz", ".jsonl", ".jsonl.gz")
+
+_Key = tuple[str | None, int | None, bool]  # a process, a rank, and whether they are samples
 
 
 @dataclass
 class _Source:
-    """The lines of one process or, where they name none, of one rank."""
+    """The lines of one process or, where they name none, of one rank. Samples are apart."""
 
     number: int
     name: str | None
+    samples: bool
     exports: int = 0  # how many times a description that stepring wrote came up
     has_span_ids: bool = False
     latest_ns: int = 0
@@ -56,8 +62,9 @@ def import_run(
     complain: Callable[[str], None],
     advance: Callable[[int], None],
 ) -> Counter[str]:
-    """Count `events`, `doubled`, `out_of_order`, `bad_records`, `other_lines` and `cut_off`.
+    """Count `events`, `samples`, and the flaws.
 
+    Those are `doubled`, `out_of_order`, `bad_records`, `other_lines` and `cut_off`.
     `complain` gets each bad line's place and cause, and `advance` the bytes read so far.
     """
     with new_directory(output) as scratch, room_to_sort():
@@ -68,7 +75,7 @@ def import_run(
             contextlib.closing(TraceImport(counts, complain)) as traces,
         ):
             sorter.execute("create table lines (source, time_ns, record, place)")
-            sources: dict[tuple[str | None, int | None], _Source] = {}
+            sources: dict[_Key, _Source] = {}
             records = _records(paths, traces, counts, complain, advance)
             sorter.executemany(
                 "insert into lines values (?,?,?,?)", _rows(records, sources, counts)
@@ -76,18 +83,18 @@ def import_run(
             traces.write(scratch)
             if sources:
                 _leave_out_misdated(sorter, counts, complain)
-            elif not counts["events"]:
-                raise ValueError(
-                    'no event was found: an event line needs "time_ns" and "event",'
-                    ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
-                )
             sorter.execute("create index in_order on lines (source, time_ns)")
             query = "select record from lines where source = ? order by time_ns, rowid"
             for source in sources.values():
                 rows = sorter.execute(query, (source.number,))
                 in_order = (Record(*marshal.loads(row)) for (row,) in rows)
                 _write(scratch, source, _distinct(in_order, source, counts))
-        with open(os.path.join(scratch, IMPORT_NOTES), "w") as notes:
+        if not counts["events"]:
+            raise ValueError(
+                'no event was found: an event line needs "time_ns" and "event",'
+                ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
+            )
+        with open(os.path.join(scratch, IMPORT_NOTES), "w", encoding="utf-8") as notes:
             json.dump({k: counts[k] for k in ("doubled", "out_of_order", "bad_records")}, notes)
     return counts
 
@@ -126,17 +133,18 @@ def _records(
 
 def _rows(
     records: Iterable[tuple[str, Record]],
-    sources: dict[tuple[str | None, int | None], _Source],
+    sources: dict[_Key, _Source],
     counts: Counter[str],
 ) -> Iterator[tuple[int, int, bytes, str]]:
     """The table's row for each record, whose source is added to `sources` if it is new."""
     for place, record in records:
         # Our own names of processes are unique, and such a process's rank may have been corrected.
         exported = record.process is not None and bool(record.state) and bool(record.about)
-        ours = record.process is not None and (exported or (record.process, None) in sources)
-        key = (record.process, None if ours else record.rank)
+        named = (record.process, None, record.sample)
+        ours = record.process is not None and (exported or named in sources)
+        key = named if ours else (record.process, record.rank, record.sample)
         if key not in sources:
-            sources[key] = _Source(len(sources), record.process)
+            sources[key] = _Source(len(sources), record.process, record.sample)
         source = sources[key]
         source.exports += exported
         source.has_span_ids |= record.span_id != 0
@@ -176,7 +184,7 @@ def _distinct(records: Iterable[Record], source: _Source, counts: Counter[str]) 
             counts["doubled"] += 1
         else:
             seen.add(text)
-            counts["events"] += 1
+            counts["samples" if source.samples else "events"] += 1
             yield record
 
 
@@ -186,10 +194,7 @@ def _write(run_path: str, source: _Source, records: Iterable[Record]) -> None:
         if appender is None or (source.name is None and record.event == "PROCESS_START"):
             if appender is not None:
                 appender.commit()
-            stream = f"{source.number:08x}{index:012x}"
-            about = source.about | record.about | {".imported": ""}
-            about["service.instance.id"] = ascii(source.name or stream)[1:-1]
-            appender = _core.Appender(run_path, stream, about, NO_BOUND)
+            appender = _begin_stream(run_path, source, record, index)
         appender.describe(rank=record.rank)
         if state := record.state:
             child, given = bool(state.get("child")), bool(state.get("steps_given"))
@@ -198,8 +203,21 @@ def _write(run_path: str, source: _Source, records: Iterable[Record]) -> None:
             appender.describe(steps_given=True)
         appender.skip_to(appender.cursor + record.missing_before)
         # With neither threads nor ids, the order of the lines is all that shows their nesting.
-        track = record.track or (0 if source.has_span_ids else 1)
+        track = record.track or (0 if source.has_span_ids or source.samples else 1)
         time_ns, event, _, _, step, span_id, _, status, attributes, *_ = record
-        appender.add(time_ns, event, step, attributes, track, span_id, status)
+        sample = source.samples and event != DEFINITION
+        appender.add(time_ns, event, step, attributes, track, span_id, status, sample)
     if appender is not None:
         appender.commit()
+
+
+def _begin_stream(run_path: str, source: _Source, first: Record, index: int) -> _core.Appender:
+    stream = f"{source.number:08x}{index:012x}"
+    if source.name is not None and re.fullmatch(r"[0-9a-f]{20}", source.name):
+        # Our own prefix ties a process to its flusher's samples, whatever its host is called.
+        stream = f"{stream_prefix(source.name)}f{source.number:011x}"
+    about = source.about | first.about | {".imported": ""}
+    about["service.instance.id"] = ascii(source.name or stream)[1:-1]
+    if source.samples:
+        run_path, about = samples_path(run_path), stored_about(about)
+    return _core.Appender(run_path, stream, about, NO_BOUND)

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stepring import _core
+from stepring._sample_streams import GAP_KEY, samples_path, stored_about
 from stepring.analysis._processes import NUMBERED, UNNUMBERED
 from stepring.recording._identity import digest, safe_run_name
 from stepring.serve import _limits
@@ -17,7 +18,7 @@ _MAX_ABOUT_BYTES = 24 << 10
 _TOO_LONG = "the resource attributes exceed 24 KiB"
 _OWN_STREAM = re.compile(r"[0-9a-f]{20}")
 
-Key = tuple[str, str]  # the names of a run's directory and of a stream
+Key = tuple[str, str]  # a run's directory or its samples', within the server's; and a stream
 
 
 @dataclass
@@ -98,11 +99,14 @@ class _Resource:
             stream = digest(self.process)[:20]
         if self.size + len(run.encode()) + 128 > _MAX_ABOUT_BYTES:
             raise _UnusableError(_TOO_LONG)
-        key = safe_run_name(run), stream
+        folder, about = safe_run_name(run), self._about | added
+        if about.get(GAP_KEY):
+            folder, about = samples_path(folder), stored_about(about)
+        key = folder, stream
         if key not in parcels:
             if len(parcels) == _limits.MAX_REQUEST_STREAMS:
                 raise _limits.too_large(f"{_limits.MAX_REQUEST_STREAMS:,} processes' records")
-            parcels[key] = Parcel(key, self._about | added)
+            parcels[key] = Parcel(key, about)
         self._known[run, life] = parcels[key]
         return parcels[key]
 

@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from stepring import _core
+from stepring._sample_streams import OFFER, WELCOME
 from stepring.recording._warn import warn_once
 from stepring.serve._limits import RefusalError, Why
 from stepring.serve._parcels import Parcel, read_request, sort_into_parcels
@@ -28,6 +29,10 @@ class Store:
 
     def export(self, signal: str, body: bytes) -> bytes:
         """The response to a request, once that is stored. Raises RefusalError."""
+        if signal == "logs" and body == OFFER:
+            response = ExportLogsServiceResponse()
+            response.partial_success.error_message = WELCOME
+            return bytes(response.SerializeToString())
         if signal == "logs":
             return _response(self._store(read_request(body)))
         if not (_core.is_traces_request if signal == "traces" else _is_metrics_request)(body):

@@ -55,17 +55,20 @@ class Streams:
 
     def open(self, first: Parcel) -> _core.ReceivedStream:
         """Raises RefusalError if it is new and there is no room for it."""
-        run, stream = first.key
-        run_path = os.path.join(self._directory, run)
+        within, stream = first.key
+        folder = os.path.join(self._directory, within)
+        run_path = os.path.join(self._directory, within.partition("/")[0])
         with self._making:
-            if not os.path.isdir(path := os.path.join(run_path, "journal", stream)):
-                self._require_room(run_path)
+            if not os.path.isdir(path := os.path.join(folder, "journal", stream)):
+                self._require_room(run_path, folder)
+                # Samples that come before any event make a run too, or they would have no limit.
+                os.makedirs(os.path.join(run_path, "journal"), exist_ok=True)
                 os.makedirs(path, exist_ok=True)
-        return _core.ReceivedStream(run_path, stream, first.about, self._max_journal_bytes)
+        return _core.ReceivedStream(folder, stream, first.about, self._max_journal_bytes)
 
-    def _require_room(self, run_path: str) -> None:
+    def _require_room(self, run_path: str, folder: str) -> None:
         if is_run(run_path):
-            if len(_core.list_streams(run_path)) < _limits.MAX_RUN_STREAMS:
+            if len(_core.list_streams(folder)) < _limits.MAX_RUN_STREAMS:
                 return
             message = f"a run has its {_limits.MAX_RUN_STREAMS:,} processes: use a new run name"
         elif len(list_runs(self._directory)) < _limits.MAX_RUNS:
