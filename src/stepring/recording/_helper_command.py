@@ -70,7 +70,7 @@ def _launcher_adopts() -> bool:
 def outlast_helper() -> None:
     """At exit, give a helper that such a launcher would adopt a moment to end first."""
     deadline = time.monotonic() + _RETIREMENT_S
-    with contextlib.suppress(ChildProcessError):
+    with contextlib.suppress(OSError):  # raised once there is no such child
         while _launcher_adopts() and time.monotonic() < deadline:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WCLONE)
             select.select([], [], [], 0.005)
