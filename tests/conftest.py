@@ -22,7 +22,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-INHERITED = ("STEPRING_", "_STEPRING_", "OTEL_", "HYPERPOD_", "SLURM_", "TORCHELASTIC_")
+INHERITED = (
+    *("STEPRING_", "_STEPRING_", "OTEL_", "HYPERPOD_", "SLURM_", "TORCHELASTIC_"),
+    *("PBS_", "LSB_", "SGE_", "PET_", "PMIX_", "TRAINING_JOB_NAME", "JENKINS_URL"),
+)
 INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
 SLOWEST_FIRST = (
     "test_keras",

@@ -147,11 +147,12 @@ class Ranks:
                     family.add(each)
 
     def _adopt(self, parents: dict[int, int]) -> None:
+        ours = os.getpid(), os.getppid()  # the helper, and a parent that was made for it
         while children := [pid for pid, parent in parents.items() if parent in self._processes]:
             for pid in children:
                 parent = self._processes[parents.pop(pid)]
                 with contextlib.suppress(*_GONE):
-                    child = _Process(pid, None if pid == os.getpid() else parent.owner)
+                    child = _Process(pid, None if pid in ours else parent.owner)
                     # A fork seems to hold all that its parent does, but shares it.
                     if child.handle.cmdline() == parent.handle.cmdline():
                         memory = parent.handle.memory_info()
