@@ -116,6 +116,18 @@ def test_devices_and_energy_are_the_same_after_export_and_import():
     assert twice["devices"] == run.report()["devices"]
 
 
+def test_samples_need_no_definition_and_their_numbers_may_be_text():
+    restarted_job("run")
+    export_file(Path("run"), None, "out.jsonl")
+    text = Path("out.jsonl").read_text()
+    for edited in (
+        re.sub(r'.*"name": "nvidia_energy_consumption"(?!.*"resource").*', "", text),
+        re.sub(r'("nvidia_\w+": )([\d.]+)', r'\1"\2"', text),
+    ):
+        assert edited != text
+        assert imported(edited.encode()).report() == stepring.open_run("run").report()
+
+
 def test_a_reader_that_knows_nothing_of_samples_takes_them_for_a_childs_events():
     restarted_job("job")
     lines = json_lines(run_stepring("export", "job", "-o", "-").stdout)

@@ -16,6 +16,7 @@ from stepring._sample_streams import DEFINITION, samples_path, stored_about
 from stepring.analysis._follower import IMPORT_NOTES
 from stepring.files._event_lines import Record, read_record
 from stepring.files._json_lines import BadLine, read_lines
+from stepring.files._sample_lines import with_definitions
 from stepring.files._sorter import room_to_sort
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.files._trace_lines import is_trace_line
@@ -88,7 +89,8 @@ def import_run(
             for source in sources.values():
                 rows = sorter.execute(query, (source.number,))
                 in_order = (Record(*marshal.loads(row)) for (row,) in rows)
-                _write(scratch, source, _distinct(in_order, source, counts))
+                kept = _distinct(in_order, source, counts)
+                _write(scratch, source, with_definitions(kept) if source.samples else kept)
         if not counts["events"]:
             raise ValueError(
                 'no event was found: an event line needs "time_ns" and "event",'
