@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.scorecard.real import make_real
 from benchmarks.scorecard.scoring import missed_gates, score
 from benchmarks.scorecard.simulated import make_simulated
-from benchmarks.scorecard.table import table
+from benchmarks.scorecard.table import table, totals
 
 _KINDS = {"real": ("real", make_real), "simulated": ("sim", make_simulated)}
 
@@ -35,7 +35,7 @@ def main() -> int:
     if options.seed < 0:
         parser.error("--seed must be 0 or more")
 
-    scored = missed = False
+    scored = []
     place = contextlib.nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory()
     with place as directory:
         for kind in [options.kind] if options.kind else _KINDS:
@@ -43,10 +43,12 @@ def main() -> int:
             runs = make(Path(directory, folder), options.seed, options.only)
             if scores := [score(run) for run in runs]:
                 print(*table(f"{kind} runs", scores), "", sep="\n", flush=True)
-                scored, missed = True, missed or bool(missed_gates(scores))
+                scored.append(scores)
     if not scored:
         parser.error(f"no run has {options.only!r} in its name; names are like hang-0-12")
-    return int(missed)
+    if len(scored) > 1:
+        print(*totals("real and simulated", [each for kind in scored for each in kind]), sep="\n")
+    return int(any(map(missed_gates, scored)))
 
 
 if __name__ == "__main__":

@@ -92,4 +92,12 @@ PLANS = (
     Plan("slowdown", "FORWARD", delay=1.0, first=25),
     Plan("slowdown", "BACKWARD", delay=0.5, first=40),
     Plan("slowdown", "OPTIMIZER", delay=2.0, first=30),
+    Plan("straggler", "BACKWARD", 1, 1.0),
+    Plan("straggler", "BACKWARD", 0, 0.3, buffers=True),
+    Plan("straggler", "BACKWARD", 1, 0.6, first=45, epochs=True),
+    Plan("straggler", "BACKWARD", 0, 0.5, accumulation=4),
+    Plan("rotating", "BACKWARD", delay=0.7),
+    Plan("stall", "BACKWARD", 0, 20, first=60, last=60),
+    Plan("hang", "BACKWARD", 1, first=50, last=50),
+    Plan("hang", "BACKWARD", 0, first=30, last=30, accumulation=4),
 )

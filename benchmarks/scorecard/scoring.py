@@ -6,10 +6,16 @@ from pathlib import Path
 import stepring
 from benchmarks.scorecard.truth import HEALTHY, Truth, load_truth
 
-LEAST_DELAY = 0.2  # in steps; smaller ones are reported, and not gated
+LEAST_DELAY = 0.2  # in steps
 COST_TOLERANCE = 0.15
 LEAST_SHARE = 0.95
 
+# Every fault is in one group, and counts in the total. Only the first is gated.
+GROUPS = EASY, IN_BACKWARD, SMALL = "the easy cases", "in BACKWARD", "under a fifth of a step"
+# A vague answer has the right type, and leaves the rank or the phase open.
+OUTCOMES = RIGHT, VAGUE, SILENT, WRONG = "right", "vague", "silent", "wrong"
+
+_ALL_IS_WELL = "compute_bound"  # healthy runs have it too
 _ALARMS = ("straggler", "hang")
 _OF_THE_JOB = ("input_bound", "checkpoint_pressure", "slowdown")
 _PHASE_IN_THE_NAME = ("input_bound", "checkpoint_pressure", "checkpoint_skew")
@@ -27,8 +33,26 @@ class Score:
         return self.truth.cause == HEALTHY
 
     @property
+    def group(self) -> str:
+        if self.healthy:
+            return HEALTHY
+        if self.truth.delay < LEAST_DELAY:
+            return SMALL
+        # There a rank that is slow and one that waits for its gradients look alike.
+        hidden = self.truth.phase == "BACKWARD" and self.truth.type not in _OF_THE_JOB
+        return IN_BACKWARD if hidden else EASY
+
+    @property
     def gated(self) -> bool:
-        return self.healthy or self.truth.delay >= LEAST_DELAY
+        return self.group in (HEALTHY, EASY)
+
+    @property
+    def outcome(self) -> str:
+        if not (mistakes := set(self.mistakes)):
+            return RIGHT
+        if mistakes == {"nothing found"}:
+            return SILENT
+        return VAGUE if mistakes <= {"no rank", "no phase"} else WRONG
 
     @property
     def mistakes(self) -> list[str]:
@@ -36,15 +60,17 @@ class Score:
         if self.healthy:
             alarms = any(finding["type"] in _ALARMS for finding in self.findings)
             return ["false alarm"] if alarms else []
-        if not self.findings:
+        if all(finding["type"] == _ALL_IS_WELL for finding in self.findings):
             return ["nothing found"]
         found = self.findings[0]
         if found["type"] != truth.type:
             return ["wrong type"]
         phases = (truth.phase, None) if truth.type in _PHASE_IN_THE_NAME else (truth.phase,)
+        among = ranks_of(found) or set(truth.ranks)  # such as all the ranks that hang
+        undecided = found["rank"] is None and among >= set(truth.ranks)
         checks = {
-            "wrong rank": _names_the_culprits(found, truth),
-            "wrong phase": found["phase"] in phases,
+            "no rank" if undecided else "wrong rank": _names_the_culprits(found, truth),
+            "wrong phase" if found["phase"] else "no phase": found["phase"] in phases,
             "wrong pattern": truth.pattern in (None, found["pattern"]),
         }
         return [mistake for mistake, right in checks.items() if not right]

@@ -32,13 +32,16 @@ _SIZES = (2, 512, 8, 64, 4, 16, 256, 2, 32, 3, 128, 8, 24)
 _RANK_STEPS = 512 * 80
 _SMALL_EVERY = 11  # one run in so many has a delay under a fifth of a step
 _OWN_PHASES = ("DATA", "FORWARD", "OPTIMIZER")
+# These causes have further runs in BACKWARD, as many as in each of those phases.
+_IN_ANY_PHASE = ("straggler", "slow_host", "rotating", "stall", "hang")
 
 
 def make_simulated(directory: Path, seed: int, only: str = "") -> list[Path]:
     """The runs whose names contain `only`. Those already in `directory` are not made again."""
     runs = []
     for kind, (cause, count) in enumerate(_RUNS.items()):
-        for number in range(count):
+        in_backward = round(count / len(_OWN_PHASES)) if cause in _IN_ANY_PHASE else 0
+        for number in range(count + in_backward):
             run = directory / f"{cause}-{seed}-{number:02}"
             if only in run.name:
                 runs.append(run)
@@ -53,7 +56,9 @@ def make_simulated(directory: Path, seed: int, only: str = "") -> list[Path]:
 def _simulate(run: Path, truth: Truth, number: int, rng: np.random.Generator) -> Truth:
     sizes = [size for size in _SIZES if size > RANKS_A_HOST or truth.cause != "slow_host"]
     job = _draw_job(sizes[number % len(sizes)], rng)
-    truth = _draw_fault(job, truth, number % _SMALL_EVERY == _SMALL_EVERY - 1, rng)
+    in_backward = number >= _RUNS[truth.cause]
+    small = number % _SMALL_EVERY == _SMALL_EVERY - 1 and not in_backward
+    truth = _draw_fault(job, truth, small, ("BACKWARD",) if in_backward else _OWN_PHASES, rng)
     job = _fit_checkpoints(job, truth, rng)
     truth = replace(truth, job=str(job))
     work = draw_work(job, rng)
@@ -100,9 +105,11 @@ def _draw_job(ranks: int, rng: np.random.Generator) -> Job:
     )
 
 
-def _draw_fault(job: Job, truth: Truth, small: bool, rng: np.random.Generator) -> Truth:
+def _draw_fault(
+    job: Job, truth: Truth, small: bool, phases: tuple[str, ...], rng: np.random.Generator
+) -> Truth:
     delay = rng.uniform(0.05, 0.15) if small else _log_uniform(rng, 0.2, 2)
-    rank, phase = int(rng.integers(job.ranks)), str(rng.choice(_OWN_PHASES))
+    rank, phase = int(rng.integers(job.ranks)), str(rng.choice(phases))
     last = job.steps - 1
     middle = int(rng.uniform(0.35, 0.65) * job.steps)
     stretch = ([0, last], [0, last], [middle, last], [0, middle])[rng.integers(4)]

@@ -1,28 +1,43 @@
-"""The scorecard as text: a row for each cause, and then every miss."""
+"""The scorecard as text: a row for each cause and each group, and then every miss."""
 
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.scorecard.scoring import COST_TOLERANCE, Score, missed_gates, ranks_of
+from benchmarks.scorecard.scoring import (
+    COST_TOLERANCE,
+    GROUPS,
+    OUTCOMES,
+    Score,
+    missed_gates,
+    ranks_of,
+)
 from benchmarks.scorecard.truth import HEALTHY, TYPE_OF_CAUSE, Truth
 
-_ROW = "{:<28}{:>6}{:>7}{:>14}{:>14}{:>13}"
+_ROW = "{:<26}{:>6}{:>7}{:>7}{:>7}{:>7}{:>13}{:>14}{:>13}"
 _MOST_FINDINGS = 3
 _MOST_RANKS = 8
 
 
 def table(title: str, scores: list[Score]) -> Iterator[str]:
-    costs = f"cost in {COST_TOLERANCE:.0%}"
-    yield _ROW.format(title, "runs", "right", costs, "median error", "worst error")
-    gated = [each for each in scores if each.gated]
-    rows = {cause: [each for each in gated if each.truth.cause == cause] for cause in TYPE_OF_CAUSE}
-    rows["all faults"] = [each for each in gated if not each.healthy]
-    rows["small delays (not gated)"] = [each for each in scores if not each.gated]
-    yield from (_row(name, row) for name, row in rows.items() if row)
+    yield from totals(title, scores)
     for each in scores:
         yield from _miss(each)
     yield ""
     yield from [f"MISSED: {gate}" for gate in missed_gates(scores)] or ["Every gate is met."]
+
+
+def totals(title: str, scores: list[Score]) -> Iterator[str]:
+    costs = f"cost in {COST_TOLERANCE:.0%}"
+    yield _ROW.format(title, "runs", *OUTCOMES, costs, "median error", "worst error")
+    rows = []
+    for group in GROUPS:
+        members = [each for each in scores if each.group == group]
+        rows.append((group, members))
+        for cause in TYPE_OF_CAUSE:
+            rows.append((f"  {cause}", [each for each in members if each.truth.cause == cause]))
+    rows.append(("ALL FAULTS", [each for each in scores if not each.healthy]))
+    rows.append((HEALTHY, [each for each in scores if each.healthy]))
+    yield from (_row(name, row) for name, row in rows if row)
 
 
 def _row(name: str, scores: list[Score]) -> str:
@@ -31,7 +46,8 @@ def _row(name: str, scores: list[Score]) -> str:
     if errors := [each.cost_error for each in right if each.cost_error is not None]:
         within = sum(not each.cost_missed for each in right)
         costs = [within, f"{statistics.median(errors):+.1%}", f"{max(errors, key=abs):+.1%}"]
-    return _ROW.format(name, len(scores), len(right), *costs)
+    outcomes = [sum(each.outcome == outcome for each in scores) for outcome in OUTCOMES]
+    return _ROW.format(name, len(scores), *outcomes, *costs)
 
 
 def _miss(score: Score) -> Iterator[str]:
@@ -42,9 +58,9 @@ def _miss(score: Score) -> Iterator[str]:
         flaws.append(f"{score.dropped} events dropped")
     if not flaws:
         return
-    small = "" if score.gated else ", small delay, not gated"
+    hard = "" if score.gated else f", {score.group}, not gated"
     yield ""
-    yield f"{score.name} (seed {score.truth.seed}{small}): {', '.join(flaws)}"
+    yield f"{score.name} (seed {score.truth.seed}{hard}): {', '.join(flaws)}"
     yield f"  job    {score.truth.job}"
     yield f"  truth  {_truth_in_words(score.truth)}"
     yield from (f"  found  {_finding_in_words(each)}" for each in score.findings[:_MOST_FINDINGS])
