@@ -1,9 +1,10 @@
 """What a benchmark times, and the gates that it is held to."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Gate:
-    """The cost may be at most `limit` times the yardstick's."""
+    """The cost may be at most `limit` times the yardstick's. With none, it is only shown."""
 
     yardstick: Work
-    limit: float
+    limit: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,21 @@ def table(verdicts):
     return aligned(rows, "<><>>>><")
 
 
+def added_costs(title, timers, clock_call, rounds):
+    """Run the timers in turn, and give a table of what each adds to the first's best round.
+
+    A timer gives the nanoseconds of one operation. Short rounds are the likelier to meet no noise.
+    """
+    clock = replace(clock_call, count=20_000)
+    times = [[timer() for timer in (clock.time_one, *timers.values())] for _ in range(rounds)]
+    read_ns, *best = map(min, zip(*times, strict=True))
+    rows = [("", "µs", "adds µs", "adds clock reads")]
+    for name, each in zip(timers, best, strict=True):
+        added = each - best[0]
+        rows.append((name, f"{each / 1e3:.1f}", f"{added / 1e3:+.1f}", f"{added / read_ns:+,.0f}"))
+    return [f"{title}, at best; a clock read is {read_ns:.0f} ns:", *aligned(rows, "<>>>")]
+
+
 def aligned(rows, sides):
     """Rows of text as lines. `sides` has a < or a > for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -83,4 +99,6 @@ def aligned(rows, sides):
 
 
 def _multiple(ratio):
+    if ratio == math.inf:
+        return "-"
     return f"1/{1 / ratio:.0f}" if 0 < ratio < 0.05 else f"{ratio:.2f}"

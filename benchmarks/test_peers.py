@@ -58,13 +58,14 @@ def run(peer, measure, size, parent):
     directory = parent / f"{peer.tool}-{measure}"
     directory.mkdir()
     root = str(Path(__file__).parents[1])
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "OTEL_"))}
     with Collector() as collector:
         received = collector.requests = Tally()
         arguments = [peer.tool, measure, str(size), collector.endpoint]
         process = subprocess.run(
             [sys.executable, "-m", worker.__name__, *arguments],
             cwd=directory,
-            env=os.environ | {"PYTHONPATH": root, "no_proxy": "127.0.0.1"},
+            env=inherited | {"PYTHONPATH": root, "no_proxy": "127.0.0.1"},
             capture_output=True,
             text=True,
         )
@@ -82,9 +83,9 @@ def row(peer, calls, steps):
         "yes" if peer.records else "no",
         *(f"{nanoseconds:,.0f}" for nanoseconds in calls["percentiles"]),
         f"{steps['step_s'] * 1e3:.2f}",
-        f"{steps['slowdown']:+.2%} ± {steps['error']:.2%}",
+        f"{whole_cost(steps):+.2%} ± {steps['error']:.2%}",
+        f"{steps['slowdown']:+.2%}",
         f"{steps['background']:.2%}",
-        f"{whole_cost(steps):+.1%}",
     )
 
 
@@ -93,23 +94,43 @@ def whole_cost(steps):
     return steps["slowdown"] + steps["background"]
 
 
-def test_beside_the_peers(tmp_path, show):
+@pytest.fixture(scope="module")
+def width():
+    return worker.width_for_step()
+
+
+@pytest.fixture(scope="module")
+def own_steps(width, tmp_path_factory):
+    return run(STEPRING, "steps", width, tmp_path_factory.mktemp("own"))
+
+
+def test_the_whole_cost_of_a_step(own_steps, show):
+    show(
+        f"With everything on, a step of {own_steps['step_s'] * 1e3:.2f} ms with five spans costs"
+        f" {whole_cost(own_steps):.2%} ± {own_steps['error']:.2%} more in all:",
+        f"  {own_steps['slowdown']:+.2%} on the training thread, and"
+        f" {own_steps['background']:.2%} in the background.",
+    )
+    assert own_steps["background"] > 0, "the flusher's time was not counted"
+
+
+def test_beside_the_peers(width, own_steps, tmp_path, show):
     if missing := [name for name in ("dftracer", "nvtx", "traceml_ai") if not find_spec(name)]:
         pytest.fail(f"no {', '.join(missing)}: pip install -r benchmarks/peers/requirements.txt")
-    width = worker.width_for_step()
-    results = {
+    results = {STEPRING: (run(STEPRING, "calls", STEPRING.calls, tmp_path), own_steps)}
+    results |= {
         peer: (run(peer, "calls", peer.calls, tmp_path), run(peer, "steps", width, tmp_path))
-        for peer in (STEPRING, *PEERS)
+        for peer in PEERS
     }
     percentiles = [f"{p} x{threads}" for threads in worker.THREADS for p in ("p50", "p99", "p99.9")]
-    rows = [("", "records", *percentiles, "step ms", "slowdown", "background", "both")]
+    rows = [("", "records", *percentiles, "step ms", "whole cost", "thread", "background")]
     rows += [row(peer, *result) for peer, result in results.items()]
     show("Nanoseconds a span with 1 and 8 threads, and a training step with five spans:")
     show(*aligned(rows, "<<" + ">" * 10))
     show(*(f"  {peer.label}: {getattr(tools, peer.tool).__doc__}" for peer in results))
     show(
         "  The clock's own cost is taken off each span. With 8 threads, a tail includes waits for",
-        "  the GIL. The slowdown is the training thread's, with a 95% interval. Background is",
+        "  the GIL. The whole cost is the training thread's slowdown, with its 95% interval, plus",
         "  the CPU time of the tool's other threads and processes, without the OTLP receiver.",
     )
 
