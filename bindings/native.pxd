@@ -74,6 +74,7 @@ cdef extern from "writer_glue.h" namespace "stepring::name":
         kExceptionNumber
         kTrueName
         kSeen
+        kGlobalStep
         kBuiltInCount
 
 cdef extern from "writer_glue.h" namespace "stepring::ring":
@@ -146,6 +147,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
 cdef extern from "writer_glue.h" namespace "stepring::bindings":
     bint is_selected(const Producer& producer)
     void select_this_thread(Producer& producer)
+    void select_track(Producer& producer, const void* track)
     void ensure_context()
     int64_t small_step(PyObject* step)
     void pause_without_gil(int64_t duration_ns)

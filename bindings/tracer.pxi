@@ -35,13 +35,15 @@ cdef class Tracer:
     cdef bint shut  # for good, so that _on_closed() need not be asked again
     cdef uint32_t warned  # a bit for each Loss
     cdef public object _timer  # told of each start and end of a standard span
+    cdef int64_t latest_stack_step  # of a SpanStack's batch; any other batch is the program's own
     cdef dict names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
 
     def __cinit__(self):
-        self._forget_names()
+        self.latest_stack_step = kNoStep
+        self.forget_names()
 
-    def _forget_names(self):
+    cdef forget_names(self):
         for slot in range(CACHE_SLOTS):
             self.recent[slot] = <PyObject*>BLANK_NAME
         self.names = {}
@@ -92,7 +94,7 @@ cdef class Tracer:
     def _close(self):
         self.accepting = False
         self.producer.close()
-        self._forget_names()
+        self.forget_names()
 
     def _record(self, name, step=None, dict attributes=None, int status=0, int64_t since_ns=0):
         cdef AttributeBuilder builder
@@ -106,9 +108,6 @@ cdef class Tracer:
 
     def _next(self, iterator):
         return timed_next(self, iterator, 0)
-
-    def _names_used(self):
-        return self.names
 
     def _step_or_latest(self, step):
         cdef int64_t number = to_step(self, <PyObject*>step)
@@ -157,11 +156,13 @@ cdef inline int record(Tracer tracer, Kind kind, NameId name, int64_t step) exce
     word = tracer.producer.stamp(kind, Status.kOk, name, step)
     if tracer.producer.try_write(word):
         return 0
-    return write(tracer, word, string_view(), 0, True)
+    return write(tracer, word, string_view(), 0, True, NULL)
 
 
 cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int64_t step,
-                       string_view attributes, int64_t since_ns, bint may_wait) except -1:
+                       string_view attributes, int64_t since_ns, bint may_wait,
+                       void* track=NULL) except -1:
+    """With a `track`, the event nests with those of that track, and not of its context."""
     if name == <NameId>NO_NAME:
         return 0
     if not is_open(tracer):
@@ -174,9 +175,10 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
     if name == native.kBatch and tracer.before_batches:
         tracer.before_batches = False
         tracer._on_first_batch()
-    if not select(tracer):
+    if not select(tracer, track):
         return 0
-    write(tracer, tracer.producer.stamp(kind, status, name, step), attributes, since_ns, may_wait)
+    cdef uint64_t word = tracer.producer.stamp(kind, status, name, step)
+    write(tracer, word, attributes, since_ns, may_wait, track)
     if tracer._timer is not None:
         tracer.producer.forget_thread()  # so the fast path needs no test of its own
         if kind != Kind.kInstant and name < <NameId>native.kCheckpointAsync:
@@ -189,7 +191,10 @@ cdef inline bint is_open(Tracer tracer) noexcept:
     return tracer.accepting and tracer.producer.session() != NULL
 
 
-cdef bint select(Tracer tracer) noexcept:
+cdef bint select(Tracer tracer, void* track) noexcept:
+    if track != NULL and is_open(tracer):
+        native.select_track(tracer.producer, track)
+        return True
     if native.is_selected(tracer.producer):
         return True
     native.ensure_context()  # may collect garbage, and so run any code: hence the order
@@ -200,7 +205,7 @@ cdef bint select(Tracer tracer) noexcept:
 
 
 cdef int write(Tracer tracer, uint64_t word, string_view attributes, int64_t since_ns,
-               bint may_wait) except -1:
+               bint may_wait, void* track) except -1:
     cdef Result result = tracer.producer.write(word, attributes, since_ns, may_wait)
     cdef int64_t complain_at = 0
     while result == Result.kMustWait:
@@ -213,10 +218,10 @@ cdef int write(Tracer tracer, uint64_t word, string_view attributes, int64_t sin
         try:
             PyErr_CheckSignals()
         except BaseException:  # the program's own handler raised, say for Ctrl-C
-            if select(tracer):
+            if select(tracer, track):
                 tracer.producer.write(word, attributes, since_ns, False)
             raise
-        if not select(tracer):
+        if not select(tracer, track):
             return 0
         result = tracer.producer.write(word, attributes, since_ns, True)
     if result == Result.kLost:

@@ -6,7 +6,8 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport PyCFunction, PyObject, PyTypeObject
+from cpython.object cimport PyCFunction, PyObject, PyObject_Call, PyTypeObject
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from cpython.unicode cimport PyUnicode_GET_LENGTH, PyUnicode_Substring
 from cython.operator cimport dereference
@@ -14,6 +15,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.optional cimport optional
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
+from libcpp.vector cimport vector
 
 cimport native
 from native cimport AttributeBuilder, Kind, Loss, NameId, Result, Status, kNoStep
@@ -39,6 +41,8 @@ include "tracer.pxi"
 include "convert.pxi"
 include "calls.pxi"
 include "iterate.pxi"
+include "span_stack.pxi"
+include "hook.pxi"
 
 
 def sweep(bytes directory, str keep, double timeout):

@@ -30,6 +30,12 @@ inline void select_this_thread(ring::Producer& producer) {
   producer.select(state->id, state->context);
 }
 
+// Spans that must not nest with the thread's others have any other address for a context.
+inline void select_track(ring::Producer& producer, const void* track) {
+  const uint64_t thread = PyThreadState_Get()->id;
+  if (!producer.is_selected(thread, track)) producer.select(thread, track);
+}
+
 // A thread's context is made on first use, which in mid-span would look like a change of task.
 inline void ensure_context() {
   if (PyThreadState_Get()->context != nullptr) return;

@@ -89,9 +89,10 @@ def test_the_modules_that_all_parts_share_import_only_the_standard_library():
 
 def test_only_the_documented_modules_look_public():
     modules = {
-        str(path.relative_to(PACKAGE).with_suffix(""))
+        str(path.relative_to(PACKAGE).with_suffix("")).removesuffix("/__init__")
         for path in PACKAGE.rglob("*.py")
         if not path.name.startswith("_")
+        or (path.match("adapters/*/__init__.py") and "__all__" in path.read_text())
     }
     assert modules == {f"adapters/{name}" for name in ("keras", "lightning", "ray", "transformers")}
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import stepring
-from stepring.adapters import _auto
+from support import lightning_job as job
 from support.journal import spans
 from support.processes import run_command, torchrun, write_script
 
@@ -77,8 +77,7 @@ def test_recording_goes_on_after_a_step_that_raised(recorder):
 
 
 def test_a_plain_loop_after_an_adapters_fit_is_recorded(recorder):
-    with _auto._hooks.resting(), recorder.span("BATCH"), recorder.span("FORWARD"):
-        pass
+    job.trainer().fit(job.Model(), job.loader(1))
     train(*new_model())
     assert counts(recorder)["BATCH"] == 5
 

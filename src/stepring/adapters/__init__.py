@@ -1,1 +1,1 @@
-"""Callbacks that record a framework's training, a module a framework."""
+"""Turns a framework's hooks into calls of the step machine, a folder a framework."""

@@ -1,33 +1,38 @@
 """Attaches the adapter of each framework that the program imports."""
 
 import functools
-import os
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from stepring.adapters._patches import Method
-from stepring.adapters._torch_hooks import Hooks
-from stepring.recording._after_import import after_import
-from stepring.recording._current import current_recorder
-from stepring.recording._options import resolve_settings
-from stepring.recording._recorder import Recorder
-from stepring.recording._start import start_until_exit
-from stepring.recording._warn import warn_once
+from stepring.adapters._patches import Patches
+from stepring.adapters.torch._hooks import Hooks
+from stepring.recording import (
+    Around,
+    Method,
+    Recorder,
+    after_import,
+    current_options,
+    current_recorder,
+    start_until_exit,
+    warn_once,
+)
 
-__all__ = ["attach", "lightning_callbacks"]
-
-_CALLBACKS_POSITION = 5  # among the arguments of Keras's fit
+_CALLBACKS_POSITION = 6  # among the arguments of Keras's fit, after the model
 
 
 @functools.cache
 def attach() -> None:
     """Hook each framework, now or once it is imported. Hooks act only while the option is on."""
     after_import("torch", _hooks.install)
-    after_import("keras", _hook_keras)
-    after_import("transformers.trainer", _hook_transformers)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        after_import(package, functools.partial(_hook_lightning, package))
+    for module, method, hook in (
+        ("keras", "Model.fit", _add_to_keras),
+        ("transformers.trainer", "Trainer.train", _add_to_transformers),
+        # The entry point brings the callback. A spawned worker runs `_run`, but not `fit`.
+        ("lightning.pytorch", "Trainer._run", None),
+        ("pytorch_lightning", "Trainer._run", None),
+    ):
+        after_import(module, functools.partial(_wrap_fit, module, method, hook))
 
 
 def lightning_callbacks(*, asked: bool, hyperpod: bool) -> list[object]:
@@ -39,9 +44,7 @@ def lightning_callbacks(*, asked: bool, hyperpod: bool) -> list[object]:
 
             callback = lightning_callback()
         if callback is None and _is_on(quietly=not asked):
-            from stepring.adapters.lightning import StepringCallback
-
-            callback = StepringCallback()
+            callback = import_module("stepring.adapters.lightning").StepringCallback()
     except (ValueError, ImportError) as error:
         _warn(error)
     if callback is None:
@@ -51,15 +54,12 @@ def lightning_callbacks(*, asked: bool, hyperpod: bool) -> list[object]:
 
 
 def _is_on(*, quietly: bool = False) -> bool:
-    if (recorder := current_recorder()) is not None:
-        options = recorder._settings.options
-    else:
-        try:
-            options = resolve_settings({}, os.environ).options
-        except ValueError as error:
-            if not quietly:
-                _warn(error)
-            return False
+    try:
+        options = current_options()
+    except ValueError as error:
+        if not quietly:
+            _warn(error)
+        return False
     return options.auto_instrument and not options.disabled
 
 
@@ -70,78 +70,53 @@ def _warn(error: Exception) -> None:
 def _recorder_for_loop() -> Recorder | None:
     try:
         return (current_recorder() or start_until_exit()) if _is_on() else None
-    except Exception as error:
+    except (ValueError, ImportError) as error:
         _warn(error)
         return None
 
 
 def _new_callback(framework: str, present: list[Any]) -> object | None:
     """Our callback for a fit, unless the program has given its own."""
-    name = f"stepring.adapters.{framework}"
     try:
         if not _is_on():
             return None
-        __import__(name)
-        kind: Callable[[], object] = sys.modules[name].StepringCallback
+        kind = import_module(f"stepring.adapters.{framework}").StepringCallback
         return None if any(kind in type(each).__mro__ for each in present) else kind()
-    except Exception as error:
+    except (ValueError, ImportError) as error:
         _warn(error)
         return None
 
 
-def _wrap_fit(owner: type, name: str, wrapper: Method) -> None:
+def _wrap_fit(module: str, method: str, add_callback: Method | None) -> None:
     """A framework's adapter records its fit, so the hooks for plain PyTorch rest meanwhile."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def fit(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        with _hooks.resting():
-            return wrapper(original, self, *args, **kwargs)
-
-    setattr(owner, name, fit)
+    patches = Patches()
+    for hook in (add_callback, _hooks.loop.resting, _hooks.loop.rest):
+        if hook is not None and not patches.wrap(sys.modules[module], method, hook, tries=2):
+            raise LookupError(f"it has no {method}")
 
 
-def _hook_lightning(package: str) -> None:
-    # The entry point brings the callback. A spawned worker runs `_run`, but not `fit`.
-    def run(original: Method, /, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs)
-
-    _wrap_fit(sys.modules[package].Trainer, "_run", run)
-
-
-def _hook_keras() -> None:
-    def with_ours(given: Any) -> Any:
-        if given is not None and not isinstance(given, list | tuple):
-            if hasattr(given, "callbacks"):
-                warn_once("keras", "a fit that is given a CallbackList is not instrumented")
-                return given
-            given = [given]
-        callback = _new_callback("keras", list(given or ()))
-        return given if callback is None else [*(given or ()), callback]
-
-    def fit(original: Method, model: object, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = list(args)
-        if len(arguments) > _CALLBACKS_POSITION:
-            arguments[_CALLBACKS_POSITION] = with_ours(arguments[_CALLBACKS_POSITION])
-        else:
-            kwargs["callbacks"] = with_ours(kwargs.get("callbacks"))
-        return original(model, *arguments, **kwargs)
-
-    _wrap_fit(sys.modules["keras"].Model, "fit", fit)
+def _add_to_keras(*args: Any, **kwargs: Any) -> Around:
+    positional = len(args) > _CALLBACKS_POSITION
+    given = args[_CALLBACKS_POSITION] if positional else kwargs.get("callbacks")
+    if hasattr(given, "callbacks"):
+        warn_once("keras", "a fit that is given a CallbackList is not instrumented")
+        return
+    given = [*given] if isinstance(given, list | tuple) else [] if given is None else [given]
+    if (callback := _new_callback("keras", given)) is None:
+        return
+    given.append(callback)
+    if positional:
+        yield (*args[:_CALLBACKS_POSITION], given, *args[_CALLBACKS_POSITION + 1 :]), kwargs
+    else:
+        yield args, kwargs | {"callbacks": given}
 
 
-def _hook_transformers() -> None:
-    def train(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        callback = _new_callback("transformers", trainer.callback_handler.callbacks)
-        if callback is None:
-            return original(trainer, *args, **kwargs)
+def _add_to_transformers(trainer: Any, /, *args: object, **kwargs: object) -> Around:
+    callback = _new_callback("transformers", trainer.callback_handler.callbacks)
+    if callback is not None:
         trainer.add_callback(callback)
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            trainer.remove_callback(callback)
-
-    _wrap_fit(sys.modules["transformers.trainer"].Trainer, "train", train)
+        yield None
+        trainer.remove_callback(callback)
 
 
 _hooks = Hooks(_recorder_for_loop)

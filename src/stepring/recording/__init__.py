@@ -1,1 +1,50 @@
-"""All that runs in the training process. Private."""
+"""All that runs in the training process. Private: these names are for stepring's own adapters.
+
+An adapter's hooks pass the exception barrier (`guarded`, `around`), and drive a `StepMachine`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stepring.recording._after_import import after_import
+from stepring.recording._barrier import (
+    Around,
+    Method,
+    around,
+    guarded,
+    guarded_and_retried,
+    on_error,
+)
+from stepring.recording._current import current_options, current_recorder
+from stepring.recording._identity import distributed_rank, distributed_size
+from stepring.recording._job import placed
+from stepring.recording._options import DEFAULT, GivenOptions, check_options, resolve_settings
+from stepring.recording._recorder import Recorder
+from stepring.recording._start import start_until_exit
+from stepring.recording._status import ABORTED, FAILED, OK, SKIPPED
+from stepring.recording._torch_compile import hide_hooks
+from stepring.recording._warn import warn_once
+from stepring.recording._writer import Flag
+
+if TYPE_CHECKING:
+    from stepring.recording._attachment import Attachment, export_token
+    from stepring.recording._steps import StepMachine
+else:
+
+    def __getattr__(name: str) -> object:
+        """A program with no adapter does not load these."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        homes = (import_module(f"{__name__}.{each}") for each in _FOR_ADAPTERS)
+        return next(vars(home)[name] for home in homes if name in vars(home))
+
+
+_FOR_ADAPTERS = ("_attachment", "_steps")
+
+__all__ = [  # noqa: RUF022
+    "Around", "Flag", "Method", "around", "guarded", "guarded_and_retried", "on_error",
+    "StepMachine", "ABORTED", "FAILED", "OK", "SKIPPED",
+    "Attachment", "Recorder", "current_recorder", "export_token", "start_until_exit",
+    "DEFAULT", "GivenOptions", "check_options", "current_options", "resolve_settings",
+    "distributed_rank", "distributed_size", "placed", "after_import", "hide_hooks", "warn_once",
+]  # fmt: skip

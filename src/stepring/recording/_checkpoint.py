@@ -1,8 +1,10 @@
 """A checkpoint: the time that training is blocked, and the part that runs in the background."""
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from stepring.recording._barrier import guarded
 from stepring.recording._exceptions import describe_exception
 from stepring.recording._status import FAILED, OK
 from stepring.recording._warn import warn_once
@@ -42,7 +44,7 @@ class Checkpoint:
         elif self._open:
             self._futures.append(future)
         else:
-            self._await([future])
+            await_background(self._recorder, self._step, [future])
 
     def __exit__(
         self,
@@ -59,25 +61,33 @@ class Checkpoint:
             "CHECKPOINT_SYNC_END", None, {"stepring.background": True} if futures else None
         )
         # Only now, or a future that is already done would end the background part before it began.
-        self._await(futures)
+        await_background(self._recorder, self._step, futures)
 
-    def _await(self, futures: list[Any]) -> None:
-        step, recorder = self._step, self._recorder
-        failures: list[dict[str, object]] = []
-        countdown = list(range(len(futures)))  # pop() is atomic, and callbacks come on any thread
 
-        def done(future: Any) -> None:
-            if (failure := _failure_of(future)) is not None:
-                failures.append(failure)
-            if countdown.pop() == 0:
-                attributes, status = (failures[0], FAILED) if failures else (None, OK)
-                recorder._record("CHECKPOINT_ASYNC_END", step, attributes, status)
+def await_background(
+    recorder: "Recorder",
+    step: int | None,
+    futures: list[Any],
+    on_success: Callable[[], None] = lambda: None,
+) -> None:
+    """Record the end of a checkpoint's background part, once all of `futures` are done."""
+    failures: list[dict[str, object]] = []
+    countdown = list(range(len(futures)))  # pop() is atomic, and callbacks come on any thread
 
-        for future in futures:
-            try:
-                future.add_done_callback(done)
-            except Exception as error:
-                warn_once("until", f"cannot follow a checkpoint's future: {error!r}")
+    def done(future: Any) -> None:
+        if (failure := _failure_of(future)) is not None:
+            failures.append(failure)
+        if countdown.pop() == 0:
+            attributes, status = (failures[0], FAILED) if failures else (None, OK)
+            recorder._record("CHECKPOINT_ASYNC_END", step, attributes, status)
+            if not failures:
+                on_success()
+
+    for future in futures:
+        try:
+            future.add_done_callback(guarded(done))
+        except Exception as error:
+            warn_once("until", f"cannot follow a checkpoint's future: {error!r}")
 
 
 def _failure_of(future: Any) -> dict[str, object] | None:

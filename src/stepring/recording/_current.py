@@ -5,6 +5,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from stepring.recording._exit import ExitWatch
+from stepring.recording._options import Options, resolve_settings
 
 if TYPE_CHECKING:
     from stepring.recording._recorder import Recorder
@@ -16,6 +17,11 @@ recorder: "Recorder | None" = None
 
 def current_recorder() -> "Recorder | None":
     return recorder
+
+
+def current_options() -> Options:
+    """The open recorder's options, else the environment's. A bad one raises ValueError."""
+    return (resolve_settings({}, os.environ) if recorder is None else recorder._settings).options
 
 
 def _on_uncaught(error: BaseException) -> None:

@@ -1,6 +1,5 @@
 """Times each phase of a step on the GPU, with CUDA events that are read only once they are over."""
 
-import signal
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
+from stepring.recording._exceptions import raised_by_a_signal_handler
 from stepring.recording._status import OK
 from stepring.recording._warn import warn_once
 
@@ -29,16 +29,6 @@ _CUDA_ERRORS = (RuntimeError, ValueError, AssertionError, AttributeError, TypeEr
 
 # A CUDA event, and the phase that begins there.
 Mark = tuple[Any, str]
-
-
-def _raised_by_a_signal_handler(error: BaseException) -> bool:
-    """A handler runs wherever the program happens to be, and what it raises is the program's."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code not in codes:
-        trace = trace.tb_next
-    return trace is not None
 
 
 class DeviceTimer:
@@ -82,7 +72,7 @@ class DeviceTimer:
         try:
             action(*arguments)
         except _CUDA_ERRORS as error:
-            if _raised_by_a_signal_handler(error):
+            if raised_by_a_signal_handler(error):
                 raise
             self._failed = True
             warn_once("device timing", f"device timing has stopped, and training goes on: {error}")

@@ -31,6 +31,16 @@ def outcome_of(error: BaseException | None) -> str:
     return "failed"
 
 
+def raised_by_a_signal_handler(error: BaseException) -> bool:
+    """A handler runs wherever the program happens to be, and what it raises is the program's."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code not in codes:
+        trace = trace.tb_next
+    return trace is not None
+
+
 def describe_exception(error: BaseException) -> dict[str, object]:
     """The attributes of OpenTelemetry's convention, each within the size limit."""
     import traceback

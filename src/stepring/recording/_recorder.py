@@ -65,7 +65,7 @@ class Recorder(Tracer):
         self._outer_marker = os.environ.get(_identity.PARENT_VARIABLE)
         self._exceptions = 0
         self._older_exception = id(sys.exception())
-        self._stopped = False
+        self._stopped = False  # training was told to stop early
         self._flushed = True
         self._final_stats = dict.fromkeys(("recorded", "unsent", "rejected", *LOSSES), 0)
 
@@ -246,7 +246,7 @@ class Recorder(Tracer):
         # An inherited process group says nothing about the child.
         self._rank_settled = _identity.distributed_rank() is not None
 
-    # For adapters.
+    # For the step machine.
 
     @property
     def _programs_holds(self) -> int:
@@ -269,10 +269,6 @@ class Recorder(Tracer):
         except Exception as failure:
             warn_once("exception", f"could not record an exception: {type(failure).__name__}")
         return FAILED
-
-    def _mark_stopped(self) -> None:
-        """Training was told to stop early, so the run ends `stopped` and not `finished`."""
-        self._stopped = True
 
     # Called by the native code.
 

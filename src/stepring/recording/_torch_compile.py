@@ -5,17 +5,43 @@ It cannot trace native code, so it would otherwise break the graph at each one, 
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import CodeType
 from typing import Any
 
 from stepring.recording._after_import import after_import
 from stepring.recording._wrappers import apart, timed
-from stepring.recording._writer import Span
+from stepring.recording._writer import Hook, Span
+
+_hooks_code: set[CodeType] = set()
 
 
 @functools.cache
 def hide_from_torch_compile(recorder_class: Any) -> None:
     after_import("torch._dynamo", functools.partial(_register, recorder_class))
+
+
+def hide_hook(hook: Hook, code: CodeType | None, traced: object) -> None:
+    """Have `traced` traced in place of `hook`, and `code`, which it runs, never compiled."""
+    vars(hook)["_traced"] = traced
+    if code is not None and code not in _hooks_code:
+        _hooks_code.add(code)
+        after_import("torch._dynamo", hide_hooks)
+
+
+def hide_hooks() -> None:
+    """It raises if this version of PyTorch lacks a way, and needs torch._dynamo imported."""
+    from torch._dynamo import eval_frame
+    from torch._dynamo.source import AttrSource
+
+    def as_traced(builder: Any, hook: Hook) -> object:
+        return type(builder)(builder.tx, AttrSource(builder.source, "_traced"))(hook._traced)
+
+    _trace_as(Hook, as_traced)
+    skip = eval_frame.FrameAction.SKIP
+    for code in list(_hooks_code):  # and all that it calls
+        eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
 
 
 def _no_span(*args: object, **kwargs: object) -> AbstractContextManager[None]:
@@ -43,15 +69,23 @@ def _register(recorder_class: Any) -> None:
     ]
     for original, stand_in in stand_ins:
         substitute_in_graph(original, skip_signature_check=True)(stand_in)
+    _trace_as(Span, _as_null_context)
 
-    # A kept span is an object, for which there is no public way.
-    from torch._dynamo.guards import GuardBuilder
-    from torch._dynamo.variables.builder import VariableBuilder
+
+def _as_null_context(builder: Any, span: Span) -> object:
     from torch._dynamo.variables.ctx_manager import NullContextVariable
 
-    def as_null_context(builder: VariableBuilder, span: Span) -> NullContextVariable:
+    return NullContextVariable(source=builder.source)
+
+
+def _trace_as(kind: type, build: Callable[[Any, Any], object]) -> None:
+    """For an object, as opposed to a function, there is no public way."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def guard_and_build(builder: Any, value: object) -> object:
         builder.install_guards(GuardBuilder.TYPE_MATCH)
-        return NullContextVariable(source=builder.source)
+        return build(builder, value)
 
     for trace_numpy in (False, True):
-        VariableBuilder._type_dispatch_impl(trace_numpy)[Span] = as_null_context
+        VariableBuilder._type_dispatch_impl(trace_numpy)[kind] = guard_and_build

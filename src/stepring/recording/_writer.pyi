@@ -60,9 +60,6 @@ class Tracer:
         The time is never put before that of the thread's previous event.
         """
     def _next(self, iterator: Iterator[_T]) -> _T: ...
-    def _names_used(self) -> dict[str, object]:
-        """The table of the names that have been given. Only read it."""
-    def _forget_names(self) -> None: ...
     def _step_or_latest(self, step: object) -> int | None: ...
     def _open(
         self,
@@ -93,6 +90,86 @@ class TimedIterator(Generic[_T]):
     def __new__(cls, tracer: Tracer, iterable: Iterable[_T]) -> Self: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> _T: ...
+
+class SpanStack:
+    """Nested spans, each name at most once. The phases are FORWARD, BACKWARD and OPTIMIZER."""
+
+    @property
+    def recording(self) -> bool: ...
+    @property
+    def in_batch(self) -> bool: ...
+    @property
+    def phase(self) -> str | None:
+        """The innermost span, if it is a phase."""
+    @property
+    def thread(self) -> int:
+        """The thread that began the latest span, or 0."""
+    def __contains__(self, name: str, /) -> bool: ...
+    def record_to(self, tracer: Tracer | None, apart: bool = False) -> None:
+        """Forget what is open. With `apart`, these spans do not nest with the program's."""
+    def program_records(self, name: str) -> bool:
+        """Whether the program has made a span of this name itself."""
+    def program_records_batches(self) -> bool: ...
+    def begin(
+        self,
+        name: str,
+        since_ns: int = 0,
+        step: int | None = None,
+        attributes: dict[str, object] | None = None,
+    ) -> bool:
+        """False, and no change, if it is open already or nothing is recorded."""
+    def begin_fetch(
+        self, step: int | None = None, global_step: int | None = None, since_ns: int = 0
+    ) -> None: ...
+    def begin_batch(
+        self,
+        step: int | None = None,
+        global_step: int | None = None,
+        since_ns: int = 0,
+        attributes: dict[str, object] | None = None,
+    ) -> None:
+        """It ends the wait for input. A batch that is still open was `skipped`."""
+    def begin_phase(self, name: str, since_ns: int = 0) -> None:
+        """It ends the previous phase. Outside a batch, it does nothing."""
+    def end_phase(self, status: int = 0) -> None: ...
+    def end_batch(self, status: int = 0, at_ns: int = 0) -> None:
+        """It ends the batch's phase too."""
+    def end(
+        self,
+        name: str,
+        status: int = 0,
+        at_ns: int = 0,
+        attributes: dict[str, object] | None = None,
+    ) -> None:
+        """If it is open. What is open inside it gets the same status, but `aborted` for `ok`."""
+    def end_all(self, status: int) -> None: ...
+    def end_unsure(self, status: int) -> None:
+        """End what is inside the batch, else the epoch. An open batch will not end `ok`."""
+
+@final
+class Flag:
+    """True while a wrapped call that it was given to is under way. It is a hook of its own."""
+
+    def __bool__(self) -> bool: ...
+    def __call__(self, /, *args: object, **kwargs: object) -> Self: ...
+
+@final
+class Hook:
+    """The exception barrier. `absorb` is given what `function` raises, and says if it is ours."""
+
+    def __new__(
+        cls,
+        function: Callable[..., Any],
+        absorb: Callable[[BaseException], bool],
+        *,
+        original: Callable[..., Any] | None = None,
+        default: object = None,
+        tries: int = 1,
+        takes_arguments: bool = True,
+        errors_only: bool = False,
+    ) -> Self: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
 
 def with_fast_calls(cls: _Class) -> _Class: ...
 def sweep(directory: bytes, keep: str, timeout: float) -> None:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-__all__ = ["batches_before", "batches_left"]
-
 
 def batches_before(epoch: int, source: Any, model: Any) -> int | None:
     """The step at which `epoch` begins, or None if nothing tells."""
@@ -21,7 +19,7 @@ def batches_before(epoch: int, source: Any, model: Any) -> int | None:
             return epoch * per_epoch
         passes, epochs = divmod(epoch, -(-length // per_epoch))
         return passes * length + epochs * per_epoch
-    except Exception:
+    except (AttributeError, TypeError):
         return None
 
 

@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 
-from stepring.adapters._keras_fit import record_fit
-from stepring.recording._attachment import Attachment
-from stepring.recording._options import GivenOptions
+from stepring.adapters.keras._fit import record_fit
+from stepring.recording import Attachment, GivenOptions, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 
@@ -38,5 +37,6 @@ class StepringCallback(_Callback):  # type: ignore[misc]
 
     # The only hook. Overriding one for the end of a batch would turn off asynchronous dispatch,
     # and what the others mark depends on our place among the callbacks.
+    @guarded_and_retried
     def on_train_begin(self, logs: object = None) -> None:
         record_fit(self, self._attachment)

@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-__all__ = ["Modules"]
-
 _MOST_REMEMBERED = 4096
 
 
@@ -20,7 +18,7 @@ class Modules:
                 self._trainable.clear()
             try:
                 answer = any(each.requires_grad for each in module.parameters())
-            except Exception:  # it is the program's own class
+            except (TypeError, AttributeError):  # the program gave the name another meaning
                 answer = False
             known = self._trainable[id(module)] = (weakref.ref(module), answer)
         return known[1]

@@ -1,0 +1,167 @@
+# The open spans of a step machine. It is native so that a change to the stack and its event are
+# one act, which no exception can split.
+
+cdef dict STANDARD_NUMBERS = {intern(text): number for number, text in enumerate(STANDARD_SPANS)}
+cdef NameId TRAINING = STANDARD_NUMBERS["TRAINING"], EPOCH = STANDARD_NUMBERS["EPOCH"]
+cdef NameId FORWARD = STANDARD_NUMBERS["FORWARD"], OPTIMIZER = STANDARD_NUMBERS["OPTIMIZER"]
+cdef NameId CHECKPOINT = STANDARD_NUMBERS["CHECKPOINT"]
+cdef NameId CHECKPOINT_SYNC = STANDARD_NUMBERS["CHECKPOINT_SYNC"]
+
+cdef enum:
+    OK, FAILED, SKIPPED, ABORTED
+
+
+cdef class SpanStack:
+    cdef Tracer tracer  # None while nothing is recorded
+    cdef vector[NameId] open
+    cdef void* track  # not NULL if these spans nest apart from the program's
+    cdef bint spoiled  # the open batch may have missed its end
+    cdef readonly unsigned long thread
+
+    def record_to(self, Tracer tracer, bint apart=False):
+        self.tracer, self.track = tracer, <void*>self if apart else NULL
+        self.open.clear()
+        self.spoiled = False
+
+    @property
+    def recording(self):
+        return self.tracer is not None and self.tracer.accepting
+
+    @property
+    def in_batch(self):
+        return find(self, native.kBatch) >= 0
+
+    @property
+    def phase(self):
+        return STANDARD_SPANS[self.open.back()] if in_phase(self) else None
+
+    def __contains__(self, name):
+        return not self.open.empty() and find(self, number_of(self, name)) >= 0
+
+    def program_records(self, name):
+        return self.tracer is not None and name in self.tracer.names
+
+    def program_records_batches(self):
+        if self.tracer is None:
+            return False
+        cdef dict names = self.tracer.names
+        return (self.tracer.producer.latest_step() != self.tracer.latest_stack_step
+                or "BATCH" in names or "FORWARD" in names or "BACKWARD" in names
+                or "OPTIMIZER" in names)
+
+    def begin(self, name, int64_t since_ns=0, step=None, dict attributes=None):
+        if self.tracer is None:
+            return False
+        cdef NameId number = number_of(self, name)
+        if self.spoiled and not FORWARD <= number <= OPTIMIZER:
+            end(self, native.kBatch, ABORTED, 0, None)
+        return find(self, number) < 0 and push(self, number, step, None, attributes, since_ns)
+
+    def begin_fetch(self, step=None, global_step=None, int64_t since_ns=0):
+        if not self.open.empty():
+            end(self, native.kBatch if self.spoiled else native.kData, ABORTED, 0, None)
+        push(self, native.kData, step, global_step, None, since_ns)
+
+    def begin_batch(self, step=None, global_step=None, int64_t since_ns=0, dict attributes=None):
+        end(self, native.kData, OK, 0, None)
+        end(self, native.kBatch, SKIPPED, 0, None)
+        push(self, native.kBatch, step, global_step, attributes, since_ns)
+
+    def begin_phase(self, name, int64_t since_ns=0):
+        if find(self, native.kBatch) >= 0:
+            if in_phase(self):
+                pop(self, OK, 0, None)
+            push(self, number_of(self, name), None, None, None, since_ns)
+
+    def end_phase(self, int status=OK):
+        if in_phase(self):
+            pop(self, status, 0, None)
+
+    def end_batch(self, int status=OK, int64_t at_ns=0):
+        if in_phase(self):
+            pop(self, status, 0, None)
+        end(self, native.kBatch, status, at_ns, None)
+
+    def end(self, name, int status=OK, int64_t at_ns=0, dict attributes=None):
+        if not self.open.empty():
+            end(self, number_of(self, name), status, at_ns, attributes)
+
+    def end_all(self, int status):
+        while not self.open.empty():
+            pop(self, status, 0, None)
+
+    def end_unsure(self, int status):
+        while not self.open.empty() and self.open.back() not in (TRAINING, EPOCH, native.kBatch):
+            pop(self, status, 0, None)
+        self.spoiled = find(self, native.kBatch) >= 0
+
+
+cdef NameId number_of(SpanStack stack, object name) except? 0:
+    """Unlike the program's own calls, this leaves no mark in the tracer's table of names."""
+    cdef AttributeBuilder unused
+    cdef bint sound
+    number = STANDARD_NUMBERS.get(name)
+    return resolve(stack.tracer, name, NULL, unused, &sound) if number is None else number
+
+
+cdef inline Py_ssize_t find(SpanStack stack, NameId name) noexcept:
+    cdef Py_ssize_t index = <Py_ssize_t>stack.open.size() - 1
+    while index >= 0 and stack.open[index] != name:
+        index -= 1
+    return index
+
+
+cdef inline bint in_phase(SpanStack stack) noexcept:
+    return not stack.open.empty() and FORWARD <= stack.open.back() <= OPTIMIZER
+
+
+cdef bint push(SpanStack stack, NameId name, object step, object global_step, dict attributes,
+               int64_t since_ns) except -1:
+    cdef Tracer tracer = stack.tracer
+    if tracer is None:
+        return False
+    stack.open.push_back(name)
+    stack.thread = PyThread_get_thread_ident()
+    try:
+        write_boundary(stack, Kind.kStart, name, OK, step, global_step, attributes, since_ns)
+    finally:
+        if name == native.kBatch:
+            tracer.latest_stack_step = tracer.producer.latest_step()
+    return True
+
+
+cdef inline int end(SpanStack stack, NameId name, int status, int64_t at_ns,
+                    dict attributes) except -1:
+    # A signal handler can run inside pop(), and change the stack.
+    while find(stack, name) >= 0:
+        if stack.open.back() == name:
+            return pop(stack, status, at_ns, attributes)
+        pop(stack, status or ABORTED, 0, None)
+    return 0
+
+
+cdef int pop(SpanStack stack, int status, int64_t at_ns, dict attributes) except -1:
+    cdef NameId name = stack.open.back()
+    stack.open.pop_back()
+    if name == native.kBatch and stack.spoiled:
+        stack.spoiled = False
+        status = FAILED if status == FAILED else ABORTED
+    name = CHECKPOINT_SYNC if name == CHECKPOINT else name
+    return write_boundary(stack, Kind.kEnd, name, status, None, None, attributes, at_ns)
+
+
+cdef int write_boundary(SpanStack stack, Kind kind, NameId name, int status, object step,
+                        object global_step, dict attributes, int64_t since_ns) except -1:
+    cdef Tracer tracer = stack.tracer
+    cdef int64_t number = to_step(tracer, <PyObject*>step)
+    if (global_step is None and attributes is None and status == OK and since_ns == 0
+            and stack.track == NULL and name != <NameId>NO_NAME):
+        return record(tracer, kind, name, number)
+    cdef AttributeBuilder builder
+    if global_step is not None and not add_value(builder, native.kGlobalStep, global_step):
+        lose(tracer, native.kBadAttributes, ("global_step", global_step))
+    if attributes is not None:
+        for key, value in attributes.items():
+            add_attribute(tracer, builder, key, value, True)
+    return record_slowly(tracer, kind, <Status>status, name, number, builder.bytes(), since_ns,
+                         True, stack.track)

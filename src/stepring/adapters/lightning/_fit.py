@@ -1,0 +1,213 @@
+"""Follows one Lightning fit, from set-up to its true end, through the methods that have no hook."""
+
+import sys
+from concurrent.futures import Future
+from time import monotonic_ns
+from types import SimpleNamespace
+from typing import Any
+
+from stepring.adapters._fit import Fit
+from stepring.adapters._writes import Writes
+from stepring.recording import FAILED, OK, SKIPPED, Around
+
+
+class LightningFit(Fit):
+    """Per-batch methods have microseconds in all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._manual_since = 0  # in a manual training_step, when the last phase ended
+        self._timing_input = False
+        self._prefetched = False
+        self._loader_start_ns = 0
+        self._global_step: int | None = None  # from a fetch to its batch: it is slow to read
+        self._handling: BaseException | None = None
+        self._batches: Any = SimpleNamespace(processed=None)
+        self._writes = Writes()
+        self._handed_over: Future[None] | None = None
+        self._error: BaseException | None = None
+        self._awaits_teardown = False
+
+    def _hook(self, *parts: Any) -> None:
+        self._callback, self._trainer = _, trainer = parts
+        self._module, patches = trainer.lightning_module, self.patches
+        try:
+            # On resume, `ready` is ahead if saved in mid-batch, and `completed` behind if after.
+            batches = trainer.fit_loop.epoch_loop.batch_progress.total
+            self.steps.resume(batches.processed)
+            self._batches = batches
+        except AttributeError:
+            patches.missing.append("fit_loop.epoch_loop.batch_progress")
+        patches.wrap(trainer, "strategy.training_step", self._training_step)
+        patches.wrap(trainer, "strategy.optimizer_step", self._optimizer_step)
+        patches.wrap(trainer, "fit_loop.epoch_loop.val_loop.run", self._validate)
+        patches.wrap(trainer, "fit_loop.epoch_loop.on_run_start", self._start_loader, tries=2)
+        if patches.wrap(trainer, "fit_loop.epoch_loop._on_after_fetch", self._after_fetch):
+            patches.wrap(trainer, "fit_loop.epoch_loop._on_before_fetch", self._before_fetch)
+        patches.wrap(trainer, "save_checkpoint", self._save)  # its hook fires before the write
+        if (plugin := _background_plugin(trainer.strategy.checkpoint_io)) is not None:
+            patches.wrap(plugin, "save_checkpoint", self._hand_over)
+            patches.wrap(plugin, "checkpoint_io.save_checkpoint", self._write)
+        if hasattr(trainer.strategy.launcher, "_wrapping_function"):
+            # In a spawned worker Lightning handles no exception: it calls the launcher's hooks.
+            patches.watch(trainer, "_run_stage", self.fail)
+        else:
+            self._awaits_teardown = patches.wrap(trainer, "_teardown", self._tear_down)
+        patches.warn_of_missing("lightning", "Lightning", "some of each step is not recorded")
+
+    # The ways in which a fit ends.
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        if type(error).__name__ == "SIGTERMException":  # a SystemExit with code 0
+            self.steps.mark_stopped()
+        self.steps.finish(self.steps.status_after(error))
+        if not self._awaits_teardown:
+            self.close()
+
+    def _tear_down(self) -> Around:
+        """After `on_exception`, a last checkpoint is saved and background writes finish."""
+        yield None
+        if self._error is not None:
+            self.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        super().close(self._error)
+        self._error = self._trainer = self._module = self._callback = None
+
+    # Spans around batches.
+
+    def begin_training(self) -> None:
+        if self._batches.processed is not None:
+            self.steps.resume(self._batches.processed)
+        self.steps.begin("TRAINING")
+
+    def end(self, name: str) -> None:
+        if name in self.steps:
+            self.steps.end("BATCH", SKIPPED)  # on_train_batch_start returned -1
+            self.steps.end(name)
+
+    def _is_ours(self) -> bool:
+        """The Tuner runs the same loop for its trials, with the callbacks taken away."""
+        return self.steps.recording and any(
+            each is self._callback for each in self._trainer.callbacks
+        )
+
+    def _validate(self) -> Around:
+        """The loader's workers start before `on_validation_start`."""
+        if self._is_ours() and not self._trainer.sanity_checking:
+            self.steps.begin("VALIDATION")
+            _, error = yield None
+            if error is None:
+                self.end("VALIDATION")
+
+    # The wait for input.
+
+    def _start_loader(self, *args: Any, **kwargs: Any) -> Around:
+        self._timing_input = self._is_ours()
+        if self._timing_input:
+            self.steps.begin_epoch(self._trainer.current_epoch)  # a resume in mid-epoch has no hook
+            began = monotonic_ns()
+            yield None
+            # Ranks wait for each other before they fetch, so a span opened here would cover that.
+            self._loader_start_ns = monotonic_ns() - began
+            self._prefetched = bool(args and getattr(args[0], "batches", None))
+
+    def _before_fetch(self) -> None:
+        if not (self._timing_input and self.steps.recording):
+            return
+        self._handling = sys.exception()
+        since_ns, global_step = 0, self._trainer.global_step
+        if not self.steps.in_batch:
+            self._global_step = global_step
+        if self._loader_start_ns:
+            since_ns, self._loader_start_ns = monotonic_ns() - self._loader_start_ns, 0
+        self.steps.begin_fetch(self._batches.processed, global_step, since_ns)
+
+    def _after_fetch(self) -> None:
+        """Lightning calls this in a `finally`, so a loader's exception is the one in flight."""
+        error = sys.exception()
+        # A loader of unknown length is read one ahead, so a batch follows even its last wait.
+        if error is self._handling or (self._prefetched and isinstance(error, StopIteration)):
+            self.steps.end("DATA")
+        elif "DATA" in self.steps:
+            self.steps.end_fetch(error)
+
+    # A batch and its phases.
+
+    def begin_batch(self, trainer: Any) -> None:
+        global_step, self._global_step, self._manual_since = self._global_step, None, 0
+        if global_step is None:
+            global_step = trainer.global_step
+        self.steps.begin_batch(self._batches.processed, global_step)
+
+    def begin_backward(self) -> None:
+        if self.steps.phase is not None:
+            self.leave_phase()
+        elif self._manual_since:
+            # In hindsight: only now is it known to be a forward pass, and an open one would cut
+            # across any span that the program has around its `manual_backward`.
+            self.steps.begin_phase("FORWARD", self._manual_since)
+        self.steps.begin_phase("BACKWARD")
+
+    def end_backward(self) -> None:
+        self.steps.end("BACKWARD")
+        if self._manual_since:
+            self._manual_since = monotonic_ns()
+
+    def _training_step(self) -> Around:
+        if self.steps.in_batch:
+            if self.steps.phase is not None:  # L-BFGS runs the step again from inside the optimizer
+                self.leave_phase()
+            if self._module.automatic_optimization:
+                self.steps.begin_phase("FORWARD")
+            else:
+                self._manual_since = monotonic_ns()
+            _, error = yield None
+            if error is None:
+                self.leave_phase()
+            self._manual_since = 0
+
+    def _optimizer_step(self) -> Around:
+        """This call holds the forward and backward passes too, so only its end is of use."""
+        _, error = yield None
+        if error is None and self.steps.phase is not None:
+            self.leave_phase()
+
+    def leave_phase(self) -> None:
+        # A backward pass whose own hook never came has raised, and the program went on.
+        self.steps.end_phase(FAILED if self.steps.phase == "BACKWARD" else OK)
+        if self._manual_since:
+            self._manual_since = monotonic_ns()
+
+    # Checkpoints.
+
+    def _save(self, *args: Any, **kwargs: Any) -> Around:
+        if self.steps.begin_checkpoint():
+            self._handed_over, is_writer = None, self._trainer.is_global_zero
+            _, error = yield None
+            path, writing = args[0] if args else kwargs.get("filepath"), self._handed_over
+            # The other ranks cannot tell whether a write is still under way.
+            saved = (lambda: path) if is_writer or writing is not None else None
+            self.steps.end_checkpoint(
+                self.steps.status_after(error), background=writing, path=saved
+            )
+
+    def _hand_over(self, *args: Any, **kwargs: Any) -> None:
+        self._handed_over = self._writes.expect(_destination(args, kwargs))
+
+    def _write(self, *args: Any, **kwargs: Any) -> Around:
+        return self._writes.follow(_destination(args, kwargs))
+
+
+def _destination(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return str(args[1] if len(args) > 1 else kwargs.get("path"))
+
+
+def _background_plugin(plugin: object) -> object | None:
+    """The `AsyncCheckpointIO`, of either package, in a chain of wrapping plug-ins."""
+    while plugin is not None:
+        if any(base.__name__ == "AsyncCheckpointIO" for base in type(plugin).__mro__):
+            return plugin
+        plugin = getattr(plugin, "checkpoint_io", None)
+    return None

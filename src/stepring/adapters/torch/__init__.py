@@ -1,0 +1,1 @@
+"""Records a plain PyTorch loop. Private: it has no callback, and `_auto` installs its hooks."""

@@ -1,0 +1,115 @@
+"""Hooks PyTorch's loaders, modules, autograd, optimizers and saves, and tells `Loop` of each call.
+
+No model is changed, so each copies and pickles as before.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from stepring.adapters._patches import Patches
+from stepring.adapters.torch._loop import Loop
+from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks, warn_once
+
+_OLDEST = (2, 7)  # from which torch.compile can be kept out of our hooks
+_KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0
+
+# Module, function, and the position and name of the argument that says where it writes.
+_SAVES = (
+    ("torch", "save", 1, "f"),
+    ("safetensors.torch", "save_file", 1, "filename"),
+    ("torch.distributed.checkpoint", "save", None, "checkpoint_id"),
+    ("torch.distributed.checkpoint", "async_save", None, "checkpoint_id"),
+    ("lightning.fabric.fabric", "Fabric.save", 1, "path"),
+    ("lightning_fabric.fabric", "Fabric.save", 1, "path"),
+)
+
+
+class Hooks:
+    """All of them are installed, or none: half would give spans that never were."""
+
+    def __init__(self, find_recorder: Callable[[], Recorder | None]) -> None:
+        self.loop = Loop(find_recorder)
+        self._patches = Patches()
+        self._undo = ExitStack()
+        self._installed = False
+
+    def install(self) -> None:
+        torch: Any = sys.modules["torch"]
+        if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
+            warn_once(
+                "torch",
+                f"plain PyTorch loops are not recorded with PyTorch {torch.__version__}. Upgrade to"
+                f" {_OLDEST[0]}.{_OLDEST[1]} or later, or give the loop spans. Training goes on.",
+            )
+            return
+        with self._all_or_none():
+            self._hook_training(torch)
+        os.register_at_fork(after_in_child=guarded(self.loop.forget))
+        after_import("torch._dynamo", self._hook_compiler)
+        for module, *rest in _SAVES:
+            after_import(module, partial(self._hook_save, module, *rest))
+
+    def uninstall(self) -> None:
+        self._installed = False
+        self.loop.forget()
+        self.loop.watch = lambda: None
+        self._patches.undo()
+        self._undo.close()
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        try:
+            yield
+            if self._patches.missing:
+                raise LookupError(f"it has no {', '.join(self._patches.missing)}")
+        except BaseException:
+            self.uninstall()
+            raise
+        self._installed = True
+
+    def _hook_training(self, torch: Any) -> None:
+        loop, wrap = self.loop, self._patches.wrap
+        # Any global hook slows every module's call, so ours is there only until a pass begins.
+        pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
+        loop.watch = partial(pre_hooks.__setitem__, _KEY, guarded(loop.forward))
+        loop.unwatch = partial(pre_hooks.pop, _KEY, None)
+        loop.grad_is_on = torch.is_grad_enabled
+        optimizers, keep = sys.modules["torch.optim.optimizer"], self._undo.enter_context
+        keep(optimizers.register_optimizer_step_pre_hook(guarded(loop.begin_step)))
+        keep(optimizers.register_optimizer_step_post_hook(guarded(loop.end_step)))
+        wrap(torch, "utils.data.dataloader.DataLoader.__iter__", loop.start_pass)
+        wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", loop.fetch)
+        wrap(torch, "optim.Optimizer.__init__", loop.add_optimizer)
+        wrap(torch, "autograd.backward", loop.backward)
+        # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
+        torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
+
+    def _hook_compiler(self) -> None:
+        if self._installed:
+            with self._all_or_none():
+                frames = sys.modules["torch._dynamo.eval_frame"]
+                self._patches.wrap(frames, "OptimizedModule.__call__", self.loop.call_compiled)
+                hide_hooks()
+
+    def _hook_save(self, module: str, name: str, position: int | None, keyword: str) -> None:
+        def save(*args: Any, **kwargs: Any) -> Around | None:
+            target = args[position] if position and len(args) > position else kwargs.get(keyword)
+            path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
+            # Pickling a tensor, as a collective does, is a `torch.save` to a buffer.
+            return None if position and not path else self.loop.save(path)
+
+        if not self._installed:
+            return
+        owner, patches = sys.modules[module], Patches()
+        original = getattr(owner, name, None)
+        patches.wrap(owner, name, save)
+        home = sys.modules.get(getattr(original, "__module__", ""))
+        if home is not None and getattr(home, name, None) is original:
+            patches.put(home, name, getattr(owner, name))  # or it could no longer be pickled
+        patches.warn_of_missing(module, module, "its checkpoints are not recorded")
+        self._undo.callback(patches.undo)

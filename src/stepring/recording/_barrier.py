@@ -1,0 +1,90 @@
+"""The exception barrier, through which a framework makes every call to an adapter.
+
+An `Exception` in our code is one warning, and training goes on as it would have. All else passes
+through: whatever the wrapped call raises, an interrupt, and what a signal handler raises.
+"""
+
+import functools
+from collections.abc import Callable, Generator
+from types import CodeType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakSet
+
+from stepring.recording._current import current_recorder
+from stepring.recording._exceptions import describe_exception, raised_by_a_signal_handler
+from stepring.recording._torch_compile import hide_hook
+from stepring.recording._warn import warn_once
+from stepring.recording._writer import Flag, Hook
+
+if TYPE_CHECKING:
+    from stepring.recording._steps import StepMachine
+
+Method = Callable[..., Any]
+Around = Generator[
+    Flag | tuple[tuple[Any, ...], dict[str, Any]] | None, tuple[Any, BaseException | None], Any
+]
+_Function = TypeVar("_Function", bound=Method)
+
+machines: "WeakSet[StepMachine]" = WeakSet()  # to be told when a hook fails
+
+_VARARGS = 0x04  # of a code object; `inspect` is slow to import
+
+
+def guarded(function: _Function, *, default: object = None, tries: int = 1) -> _Function:
+    """`function`, which returns `default` if it fails."""
+    hook = Hook(function, _absorb, default=default, tries=tries)
+    return cast(_Function, _dress(hook, function, function, _do_nothing))
+
+
+def guarded_and_retried(function: _Function) -> _Function:
+    """For a hook that begins or ends a whole fit, and that can safely run twice."""
+    return guarded(function, tries=2)
+
+
+def around(original: Method, hook: Method, *, tries: int = 1) -> Method:
+    """`original`, called exactly once whatever happens to `hook`, which is called first.
+
+    `hook` gets the call's arguments if it takes any. It may be a generator, whose one `yield` is
+    the call and gives `(result, error)`. It may yield a `Flag` to raise for the length of the call,
+    or `(args, kwargs)` to call with instead, and may return a result to give instead. `tries`
+    is for the part before the call.
+    """
+    code: CodeType | None = getattr(hook, "__code__", None)
+    takes_arguments = (
+        code is None
+        or code.co_argcount > hasattr(hook, "__self__")
+        or bool(code.co_flags & _VARARGS)
+    )
+    wrapper = Hook(hook, _absorb, original=original, tries=tries, takes_arguments=takes_arguments)
+    return _dress(wrapper, hook, original, original)
+
+
+def on_error(original: Method, hook: Callable[[BaseException], object]) -> Method:
+    """`original`. What it raises is shown to `hook` on its way out."""
+    return _dress(
+        Hook(hook, _absorb, original=original, errors_only=True), hook, original, original
+    )
+
+
+def _dress(wrapper: Hook, ours: object, model: Method, traced: Method) -> Method:
+    hide_hook(wrapper, getattr(ours, "__code__", None), traced)
+    return functools.update_wrapper(wrapper, model, updated=())
+
+
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _absorb(error: BaseException) -> bool:
+    """Whether `error`, which a hook raised, is ours. Either way the hook left its work undone."""
+    ours = isinstance(error, Exception) and not raised_by_a_signal_handler(error)
+    if ours:
+        warn_once(
+            "hook",
+            f"one of stepring's hooks failed, so the record has a gap. Training goes on: {error!r}",
+        )
+        if (recorder := current_recorder()) is not None:
+            recorder._record("HOOK_FAILED", None, describe_exception(error))
+    for machine in list(machines):
+        machine.recover(None if ours else error)
+    return ours
