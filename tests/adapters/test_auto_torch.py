@@ -1,20 +1,26 @@
 """Plain PyTorch loops, instrumented with no change to them."""
 
 import copy
+import dataclasses
+import inspect
 import os
 import pickle
+import signal
 import sys
 import warnings
 from collections import Counter
 
+import lightning
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import stepring
+from stepring.adapters.torch._hooks import Hooks
+from stepring.recording import after_import
 from support import lightning_job as job
-from support.journal import spans
-from support.processes import run_command, torchrun, write_script
+from support.journal import own_events, spans
+from support.processes import run_command, torchrun, warnings_in, write_script
 
 RUN = (sys.executable, "-m", "stepring", "run", "--")
 PHASES = ("DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER")
@@ -134,6 +140,128 @@ def test_nothing_is_recorded_once_the_recorder_has_closed(recorder):
     before = counts(recorder)
     train(*new_model())
     assert (counts(recorder), len(os.listdir("stepring-runs"))) == (before, 1)
+
+
+def test_an_optimizer_that_cannot_be_hashed_is_followed(recorder, capsys):
+    @dataclasses.dataclass(init=False)
+    class Unhashable(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+
+        def step(self):
+            pass
+
+    model = torch.nn.Linear(2, 2)
+    train(model, Unhashable(model.parameters()))
+    assert counts(recorder) == Counter(dict.fromkeys(PHASES, 4))
+    assert warnings_in(capsys.readouterr().err) == []
+
+
+@pytest.fixture
+def on_signal():
+    earlier = signal.getsignal(signal.SIGUSR1)
+    yield lambda action: signal.signal(signal.SIGUSR1, lambda *_: action())
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_signal_handler_can_save_while_an_event_is_being_recorded(monkeypatch, on_signal):
+    def is_initialized():
+        if sys._getframe(1).f_globals["__name__"].startswith("stepring"):  # the device timer
+            signal.raise_signal(signal.SIGUSR1)
+        return False
+
+    model, optimizer = new_model()
+    on_signal(lambda: torch.save(model, f"{len(os.listdir())}.pt"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", is_initialized)
+    with stepring.start(auto_instrument=True, device_timing=True) as recorder:
+        train(model, optimizer)
+    assert len([name for name in os.listdir() if name.endswith(".pt")]) == 4
+    assert counts(recorder) == Counter(dict.fromkeys((*PHASES, "CHECKPOINT"), 4))
+
+
+def test_what_a_signal_handler_raises_inside_a_hook_is_the_programs(recorder, on_signal):
+    class Interrupted(torch.nn.Identity):
+        def parameters(self):  # which only our hook calls
+            signal.raise_signal(signal.SIGUSR1)
+
+    model, optimizer = new_model()
+    on_signal(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Interrupted()(ROWS)
+    train(model, optimizer)
+    assert counts(recorder)["BATCH"] == 4
+
+
+def test_a_hook_that_fails_warns_once_and_is_in_the_record_each_time(recorder, capsys):
+    class Odd(torch.nn.Identity):
+        def parameters(self):
+            raise NotImplementedError
+
+    pair = new_model()
+    assert Odd()(Odd()(ROWS)) is ROWS
+    train(*pair)
+    assert counts(recorder)["BATCH"] == 4
+    failures = [each for each in own_events(recorder.path) if each["event"] == "HOOK_FAILED"]
+    assert [each["attributes"]["exception.type"] for each in failures] == [
+        "NotImplementedError"
+    ] * 2
+    assert len(warnings_in(capsys.readouterr().err)) == 1
+
+
+def test_a_save_by_fabric_is_one_checkpoint(recorder):
+    model, optimizer = new_model()
+    train(model, optimizer)
+    lightning.Fabric(accelerator="cpu").save("fabric.ckpt", {"model": model})
+    assert counts(recorder)["CHECKPOINT"] == 1
+    saved = [each for each in own_events(recorder.path) if each["event"] == "CHECKPOINT_SAVED"]
+    assert [(each["step"], each["attributes"]["path"]) for each in saved] == [(3, "fabric.ckpt")]
+
+
+def test_wrapped_functions_still_pickle_and_show_their_signatures(recorder):
+    for function in (torch.save, torch.autograd.backward, DataLoader.__iter__):
+        assert pickle.loads(pickle.dumps(function)) is function
+        assert inspect.getfullargspec(function) == inspect.getfullargspec(function.__wrapped__)
+
+
+def test_the_optimizers_hooks_break_no_graph(recorder):
+    model, optimizer = new_model()
+    model(ROWS).sum().backward()
+    torch.compiler.reset()
+    hook = next(iter(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks.values()))
+    step = torch.compile(lambda x: hook(None, (), {}) or x + 1, backend="eager", fullgraph=True)
+    assert step(ROWS).equal(ROWS + 1)
+    before = model[0].weight.clone()
+    torch.compile(optimizer.step, backend="eager")()
+    assert not model[0].weight.equal(before)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "said"),
+    [
+        ("torch", "__version__", "2.6.0", "Upgrade to 2.7"),
+        ("torch.utils.data.dataloader", "_BaseDataLoaderIter", None, "_BaseDataLoaderIter"),
+        ("torch.jit", "_builtins", None, "_get_builtin_table"),
+        ("torch._dynamo.eval_frame", "FrameAction", None, "SKIP"),
+    ],
+)
+def test_a_pytorch_that_is_too_old_or_lacks_a_name_gets_no_hook_and_one_warning(
+    monkeypatch, capsys, module, name, value, said
+):
+    def hooked():
+        optimizers = sys.modules["torch.optim.optimizer"]
+        return [
+            *(DataLoader.__iter__, torch.optim.Optimizer.__init__, torch.autograd.backward),
+            *(torch.save, torch._dynamo.OptimizedModule.__call__),
+            *optimizers._global_optimizer_pre_hooks.values(),
+            *optimizers._global_optimizer_post_hooks.values(),
+        ]
+
+    before = hooked()
+    monkeypatch.setattr(sys.modules[module], name, value)
+    after_import("torch", Hooks(lambda: None).install)
+    (warning,) = warnings_in(capsys.readouterr().err)
+    assert said in warning
+    assert hooked() == before
 
 
 JOB = """

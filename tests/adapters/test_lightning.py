@@ -383,6 +383,16 @@ def test_options_that_conflict_with_the_open_recorder_only_warn(capsys):
     assert len(warnings_in(capsys.readouterr().err)) == 1
 
 
+@pytest.mark.parametrize(("device", "told"), [("cuda:3", "3"), ("cpu", None)])
+def test_the_process_has_the_strategys_gpu(device, told):
+    callback = StepringCallback()
+    running = trainer(callback)
+    running.strategy._root_device = torch.device(device)  # as devices=[2, 3] gives local rank 1
+    callback.setup(running, None, "fit")
+    callback.teardown(running, None, "fit")
+    assert events(callback.path)[0]["resource"].get("stepring.device") == told
+
+
 def test_a_disabled_callback_leaves_no_trace():
     callback = StepringCallback(disabled=True)
     trainer(callback).fit(Model(), loader(2))

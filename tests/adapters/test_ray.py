@@ -20,7 +20,7 @@ from ray.train.v2._internal.metrics import worker as worker_tags
 import stepring
 from stepring.adapters import ray as adapter
 from stepring.adapters.ray import StepringCallback
-from support.journal import own_events, spans
+from support.journal import events, own_events, spans
 from support.ray_worker import Worker, without_a_cluster
 
 
@@ -97,6 +97,14 @@ def test_the_process_has_rays_tags(tmp_path, monkeypatch, actor):
         run_tags.RUN_ID_TAG_KEY: worker.run.run_id,
         worker_tags.WORKER_WORLD_RANK_TAG_KEY: "1",
     } | ({} if actor is None else {worker_tags.WORKER_ACTOR_ID_TAG_KEY: actor})
+
+
+def test_the_process_has_the_contexts_local_rank_and_world_size(tmp_path):
+    worker = Worker(tmp_path, StepringCallback(), rank=5, local_rank=1, world_size=8)
+    worker.train(lambda: None)
+
+    resource = events(worker.path)[0]["resource"]
+    assert (resource["stepring.local_rank"], resource["stepring.world_size"]) == ("1", "8")
 
 
 @pytest.mark.parametrize("workers_own", [False, True])

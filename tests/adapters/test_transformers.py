@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -17,7 +18,7 @@ import stepring
 from stepring.adapters.lightning import StepringCallback as LightningCallback
 from stepring.adapters.transformers import StepringCallback
 from support import transformers_job
-from support.journal import own_events, spans
+from support.journal import events, own_events, spans
 from support.transformers_job import make_trainer, samples
 
 
@@ -292,6 +293,44 @@ def test_a_version_without_a_method_gives_one_warning_and_the_rest(monkeypatch, 
     [warning] = warnings(capsys)
     assert "has no _clip_grad_norm" in warning
     assert steps(callback.path, "OPTIMIZER") == [0, 1, 2, 3]
+
+
+class Older(transformers.Trainer):
+    """Before version 5.3, an epoch was no method that could be wrapped."""
+
+    @property
+    def _run_epoch(self):
+        if sys._getframe(1).f_globals["__name__"].startswith("stepring"):
+            raise AttributeError("_run_epoch")
+        return super()._run_epoch
+
+
+@pytest.mark.parametrize("place", ["data_collator", "compute_loss", "save_model", "on_step_end"])
+def test_before_version_5_3_a_crash_is_still_a_fault(place, capsys):
+    callback = StepringCallback()
+    trainer = make_trainer(callback, kind=Older, batches=1, save_strategy="epoch")
+    if place.startswith("on_"):
+        trainer.add_callback(on(place, fail))
+    else:
+        setattr(trainer, place, fail)
+    with pytest.raises(ValueError, match="broken"):
+        trainer.train()
+
+    assert (state(callback.path), warnings(capsys)) == ("failed", [])
+
+
+@pytest.mark.parametrize(("gpus", "told"), [(1, "3"), (4, None)])
+def test_the_process_has_the_trainers_gpu_unless_it_uses_several(gpus, told):
+    class Placed(transformers.Trainer):
+        def train(self):
+            device = torch.device("cuda:3")
+            args = SimpleNamespace(process_index=0, world_size=1, device=device, n_gpu=gpus)
+            callback.on_train_begin(args, self.state, None)
+            callback.on_train_end(args, self.state, None)
+
+    callback = StepringCallback()
+    make_trainer(callback, kind=Placed).train()
+    assert events(callback.path)[0]["resource"].get("stepring.device") == told
 
 
 def test_a_caller_that_is_no_trainer_gives_one_warning(capsys):

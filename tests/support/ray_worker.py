@@ -28,14 +28,22 @@ def without_a_cluster(monkeypatch):
 class Worker:
     """Drives a worker as Ray's controller does. `barrier` stands for the actor that ranks share."""
 
-    def __init__(self, storage, *callbacks, rank=0, barrier=lambda data, **_: data):
+    def __init__(
+        self,
+        storage,
+        *callbacks,
+        rank=0,
+        local_rank=0,
+        world_size=None,
+        barrier=lambda data, **_: data,
+    ):
         config = ray.train.RunConfig(name="tuning", callbacks=list(callbacks))
         self.run = context.TrainRunContext(config, None, ray.train.ScalingConfig(), None, None)
         self.callbacks = pickle.loads(pickle.dumps(config.callbacks))
         self.actor = RayTrainWorker()
         self.actor.init_train_context(
             self.run,
-            context.DistributedContext(rank, rank + 1, rank, rank + 1, 0),
+            context.DistributedContext(rank, world_size or rank + 1, local_rank, local_rank + 1, 0),
             SimpleNamespace(broadcast_from_rank_zero=SimpleNamespace(remote=barrier)),
             StorageContext(str(storage), config.name),
             self.callbacks,

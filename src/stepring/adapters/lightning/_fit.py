@@ -8,7 +8,7 @@ from typing import Any
 
 from stepring.adapters._fit import Fit
 from stepring.adapters._writes import Writes
-from stepring.recording import FAILED, OK, SKIPPED, Around
+from stepring.recording import FAILED, OK, SKIPPED, Around, Flag
 
 
 class LightningFit(Fit):
@@ -18,6 +18,7 @@ class LightningFit(Fit):
         super().__init__()
         self._manual_since = 0  # in a manual training_step, when the last phase ended
         self._timing_input = False
+        self._starting_loader = Flag()
         self._prefetched = False
         self._loader_start_ns = 0
         self._global_step: int | None = None  # from a fetch to its batch: it is slow to read
@@ -72,6 +73,7 @@ class LightningFit(Fit):
             self.close()
 
     def close(self, error: BaseException | None = None) -> None:
+        self._timing_input = False
         super().close(self._error)
         self._error = self._trainer = self._module = self._callback = None
 
@@ -108,13 +110,13 @@ class LightningFit(Fit):
         if self._timing_input:
             self.steps.begin_epoch(self._trainer.current_epoch)  # a resume in mid-epoch has no hook
             began = monotonic_ns()
-            yield None
+            yield self._starting_loader
             # Ranks wait for each other before they fetch, so a span opened here would cover that.
             self._loader_start_ns = monotonic_ns() - began
             self._prefetched = bool(args and getattr(args[0], "batches", None))
 
     def _before_fetch(self) -> None:
-        if not (self._timing_input and self.steps.recording):
+        if not self._timing_input or self._starting_loader:
             return
         self._handling = sys.exception()
         since_ns, global_step = 0, self._trainer.global_step

@@ -87,7 +87,9 @@ class Hooks:
         wrap(torch, "optim.Optimizer.__init__", loop.add_optimizer)
         wrap(torch, "autograd.backward", loop.backward)
         # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
-        torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
+        built_ins, key = torch.jit._builtins._get_builtin_table(), id(torch.autograd.backward)
+        built_ins[key] = "aten::backward"
+        self._undo.callback(built_ins.pop, key)
 
     def _hook_compiler(self) -> None:
         if self._installed:
