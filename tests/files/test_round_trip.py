@@ -121,7 +121,7 @@ def test_samples_need_no_definition_and_their_numbers_may_be_text():
     export_file(Path("run"), None, "out.jsonl")
     text = Path("out.jsonl").read_text()
     for edited in (
-        re.sub(r'.*"name": "nvidia_energy_consumption"(?!.*"resource").*', "", text),
+        re.sub(r'.*"event": "METRIC"(?!.*"resource").*', "", text),
         re.sub(r'("nvidia_\w+": )([\d.]+)', r'\1"\2"', text),
     ):
         assert edited != text
