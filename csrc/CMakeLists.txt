@@ -5,7 +5,7 @@ add_library(stepring STATIC
   ring/clock.cpp ring/helper.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp
   ring/session.cpp ring/writer.cpp
   journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
-  flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp
+  flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp flusher/unsaved.cpp
   spans/folder.cpp spans/pace.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp
   samples/fold.cpp samples/stream.cpp
   lines/feed.cpp

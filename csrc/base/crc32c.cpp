@@ -6,6 +6,9 @@
 
 #if defined(__x86_64__)
 #include <nmmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_acle.h>
+#include <sys/auxv.h>
 #endif
 
 namespace stepring {
@@ -40,6 +43,15 @@ uint32_t extend(uint32_t crc, std::string_view bytes) {
   for (const char c : bytes) tail = _mm_crc32_u8(tail, static_cast<uint8_t>(c));
   return ~tail;
 }
+#elif defined(__aarch64__)
+[[gnu::target("+crc")]] uint32_t crc32c_arm(std::string_view bytes) {
+  uint32_t crc = 0xffffffff;
+  for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
+    crc = __crc32cd(crc, load<uint64_t>(bytes.data()));
+  }
+  for (const char c : bytes) crc = __crc32cb(crc, static_cast<uint8_t>(c));
+  return ~crc;
+}
 #endif
 
 }  // namespace
@@ -49,6 +61,8 @@ uint32_t crc32c_portable(std::string_view bytes) { return ~extend(0xffffffff, by
 uint32_t crc32c(std::string_view bytes) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("sse4.2")) return crc32c_sse(bytes);
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_CRC32) != 0) return crc32c_arm(bytes);
 #endif
   return crc32c_portable(bytes);
 }

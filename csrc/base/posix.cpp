@@ -14,6 +14,7 @@
 #include <climits>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <unordered_set>
 
@@ -65,10 +66,24 @@ struct stat status_of(int descriptor) {
   return status;
 }
 
+// Nothing where statx is forbidden, as it is in old containers.
+std::optional<struct statx> part_of_status(int descriptor, unsigned part) {
+  struct statx status;
+  if (statx(descriptor, "", AT_EMPTY_PATH, part, &status) != 0) return std::nullopt;
+  return (status.stx_mask & part) != 0 ? std::optional(status) : std::nullopt;
+}
+
 }  // namespace
 
 void throw_errno(const std::string& what) {
   throw std::system_error(errno, std::generic_category(), what);
+}
+
+int errno_of(const std::exception& error) {
+  if (const auto* known = dynamic_cast<const std::system_error*>(&error)) {
+    return known->code().value();
+  }
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? ENOMEM : EIO;
 }
 
 int64_t monotonic_ns() { return read_clock(CLOCK_MONOTONIC); }
@@ -134,9 +149,10 @@ std::vector<std::string> list_directory(const std::string& path) {
     if (errno == ENOENT || errno == ENOTDIR) return names;
     throw_errno(path);
   }
-  while (const dirent* entry = readdir(directory.get())) {
+  for (errno = 0; const dirent* entry = readdir(directory.get()); errno = 0) {
     if (entry->d_name[0] != '.') names.emplace_back(entry->d_name);
   }
+  if (errno != 0 && errno != ENOENT) throw_errno(path);
   std::sort(names.begin(), names.end());
   return names;
 }
@@ -173,7 +189,12 @@ File::File(int descriptor, bool lockable)
     descriptor_ = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     ::close(descriptor);
   }
-  if (lockable && descriptor_ >= 0) open_files().descriptors.insert(descriptor_);
+  try {
+    if (lockable && descriptor_ >= 0) open_files().descriptors.insert(descriptor_);
+  } catch (const std::bad_alloc&) {
+    ::close(descriptor_);
+    throw;
+  }
 }
 
 File File::open(const std::string& path, int flags, unsigned mode) {
@@ -202,12 +223,19 @@ File File::adopt(int descriptor) {
   return {descriptor, true};
 }
 
-uint64_t File::size() const { return static_cast<uint64_t>(status_of(descriptor_).st_size); }
+uint64_t File::size() const {
+  if (const auto status = part_of_status(descriptor_, STATX_SIZE)) return status->stx_size;
+  return static_cast<uint64_t>(status_of(descriptor_).st_size);
+}
 
 bool File::deleted() const {
+  if (const auto status = part_of_status(descriptor_, STATX_NLINK)) return status->stx_nlink == 0;
   struct stat status;
-  return fstat(descriptor_, &status) != 0 || status.st_nlink == 0;
+  if (fstat(descriptor_, &status) == 0) return status.st_nlink == 0;
+  return errno == ESTALE || errno == ENOENT || errno == EBADF;
 }
+
+int File::close() { return *this && ::close(std::exchange(descriptor_, -1)) != 0 ? errno : 0; }
 
 void File::reserve(uint64_t size) const {
   do {
@@ -230,15 +258,16 @@ void File::unlock(int byte) const {
 
 bool File::locked_by_another(int byte) const {
   struct flock lock = byte_lock(F_WRLCK, byte);
-  return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 ? lock.l_type != F_UNLCK : errno != EBADF;
 }
 
-Mapping::Mapping(const std::string& path, size_t size) : generation_(open_files().generation) {
+Mapping::Mapping(const std::string& path, size_t size, bool populate)
+    : generation_(open_files().generation) {
   const File file = File::open_private(path);
   if (!file) throw_errno(path);
   if (file.size() < size) throw std::system_error(EINVAL, std::generic_category(), path);
-  void* start =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.descriptor(), 0);
+  const int flags = MAP_SHARED | (populate ? MAP_POPULATE : 0);
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.descriptor(), 0);
   if (start == MAP_FAILED) throw_errno(path);
   madvise(start, size, MADV_DONTFORK);
   bytes_ = {static_cast<char*>(start), size};

@@ -17,6 +17,8 @@ inline constexpr int64_t kMillisecond = 1'000'000;
 inline constexpr int64_t kSecond = 1'000'000'000;
 
 [[noreturn]] void throw_errno(const std::string& what);
+// The errno that says best what went wrong.
+int errno_of(const std::exception& error);
 
 int64_t monotonic_ns();
 // Wall time minus monotonic time, now.
@@ -68,15 +70,18 @@ class File {
 
   explicit operator bool() const { return descriptor_ >= 0; }
   int descriptor() const { return descriptor_; }
+  // Neither asks for the file's times, for which NFS would first write out all that is pending.
   uint64_t size() const;
   bool deleted() const;
+  // For a file from open(). The errno, or 0: NFS may tell of a failed write only now.
+  int close();
   // Allocates `size` bytes, so that touching a mapping of them can never raise SIGBUS.
   void reserve(uint64_t size) const;
 
   // Locks on single bytes, owned by this open file and not by a process or its id.
   bool try_lock(int byte, bool shared = false) const;
   void unlock(int byte) const;
-  bool locked_by_another(int byte) const;
+  bool locked_by_another(int byte) const;  // true also if the kernel cannot tell just now
 
  private:
   File(int descriptor, bool lockable);
@@ -91,7 +96,8 @@ class Mapping {
  public:
   Mapping() = default;
   // Opens `path` anew: a mapping keeps its open file alive, and with it any lock taken through it.
-  Mapping(const std::string& path, size_t size);
+  // `populate` spares the page faults, and makes any holes in the file take memory again.
+  Mapping(const std::string& path, size_t size, bool populate = true);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();

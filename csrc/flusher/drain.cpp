@@ -3,8 +3,9 @@
 #include <linux/futex.h>
 #include <unistd.h>
 
-#include <system_error>
+#include <filesystem>
 
+#include "flusher/unsaved.h"
 #include "ring/keeper.h"
 #include "spans/folder.h"
 
@@ -28,7 +29,7 @@ std::unique_ptr<Drain> Drain::attach(const std::string& path, const std::string&
   uint64_t magic = 0;
   if (pread(file.descriptor(), &magic, sizeof magic, 0) < 0 || magic != ring::kMagic)
     return nullptr;
-  Mapping mapping(path, size);
+  Mapping mapping(path, size, /*populate=*/file.locked_by_another(ring::kWriterLock));
   if (!ring::Reader::holds_ring(mapping.bytes())) return nullptr;
   // Before the lock, which lets the writer's start() return.
   const bool alive =
@@ -43,6 +44,7 @@ std::unique_ptr<Drain> Drain::attach(const std::string& path, const std::string&
 Drain::Drain(std::string path, const std::string& stream, bool shares_clock, File file,
              Mapping mapping)
     : path_(std::move(path)),
+      stream_(stream),
       shares_clock_(shares_clock),
       file_(std::move(file)),
       mapping_(std::move(mapping)),
@@ -51,7 +53,7 @@ Drain::Drain(std::string path, const std::string& stream, bool shares_clock, Fil
       wall_offset_(header().wall_offset_ns),
       journal_(journal::stream_path(run_path_, stream), reader_.about(), header().max_journal_bytes,
                0, spans::folder(run_path_, stream)) {
-  journal_.trim_in_background();
+  journal_.work_in_background();
 }
 
 Drain::~Drain() {
@@ -83,21 +85,25 @@ void Drain::watch_for_death(std::function<void()> wake) {
   });
 }
 
-Drain::Outcome Drain::pass(journal::ChunkEncoder& encoder) {
+Drain::Outcome Drain::pass(journal::ChunkEncoder& encoder, bool last) {
   try {
-    const Outcome outcome = drain(encoder);
+    const Outcome outcome = drain(encoder, last);
     header().journal_error = 0;
-    if (journal_.was_deleted()) note_error(EIDRM);
     return outcome;
-  } catch (const std::system_error& error) {
-    if (settled_) reader_.roll_back();
-    note_error(error.code().value());
-    header().journal_error = error.code().value();
+  } catch (const std::exception& error) {
+    settled_ ? reader_.roll_back() : reader_.rewind();
+    note_error(errno_of(error));
+    header().journal_error = errno_of(error);
+  }
+  try {
+    return hold(last);
+  } catch (const std::exception&) {  // the ring stays as it is until the next pass
+    reader_.rewind();
     return Outcome::kBlocked;
   }
 }
 
-Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder) {
+Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder, bool last) {
   if (!settled_) settle();
   // Both before reading, so that they speak of events that the reading will find.
   const bool stopped = writer_stopped();
@@ -131,10 +137,90 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder) {
   }
   if (std::exchange(flush_requests_, flush_requests) != flush_requests) flushed_ = true;
   if (more) return Outcome::kBehind;
+
+  if (stopped || last) {
+    // The last pass of a flusher inside a trainer is waited for by close(), and so does not sync.
+    journal_.close(journal_end(), /*sync=*/stopped);
+    if (!std::exchange(closed_, true)) flushed_ = true;
+  } else if (written_at_ - sent_at_ > kHeartbeatNs) {
+    journal_.begin_sync();  // or other nodes would see nothing new for half a minute
+    sent_at_ = written_at_;
+  }
+  const bool idle = journal_.idle(/*wait=*/last);
+  check_journal();
+  // A gap shows only by the events after it, so a failure at the very end needs the note.
+  if (header().unsure == 0) {
+    set_note(0);
+  } else if (stopped || last) {
+    note_unsaved();
+  }
   if (!stopped) return Outcome::kCaughtUp;
-  journal_.await_trim();
-  if (!file_.deleted()) unlink(path_.c_str());
+  if (!idle) return Outcome::kSyncing;
+  remove_ring();
   return Outcome::kFinished;
+}
+
+// Sees that events which cannot be written just now are counted, and take little memory.
+Drain::Outcome Drain::hold(bool last) {
+  const bool stopped = writer_stopped();
+  if (stopped || last) journal_.close(journal_end(), /*sync=*/false);
+  journal_.idle(/*wait=*/last);
+  check_journal();
+  if (stopped) return park() ? Outcome::kBlocked : Outcome::kFinished;
+  if (last || noted_at_ == 0 || monotonic_ns() - noted_at_ > kSecond) note_unsaved();
+  return Outcome::kBlocked;
+}
+
+bool Drain::park() {
+  note_unsaved();
+  if (parked()) return true;
+  const uint64_t bytes = shrink_ring(file_, mapping_.bytes(), reader_.parts_in_use());
+  if (may_keep_ring(path_, bytes, (header().flags & kChild) != 0)) {
+    header().kept_bytes = bytes;
+    return true;
+  }
+  remove_ring();
+  return false;
+}
+
+void Drain::discard() {
+  set_note(0);
+  remove_ring();
+}
+
+void Drain::remove_ring() {
+  if (!file_.deleted()) unlink(path_.c_str());
+}
+
+void Drain::check_journal() {
+  if (journal_.late_error() != 0) header().unsure = 1;
+  const int deleted = journal_.was_deleted() ? EIDRM : 0;
+  for (const int error : {journal_.late_error(), journal_.trim_error(), deleted}) {
+    if (error != 0) note_error(error);
+  }
+}
+
+void Drain::note_unsaved() {
+  if (parked() && header().noted != 0) return;  // it has not changed since
+  noted_at_ = monotonic_ns();
+  uint64_t waiting = 0;
+  reader_.read([&](const Event&) { return ++waiting > 0; });
+  reader_.rewind();
+  if (waiting == 0 && header().unsure == 0) return;
+  set_note(reader_.progress().events + waiting + header().losses[kDropped]);
+}
+
+void Drain::set_note(uint64_t count) {
+  const uint64_t before = header().noted;
+  if (count == before) return;
+  const Note note{run_path_, stream_, std::filesystem::path(path_).parent_path()};
+  if (count != 0) note.write(count);
+  if (before != 0) note.remove(before);
+  header().noted = count;
+}
+
+journal::Position Drain::journal_end() const {
+  return {reader_.progress().segment, reader_.progress().segment_bytes};
 }
 
 bool Drain::writer_stopped() const {
@@ -143,17 +229,9 @@ bool Drain::writer_stopped() const {
 }
 
 void Drain::settle() {
-  const journal::Position before{reader_.progress().segment, reader_.progress().segment_bytes};
+  const journal::Position before = journal_end();
   if (reader_.resume_staged()) {
-    const journal::Position after{reader_.progress().segment, reader_.progress().segment_bytes};
-    bool written;
-    try {
-      written = journal_.settle(before, after);
-    } catch (const std::system_error&) {
-      reader_ = ring::Reader(mapping_.bytes());  // undecided: leave it staged
-      throw;
-    }
-    written ? reader_.commit() : reader_.roll_back();
+    journal_.settle(before, journal_end()) ? reader_.commit() : reader_.roll_back();
   }
   settled_ = true;
 }
@@ -186,8 +264,7 @@ journal::State Drain::state() const {
 void Drain::write(journal::ChunkEncoder& encoder, const journal::State& state) {
   ring::Progress& progress = reader_.progress();
   const std::string_view chunk = encoder.finish(progress.events, state);
-  const journal::Position end =
-      journal_.prepare({progress.segment, progress.segment_bytes}, chunk.size());
+  const journal::Position end = journal_.prepare(journal_end(), chunk.size());
   progress.events += encoder.count();
   progress.segment = end.segment;
   progress.segment_bytes = end.bytes;

@@ -16,7 +16,8 @@ class Drain {
     kCaughtUp,
     kBehind,    // call again at once
     kBlocked,   // the journal cannot be written just now
-    kFinished,  // the writer is gone, its events are safe, and the ring is removed
+    kSyncing,   // the writer is gone, and its last events are on their way to the disk
+    kFinished,  // the writer is gone, its events are safe or counted, and the ring is removed
   };
 
   // Nothing if the file is not a ring of this user's, or someone else is draining it.
@@ -25,8 +26,15 @@ class Drain {
                                        bool shares_clock);
   ~Drain();
 
-  // `encoder` is scratch space.
-  Outcome pass(journal::ChunkEncoder& encoder);
+  // `encoder` is scratch space. If this may be the `last` pass, it leaves nothing under way.
+  Outcome pass(journal::ChunkEncoder& encoder, bool last = false);
+
+  // For when the writer is gone and the journal cannot be written: counts the ring's events as
+  // unsaved, and shrinks it. False if it is over the bound of flusher/unsaved.h, and was removed.
+  bool park();
+  bool parked() const { return header().kept_bytes != 0; }
+  // Removes a ring whose run is gone.
+  void discard();
 
   // Has a thread note the moment at which the writer dies, and then call `wake`.
   void watch_for_death(std::function<void()> wake);
@@ -40,7 +48,13 @@ class Drain {
  private:
   Drain(std::string path, const std::string& stream, bool shares_clock, File file, Mapping mapping);
 
-  Outcome drain(journal::ChunkEncoder& encoder);
+  Outcome drain(journal::ChunkEncoder& encoder, bool last);
+  Outcome hold(bool last);
+  void check_journal();
+  void note_unsaved();
+  void set_note(uint64_t count);
+  void remove_ring();
+  journal::Position journal_end() const;
   bool writer_stopped() const;
   void settle();
   void add_loss_of_process(journal::ChunkEncoder& encoder);
@@ -49,6 +63,7 @@ class Drain {
   void note_error(int error) const;
 
   const std::string path_;
+  const std::string stream_;
   const bool shares_clock_;
   File file_;
   Mapping mapping_;
@@ -60,6 +75,9 @@ class Drain {
   bool settled_ = false;
   journal::State written_;
   int64_t written_at_ = 0;
+  int64_t sent_at_ = monotonic_ns();  // when the kernel was last asked to write the segment out
+  int64_t noted_at_ = 0;
+  bool closed_ = false;
   uint32_t flush_requests_ = 0;
   bool flushed_ = false;
   std::atomic<int64_t> noticed_at_{0};  // when the writer was found dead

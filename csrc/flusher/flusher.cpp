@@ -10,6 +10,7 @@ namespace stepring::flusher {
 namespace {
 
 constexpr int64_t kLookNs = 50 * kMillisecond;
+constexpr int64_t kParkedNs = kSecond;  // there may be hundreds of parked rings
 constexpr int64_t kRescanNs = 5 * kSecond;
 
 }  // namespace
@@ -19,9 +20,9 @@ struct Flusher::Shared {
       : place(where), hub(ring::Hub::serve(where, std::move(claim))) {}
 
   void run();
-  bool look(journal::ChunkEncoder& encoder);
+  bool look(bool last);
   void scan();
-  void announce(const std::string* stream);
+  void announce(bool urgent);
 
   const ring::Place place;
   ring::Hub hub;
@@ -36,17 +37,18 @@ struct Flusher::Shared {
 
   uint32_t joins_seen = 0;  // the thread's own
   int64_t scanned_at = 0;
+  int64_t parked_tried_at = 0;
+  journal::ChunkEncoder encoder;
   bool had_members = true;
 };
 
 void Flusher::Shared::run() {
-  journal::ChunkEncoder encoder;
   for (bool last = false; !last;) {
     last = stopping;
     const uint32_t bell = hub.header().bell;
     bool behind = false;
     try {
-      behind = look(encoder);
+      behind = look(last);
     } catch (const std::exception&) {  // out of memory, descriptors or threads, for now
     }
     if (!behind && !last && !stopping) futex_wait(hub.header().bell, bell, kLookNs);
@@ -59,7 +61,7 @@ void Flusher::Shared::run() {
   ring::Hub::remove_if_unused(place);
 }
 
-bool Flusher::Shared::look(journal::ChunkEncoder& encoder) {
+bool Flusher::Shared::look(bool last) {
   const uint32_t joins = hub.header().joins;
   const bool members = hub.has_members();
   const int64_t now = monotonic_ns();
@@ -74,12 +76,15 @@ bool Flusher::Shared::look(journal::ChunkEncoder& encoder) {
 
   bool behind = false;
   bool busy = members;
+  const bool try_parked = last || now - parked_tried_at > kParkedNs;
+  if (try_parked) parked_tried_at = now;
   for (auto entry = drains.begin(); entry != drains.end();) {
     Drain& drain = *entry->second;
-    const Drain::Outcome outcome = drain.pass(encoder);
+    const bool rests = drain.parked() && drain.header().journal_error != 0 && !try_parked;
+    const Drain::Outcome outcome = rests ? Drain::Outcome::kBlocked : drain.pass(encoder, last);
     behind |= outcome == Drain::Outcome::kBehind;
-    busy |= outcome == Drain::Outcome::kBehind || outcome == Drain::Outcome::kCaughtUp;
-    if (drain.take_flush() || outcome == Drain::Outcome::kFinished) announce(nullptr);
+    busy |= outcome != Drain::Outcome::kBlocked && outcome != Drain::Outcome::kFinished;
+    if (drain.take_flush() || outcome == Drain::Outcome::kFinished) announce(/*urgent=*/true);
     const std::lock_guard guard(mutex);
     entry = outcome == Drain::Outcome::kFinished ? drains.erase(entry) : std::next(entry);
   }
@@ -104,21 +109,18 @@ void Flusher::Shared::scan() {
       if (!drain) continue;
       drain->watch_for_death([this] { hub.ring_bell(); });
       const std::lock_guard guard(mutex);
+      news.streams.push_back(file->stream);  // first, so that none is drained but never exported
       drains[file->stream] = std::move(drain);
     } catch (const std::system_error&) {  // it went meanwhile, or is left for the next scan
       continue;
     }
-    announce(&file->stream);
+    announce(/*urgent=*/false);
   }
 }
 
-void Flusher::Shared::announce(const std::string* stream) {
+void Flusher::Shared::announce(bool urgent) {
   const std::lock_guard guard(mutex);
-  if (stream != nullptr) {
-    news.streams.push_back(*stream);
-  } else {
-    news.urgent = true;
-  }
+  news.urgent |= urgent;
   ++news_count;
   futex_wake(news_count);
 }

@@ -6,12 +6,10 @@
 #include <system_error>
 
 #include "flusher/drain.h"
+#include "flusher/unsaved.h"
 
 namespace stepring::flusher {
 namespace {
-
-// For so long, a ring that cannot be drained from here waits for someone who can.
-constexpr int64_t kKeepNs = 24 * 3600 * kSecond;
 
 bool is_old(const ring::Header& header) {
   const int64_t alive_at = wrapping_add(header.alive_at, header.wall_offset_ns);
@@ -34,24 +32,25 @@ void recover(const ring::Place& place, const std::string& stream) {
   if (!drain || !drain->writer_gone()) return;
 
   struct stat status;
-  bool unwanted = false;
   if (stat(drain->run_path().c_str(), &status) == 0) {
     journal::ChunkEncoder encoder;
     Drain::Outcome outcome;
     do {
-      outcome = drain->pass(encoder);
+      outcome = drain->pass(encoder, /*last=*/true);
     } while (outcome == Drain::Outcome::kBehind);
     if (outcome == Drain::Outcome::kFinished) return;
-  } else {
-    // Deleted by its owner, unless the path is another container's.
-    unwanted = errno == ENOENT && drain->header().mount_namespace == mount_namespace();
+  } else if (errno == ENOENT && drain->header().mount_namespace == mount_namespace()) {
+    return drain->discard();  // deleted by its owner, and not just a path of another container's
+  } else if (!drain->park()) {
+    return;
   }
-  if (unwanted || is_old(drain->header())) unlink(path.c_str());
+  if (is_old(drain->header())) unlink(path.c_str());  // its note goes on counting the events
 }
 
 void sweep_now(const std::string& directory, const std::string& except) {
   for (const std::string& name : list_directory(directory)) {
     const std::optional<ring::FileName> file = ring::parse_file_name(name);
+    if (!file) deliver_note(directory, name);
     if (!file || file->key == except) continue;
     try {
       const ring::Place place{directory, file->key};

@@ -46,6 +46,13 @@
 //
 // Before segments are removed, what they add up to is stored in <stream>/totals, as Totals chunks:
 // see spans/totals.h.
+//
+// When events cannot be written, or may not have been, an empty file says so. It needs no room:
+//
+//   <run>/journal/<stream>.<count>.unsaved<ring directory, if it fits, with % for each slash>
+//
+// The process has recorded or dropped at least `count` events. Those that the stream does not
+// account for are unsaved, so a note that is out of date counts for nothing.
 #pragma once
 
 #include <cstdint>

@@ -16,6 +16,14 @@ namespace {
 constexpr uint64_t kSegmentsInBound = 16;
 constexpr uint64_t kMinSegmentBytes = kMaxPayloadBytes + kMaxAboutBytes;
 constexpr uint64_t kMaxSegmentBytes = 8 << 20;  // so that one is soon folded
+constexpr size_t kMostClosing = 16;             // then the writer waits for the disk
+
+// Where no thread can be had, whoever asks for the result does the work.
+constexpr auto kOnThread = std::launch::async | std::launch::deferred;
+
+bool is_running(const std::future<int>& work) {
+  return work.valid() && work.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+}
 
 uint64_t size_or_zero(const std::string& path) {
   struct stat status;
@@ -67,22 +75,22 @@ Position Writer::prepare(Position end, size_t size) {
       // The next one may have been begun just before a death or a failure. Readers have moved on.
       is_final = std::filesystem::exists(segment_path(path_, end.segment + 1));
       file_ = File::open(segment_path(path_, end.segment), O_WRONLY);
+      if (!file_ && errno != ENOENT) throw_errno(path_);
     }
-    if (!file_ && errno != ENOENT) throw_errno(path_);
     end_ = end;
   }
   if (end_.bytes != 0 && (!file_ || file_.deleted())) {
     was_deleted_ = true;
     file_ = {};
   }
-  if (is_final) file_ = {};
-  if (!file_ || end_.bytes + size > segment_limit(max_bytes_)) begin_segment();
+  if (!file_ || is_final || end_.bytes + size > segment_limit(max_bytes_)) begin_segment();
   return {end_.segment, end_.bytes + size};
 }
 
 void Writer::append(std::string_view chunk) {
   write_at(end_.bytes, chunk);
   end_.bytes += chunk.size();
+  unsynced_ = true;
 }
 
 void Writer::sync() {
@@ -106,11 +114,51 @@ bool Writer::settle(Position before, Position after) {
   return false;
 }
 
+void Writer::close(Position end, bool sync) {
+  if (!file_ && unsynced_ && sync && end.bytes != 0) {
+    file_ = File::open(segment_path(path_, end.segment), O_WRONLY);
+    if (!file_ && errno != ENOENT) late_error_ = errno;
+    unsynced_ = static_cast<bool>(file_);
+  }
+  close_segment(sync);
+  end_ = end;
+}
+
+void Writer::close_segment(bool sync) {
+  if (!file_) return;
+  if (!sync || !unsynced_) {
+    if (const int error = file_.close()) late_error_ = error;
+    return;
+  }
+  const int earlier_error = std::exchange(late_error_, ENOMEM);  // if what follows throws
+  const auto finish = [file = std::make_shared<File>(std::exchange(file_, {}))] {
+    const int error = fdatasync(file->descriptor()) == 0 || errno == EINVAL ? 0 : errno;
+    return std::max(error, file->close());
+  };
+  closing_.push_back(std::async(in_background_ ? kOnThread : std::launch::deferred, finish));
+  late_error_ = earlier_error;
+  unsynced_ = false;
+  if (closing_.size() > kMostClosing) closing_.front().wait();
+  idle(/*wait=*/false);
+  if (!in_background_ && late_error_ != 0) {
+    throw std::system_error(std::exchange(late_error_, 0), std::generic_category(), path_);
+  }
+}
+
+bool Writer::idle(bool wait) {
+  for (; !closing_.empty() && (wait || !is_running(closing_.front())); closing_.pop_front()) {
+    if (const int error = closing_.front().get()) late_error_ = error;
+  }
+  if (wait || !is_running(trimming_)) await_trim();
+  return closing_.empty() && !trimming_.valid();
+}
+
 void Writer::begin_segment() {
   const uint64_t number = end_.segment + (end_.bytes != 0);
+  close_segment(/*sync=*/true);
   std::filesystem::create_directories(path_);
   std::string payload;
-  append_varint(payload, trim());
+  append_varint(payload, trim(number));
   const std::string chunk = frame_chunk(ChunkType::kAbout, payload + about_);
 
   const std::string path = segment_path(path_, number);
@@ -118,15 +166,15 @@ void Writer::begin_segment() {
   if (!file_) throw_errno(path);
   try {
     write_at(0, chunk);
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
     file_ = {};  // the file stays, since a reader may have opened it already
     throw;
   }
   end_ = {number, chunk.size()};
 }
 
-// Makes room for one more segment. The first stays, since it holds the process's start.
-uint64_t Writer::trim() {
+// Makes room for the segment `next`. The first stays, since it holds the process's start.
+uint64_t Writer::trim(uint64_t next) {
   await_trim();
   const std::vector<uint64_t> numbers = list_segments(path_);
   // A large bound has many segments, which need not be measured until it may have been reached.
@@ -136,23 +184,33 @@ uint64_t Writer::trim() {
   for (size_t i = 0; near && i < numbers.size(); ++i) {
     total += size_or_zero(segment_path(path_, numbers[i]));
   }
+  const bool must = total / 2 > max_bytes_;
   size_t oldest = 1;
   for (; total > max_bytes_ && oldest + 1 < numbers.size(); ++oldest) {
     total -= size_or_zero(segment_path(path_, numbers[oldest]));
   }
-  if (oldest > 1) {
-    const auto remove = [path = path_, before_trim = before_trim_, numbers, oldest] {
-      if (before_trim) before_trim(numbers[oldest - 1]);
+  // Once for each segment, or a full disk would have every try at beginning it fold again.
+  if (oldest > 1 && std::exchange(trimmed_for_, next) != next) {
+    const auto remove = [path = path_, before_trim = before_trim_, numbers, oldest, must] {
+      int error = 0;
+      try {
+        if (before_trim) before_trim(numbers[oldest - 1]);
+      } catch (const std::exception& failure) {
+        if (!must) return 0;
+        error = errno_of(failure);
+      }
       for (size_t i = 1; i < oldest; ++i) unlink(segment_path(path, numbers[i]).c_str());
+      return error;
     };
-    in_background_ ? void(trimming_ = std::async(std::launch::async, remove)) : remove();
+    trimming_ = std::async(in_background_ ? kOnThread : std::launch::deferred, remove);
+    if (!is_running(trimming_)) await_trim();
   }
   const bool trimmed = oldest < numbers.size() && numbers[oldest] != numbers[0] + 1;
   return trimmed ? first_event(segment_path(path_, numbers[oldest])) : 0;
 }
 
 void Writer::await_trim() {
-  if (trimming_.valid()) trimming_.get();
+  if (const int error = trimming_.valid() ? trimming_.get() : 0) trim_error_ = error;
 }
 
 void Writer::write_at(uint64_t offset, std::string_view bytes) {
@@ -161,10 +219,10 @@ void Writer::write_at(uint64_t offset, std::string_view bytes) {
         pwrite(file_.descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(at));
     if (written < 0 && errno == EINTR) continue;
     if (written <= 0) {
-      const std::system_error error(written < 0 ? errno : ENOSPC, std::generic_category(), path_);
+      const int error = written < 0 ? errno : ENOSPC;
       // If this fails too, the next append overwrites the fragment.
       [[maybe_unused]] const int result = ftruncate(file_.descriptor(), static_cast<off_t>(offset));
-      throw error;
+      throw std::system_error(error, std::generic_category(), path_);
     }
     bytes.remove_prefix(static_cast<size_t>(written));
     at += static_cast<uint64_t>(written);

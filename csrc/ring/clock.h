@@ -20,7 +20,8 @@ struct SystemTime {
     return __builtin_ia32_rdtsc();
 #elif defined(__aarch64__)
     uint64_t value;
-    asm volatile("mrs %0, cntvct_el0" : "=r"(value));
+    // Without the barrier, the counter can be read ahead of the code before it.
+    asm volatile("isb; mrs %0, cntvct_el0" : "=r"(value) : : "memory");
     return value;
 #else
     return 0;

@@ -33,6 +33,9 @@
 // Locks are open-file-description locks on bytes of the file: the writer holds kWriterLock for its
 // whole life, and whoever drains holds kDrainLock.
 //
+// Shrinking. If the writer is gone and the journal cannot be written, all that will not be read
+// again becomes holes in the file. Nobody may touch those, since that would take memory.
+//
 // Trust. The writer shares an address space with anything that a training job may load, so the
 // reader copies and then validates all that it reads.
 #pragma once
@@ -131,6 +134,9 @@ struct Header {
   std::atomic<int32_t> first_journal_error;
   std::atomic<char> export_error[256];
   Progress progress[2];
+  std::atomic<uint64_t> noted;       // the count in its note of unsaved events; 0 if it has none
+  std::atomic<uint64_t> kept_bytes;  // 0 until it has been shrunk
+  std::atomic<uint32_t> unsure;      // whether a write that seemed to succeed may have failed
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);

@@ -54,9 +54,11 @@ void Reader::read_names() {
       std::min<size_t>(header().names_size.load(std::memory_order_acquire), kNamesBytes);
   if (size <= names_read_) return;
   const std::string copy(layout_.names + names_read_, size - names_read_);
-  names_read_ = size;
   // A name that fails stays unknown, and the events that use it count as damage.
-  for (ByteReader in(copy); !in.done();) names_.define(next_name_++, in.bytes(in.fixed<uint8_t>()));
+  for (ByteReader in(copy); !in.done(); ++next_name_) {
+    names_.define(next_name_, in.bytes(in.fixed<uint8_t>()));
+    names_read_ = size - in.rest().size();  // only now, in case memory runs out
+  }
 }
 
 bool Reader::seek_event(Unread& unread) {
@@ -137,7 +139,27 @@ void Reader::commit() {
 
 void Reader::roll_back() {
   header().phase = phase_ &= ~uint64_t{1};
-  progress_ = header().progress[phase_ / 2 % 2];
+  rewind();
+}
+
+std::vector<std::span<const char>> Reader::parts_in_use() const {
+  std::vector<std::span<const char>> parts{
+      {layout_.about - Layout::kAboutAt,
+       Layout::kAboutAt + std::min<size_t>(header().about_size, kMaxAboutBytes)},
+      {layout_.names, std::min<size_t>(header().names_size, kNamesBytes)},
+      {layout_.names + kNamesBytes, layout_.blocks}};
+  for (size_t block = 0; block < layout_.block_count; ++block) {
+    const uint64_t tag = layout_.tags[block];
+    const size_t lane = (tag - 1) % kMaxLanes;
+    const auto address = [&](uint64_t position) {
+      const auto offset = static_cast<int64_t>(position - block_start(tag));
+      return layout_.blocks + block * kBlockBytes + std::clamp<int64_t>(offset, 0, kBlockBytes);
+    };
+    const char* const tail = address(progress_.lanes[lane].tail);
+    const char* const head = address(header().heads[lane].position);
+    if (tag != 0 && tail < head) parts.emplace_back(tail, head);
+  }
+  return parts;
 }
 
 void Reader::release() {

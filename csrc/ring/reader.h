@@ -37,6 +37,11 @@ class Reader {
 
   // What a flusher staged before it died, if it did. Follow with commit() or roll_back().
   bool resume_staged();
+  // Goes back to the latest commit, and leaves what is staged undecided.
+  void rewind() { progress_ = header().progress[phase_ / 2 % 2]; }
+
+  // The parts of the memory that reading on from here can touch, in order.
+  std::vector<std::span<const char>> parts_in_use() const;
 
  private:
   struct Unread {

@@ -94,10 +94,7 @@ void fold(const std::string& run_path, const std::string& stream, uint64_t last_
 
 journal::Writer::BeforeTrim folder(std::string run_path, std::string stream) {
   return [run_path = std::move(run_path), stream = std::move(stream)](uint64_t last_segment) {
-    try {
-      fold(run_path, stream, last_segment);
-    } catch (const std::exception&) {  // on a full disk, making room matters more
-    }
+    fold(run_path, stream, last_segment);
   };
 }
 

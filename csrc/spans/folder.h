@@ -5,7 +5,7 @@
 
 namespace stepring::spans {
 
-// It never throws. If it fails, readers count those segments' events as trimmed.
+// Segments that are removed although it has thrown count as trimmed.
 journal::Writer::BeforeTrim folder(std::string run_path, std::string stream);
 
 }  // namespace stepring::spans

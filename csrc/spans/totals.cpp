@@ -38,12 +38,13 @@ void write_totals(const std::string& stream_path, Totals& totals) {
   }
   const std::string path = journal::totals_path(stream_path);
   const std::string draft = path + ".new";
-  const File file = File::open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, 0666);
+  File file = File::open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, 0666);
   if (!file) throw_errno(draft);
   errno = ENOSPC;  // which is what a short write means
   // Synced, since the segments that it stands for go next.
   if (write(file.descriptor(), chunks.data(), chunks.size()) != std::ssize(chunks) ||
-      fdatasync(file.descriptor()) != 0 || rename(draft.c_str(), path.c_str()) != 0) {
+      fdatasync(file.descriptor()) != 0 || file.close() != 0 ||
+      rename(draft.c_str(), path.c_str()) != 0) {
     const int error = errno;
     unlink(draft.c_str());
     errno = error;

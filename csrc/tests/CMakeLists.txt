@@ -2,11 +2,15 @@
 # "<file>: <name>".
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 
-add_executable(stepring_tests check.cpp write_faults.cpp ${suites})
+add_executable(stepring_tests call_faults.cpp check.cpp write_faults.cpp ${suites})
 target_compile_options(stepring_tests PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(stepring_tests PRIVATE stepring)
-target_link_options(stepring_tests PRIVATE LINKER:--wrap=pwrite)  # see write_faults.h
-target_link_options(stepring_tests PRIVATE LINKER:--wrap=fdatasync)  # see receive_test.cpp
+# See call_faults.h and write_faults.h.
+foreach(call close fallocate fcntl fdatasync fstat ftruncate lstat mmap open opendir pread pwrite
+        readdir readlink rename stat statvfs statx symlink truncate unlink write _Znwm
+        _ZNSt6thread15_M_start_threadESt10unique_ptrINS_6_StateESt14default_deleteIS1_EEPFvvE)
+  target_link_options(stepring_tests PRIVATE LINKER:--wrap=${call})
+endforeach()
 
 foreach(suite IN LISTS suites)
   get_filename_component(name ${suite} NAME_WE)

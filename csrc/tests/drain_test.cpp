@@ -43,7 +43,7 @@ struct Rank {
 
   void die() { file = {}; }
   std::unique_ptr<Drain> attach() const { return Drain::attach(ring_path, kStream, true); }
-  Outcome drain() { return attach()->pass(encoder); }
+  Outcome drain() { return attach()->pass(encoder, /*last=*/true); }
 
   void check_exactly_once(Follower& read) const {
     CHECK_EQ(read.catch_up().events.size(), recorded);

@@ -226,6 +226,27 @@ TEST(the_size_stays_in_bounds_and_keeps_the_first_and_the_latest_events) {
   }
 }
 
+TEST(segments_that_cannot_be_folded_stay_until_they_can_or_the_size_has_doubled) {
+  constexpr uint64_t kBound = 1 << 20;
+  Journal journal(kBound);
+  bool works = false;
+  journal.writer = journal::Writer(journal.stream_path, kAbout, kBound, 0, [&](uint64_t) {
+    if (!works) throw std::system_error(EDQUOT, std::generic_category());
+  });
+  const auto write = [&](int chunks) {
+    for (int chunk = 0; chunk < chunks; ++chunk) journal.write_counted(40, 1000);
+    return journal.bytes();
+  };
+  CHECK(write(40) > kBound);
+  CHECK_EQ(Follower(journal.run.path()).catch_up().events.size(), journal.count);
+  works = true;
+  CHECK(write(3) <= kBound);
+  CHECK_EQ(journal.writer.trim_error(), 0);
+  works = false;
+  for (int round = 0; round < 80; ++round) CHECK(write(1) <= 2 * kBound);
+  CHECK_EQ(journal.writer.trim_error(), EDQUOT);
+}
+
 TEST(a_follower_that_falls_behind_the_size_bound_counts_the_gaps_as_trimmed) {
   Journal journal(1 << 20);
   Follower read(journal.run.path());

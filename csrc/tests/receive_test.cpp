@@ -1,23 +1,11 @@
 #include "journal/reader.h"
 #include "receive/schema.h"
 #include "receive/stream.h"
+#include "tests/call_faults.h"
 #include "tests/check.h"
 #include "tests/requests.h"
 #include "tests/scratch.h"
 #include "tests/write_faults.h"
-
-namespace {
-
-thread_local std::function<bool(int)> before_sync;  // false makes it fail
-
-}  // namespace
-
-extern "C" int __real_fdatasync(int descriptor);
-extern "C" int __wrap_fdatasync(int descriptor) {
-  if (!before_sync || before_sync(descriptor)) return __real_fdatasync(descriptor);
-  errno = EIO;
-  return -1;
-}
 
 namespace stepring::tests {
 namespace {

@@ -4,6 +4,8 @@
 
 #include <cerrno>
 
+#include "tests/call_faults.h"
+
 namespace stepring::tests {
 namespace {
 
@@ -24,6 +26,7 @@ bool WriteFault::happened() const { return writes_left < 0; }
 extern "C" ssize_t __real_pwrite(int descriptor, const void* bytes, size_t size, off_t offset);
 
 extern "C" ssize_t __wrap_pwrite(int descriptor, const void* bytes, size_t size, off_t offset) {
+  if (write_fails(descriptor, offset)) return -1;
   if (writes_left < 0 || writes_left-- > 0) return __real_pwrite(descriptor, bytes, size, offset);
   if (planned != Fault::kKilledBefore) {
     __real_pwrite(descriptor, bytes, planned == Fault::kKilledAfter ? size : size / 2, offset);

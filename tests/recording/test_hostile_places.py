@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import stepring
 from support.journal import events, own_events, spans
 from support.processes import (
     helpers,
+    json_lines,
     missing,
     require_program,
     run_command,
@@ -147,6 +149,97 @@ def test_a_full_disk_costs_only_counted_events_and_one_warning(options):
     assert counts["missing"] == counts["skipped_bytes"] == 0
 
 
+WITHOUT_ROOM = """
+    import json, os, subprocess, sys, time, stepring
+
+    JOB = '''
+    import os, sys, stepring
+    with stepring.start(run="job") as recorder:
+        for _ in range(int(sys.argv[1])):
+            if (pid := os.fork()) == 0:
+                recorder.emit("LOADED")
+                recorder.close()
+                os._exit(0)
+            os.waitpid(pid, 0)
+        for _ in range(int(sys.argv[2])):
+            recorder.emit("EVENT")
+    '''
+
+    def mount(path, options):
+        os.makedirs(path, exist_ok=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", path], check=True)
+
+    def job(workers, events, **env):
+        command = [sys.executable, "-c", JOB, str(workers), str(events)]
+        subprocess.run(command, env=os.environ | env, check=True)
+        while any(name.endswith(".hub") for name in os.listdir("shm") + os.listdir("tmp")):
+            time.sleep(0.01)
+
+    def show():
+        report, shm = stepring.open_run("stepring-runs/job").report(), os.statvfs("shm")
+        used = (shm.f_blocks - shm.f_bfree) * shm.f_frsize
+        print(json.dumps({"complete": report["complete"], "shm": used, **report["events"]}))
+
+    def make_room():
+        subprocess.run(["mount", "-o", "remount,size=64m,nr_inodes=999", "stepring-runs"])
+
+    os.environ |= {"STEPRING_SHM_DIR": "shm", "STEPRING_RING_MB": "1"}
+    mount("stepring-runs", sys.argv[1])
+    os.makedirs("stepring-runs/job/journal")
+    with open("stepring-runs/ballast", "wb") as file:
+        file.write(bytes(4096))
+"""
+# A disk with no inode left cannot even take an empty file.
+FULL_DISKS = ["size=4k", "size=4k,nr_inodes=4"]
+
+
+def without_room(disk, script):
+    """What `show()` printed."""
+    source = textwrap.dedent(WITHOUT_ROOM) + textwrap.dedent(script)
+    return json_lines(run_script(source, disk, prefix=unshare()).stdout)
+
+
+@pytest.mark.parametrize("disk", FULL_DISKS)
+def test_on_a_full_disk_ended_processes_hold_bounded_memory_and_all_is_counted(disk, temporary):
+    small, over, saved = without_room(
+        disk,
+        """
+        mount("shm", "size=4m")
+        job(3, 10)
+        show()
+        job(0, 40_000)  # 640 KB, of which the bound has room for one
+        job(0, 40_000)
+        show()
+        make_room()
+        show()
+        """,
+    )
+    assert (small["complete"], small["recorded"], small["missing"]) == (False, 0, 21)
+    assert small["shm"] < 4 * 50_000
+    assert (over["missing"], over["shm"] <= 1 << 20) == (21 + 2 * 40_002, True)
+    assert (saved["complete"], saved["missing"], saved["shm"]) == (False, 40_002, 0)
+    assert saved["recorded"] == 21 + 40_002
+
+
+@pytest.mark.parametrize("disk", FULL_DISKS)
+def test_a_ring_that_was_spilled_is_saved_by_the_report(disk, temporary):
+    # With a note in the run directory, the report need not share the job's temporary directory.
+    elsewhere = "" if "inodes" in disk else "os.environ['TMPDIR'] = os.getcwd()"
+    waiting, saved = without_room(
+        disk,
+        f"""
+        mount("shm", "size=1m")
+        job(0, 10)
+        {elsewhere}
+        show()
+        make_room()
+        show()
+        """,
+    )
+    assert (waiting["complete"], waiting["missing"]) == (False, 12)
+    assert (saved["complete"], saved["recorded"], os.listdir(temporary)) == (True, 12, [])
+
+
 SLOW_WRITES = """
 #define _GNU_SOURCE
 #include <sys/syscall.h>
@@ -185,6 +278,49 @@ def test_a_stalled_file_system_holds_up_no_step(flusher, tmp_path):
     counts = stepring.open_run(RUN).report()["events"]
     assert counts["dropped"] > 0
     assert counts["recorded"] + counts["dropped"] == 100_002
+
+
+STALLED_SYNC = """
+#include <errno.h>
+#include <unistd.h>
+
+int fdatasync(int file) {
+  while (access(HOLD, F_OK) == 0) usleep(1000);
+  errno = EDQUOT;
+  return -1;
+}
+"""
+
+
+def test_a_stalled_sync_holds_up_no_event_and_its_failure_is_told(tmp_path):
+    Path("slow.c").write_text(STALLED_SYNC)
+    hold = f'-DHOLD="{tmp_path / "hold"}"'
+    run_command([require_program("cc"), "-shared", "-fPIC", hold, "-o", "slow.so", "slow.c"])
+    rank = start_script(
+        """
+        import os, stepring
+
+        open("hold", "x").close()
+        with stepring.start(run="job", max_journal_mb=2, shutdown_timeout=20) as recorder:
+            for _ in range(50):  # three segments
+                recorder.emit("EVENT", text="x" * 7000)
+            assert recorder.flush()
+            os.unlink("hold")
+            input()
+            open("hold", "x").close()
+        os.unlink("hold")
+        """,
+        env={"LD_PRELOAD": str(tmp_path / "slow.so")},
+    )
+    assert "Disk quota exceeded" in rank.stderr.readline()
+    assert (rank.communicate("\n", timeout=60), rank.returncode) == (("", ""), 0)
+    wait_until(lambda: not helpers(tmp_path))
+    assert stepring.open_run(RUN).report()["complete"]
+
+    last = max(Path(RUN).glob("journal/*/*.seg"))
+    last.write_bytes(b"")  # as it may be once the kernel has dropped what it could not write
+    counts = stepring.open_run(RUN).report()["events"]
+    assert (counts["missing"] > 0, counts["recorded"] + counts["missing"]) == (True, 52)
 
 
 @pytest.mark.parametrize("flusher", ["process", "inline"])

@@ -1,6 +1,5 @@
 """A run directory, opened for reading."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -18,15 +17,13 @@ from stepring.analysis._follower import Follower, RunError
 from stepring.analysis._measures import Measured
 from stepring.analysis._processes import Process
 from stepring.analysis._report import Reading, build_report
+from stepring.analysis._rings import Rings
 from stepring.analysis._rules import RuleSet, load_rules
 from stepring.analysis._samples import Samples
-from stepring.recording import _writer
-from stepring.recording._options import resolve_settings
 from stepring.recording._status import STATUS_NAMES
 
 __all__ = ["Run", "RunError", "open_run", "span_rows"]
 
-_SWEEP_TIMEOUT_S = 30.0
 _MOST_THREADS = 4
 _ROW = np.dtype(
     [("start_ns", "i8"), ("duration_ns", "i8"), ("step", "i8"), ("name", "i4"), ("status", "i4")]
@@ -46,7 +43,7 @@ class Run:
         self._follower = Follower(path, threads=min(len(os.sched_getaffinity(0)), _MOST_THREADS))
         self._diagnosis = Diagnosis(path, rules)
         self._devices = DeviceFigures(path)
-        self._ring_directories: set[str] = set()  # of processes that had not ended
+        self._rings = Rings(path)
 
     @property
     def path(self) -> str:
@@ -101,7 +98,11 @@ class Run:
             return self._report(reading, diagnosis), reading, self._devices.samples
 
     def _report(self, reading: Reading, diagnosis: Diagnosis) -> dict[str, Any]:
-        return build_report(reading, diagnosis.update(reading.use), self._devices.report(reading))
+        report = build_report(reading, diagnosis.update(reading.use), self._devices.report(reading))
+        if unsaved := self._rings.unsaved([each.stream for each in reading.use.processes]):
+            report["events"]["missing"] += unsaved
+            report["complete"] = False
+        return report
 
     def _processes(self) -> list[Process]:
         """Those of every use."""
@@ -109,24 +110,7 @@ class Run:
             return self._follower.processes(self._read())
 
     def _read(self) -> "dict[str, _core.Snapshot]":
-        # If writer and flusher were killed together, the last events are still in shared memory.
-        swept = set(self._ring_directories)
-        with contextlib.suppress(ValueError):
-            swept.add(resolve_settings({}, os.environ).options.shm_dir)
-        _sweep(swept)
-        snapshots = self._follower.snapshots()
-        self._ring_directories = {
-            facts["about"].get(".shm_dir", "") for facts in snapshots.values() if not facts["ended"]
-        }
-        if not (others := self._ring_directories - swept - {""}):
-            return snapshots
-        _sweep(others)
-        return self._follower.snapshots()
-
-
-def _sweep(directories: set[str]) -> None:
-    for directory in directories - {""}:
-        _writer.sweep(os.fsencode(directory), "", _SWEEP_TIMEOUT_S)
+        return self._rings.read(self._follower.snapshots)
 
 
 def span_rows(run_path: str, process: Process) -> tuple[npt.NDArray[Any], list[str]]:
