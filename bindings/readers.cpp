@@ -32,10 +32,11 @@ py::dict to_dict(const spans::Moment& moment, const Names& names) {
                   "open_spans"_a = open_spans);
 }
 
-py::dict losses_of(const spans::Pass<spans::Summary>& pass) {
+py::dict losses_of(const spans::Summary& summary) {
+  const spans::Pass<spans::Summary>& pass = summary.pass();
   const journal::Reader& reader = pass.reader();
   py::dict losses("missing"_a = reader.missing_events(), "trimmed"_a = reader.trimmed_events(),
-                  "skipped_bytes"_a = reader.skipped_bytes(),
+                  "skipped_bytes"_a = summary.skipped_bytes(),
                   "unpaired"_a = pass.pairer().unpaired_ends(),
                   "out_of_order"_a = pass.pairer().backward_spans());
   for (size_t i = 0; i < kLossCount; ++i) losses[py::str(kLossNames[i])] = reader.state().losses[i];
@@ -77,7 +78,7 @@ py::dict snapshot(const spans::Summary& summary) {
       "latest_batch_ns"_a = summary.latest_batch_ns(),
       "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
-      "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary.pass()),
+      "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary),
       "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
       "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
 }

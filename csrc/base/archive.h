@@ -1,92 +1,146 @@
-// Stores an object's fields, or loads them, by one description: `void transfer(Archive&)`.
+// Stores an object as a protobuf message, or loads it, by one description:
 //
-// Numbers are zigzag varints. Text and containers begin with their size, and an optional with 0 or
-// 1. Nothing is tagged, so the order of the fields is the format.
+//   void transfer(Archive& archive) { archive(kStart, start_ns, kName, name); }
+//
+// Integers, enums and bools are sint64, and a container of them is packed. A string is bytes, and
+// an object with a transfer() is a message. Other containers repeat their field, a map as entries
+// {1: key, 2: value}. An absent field is 0 or empty, and an unknown one is skipped.
 #pragma once
 
-#include <array>
-#include <optional>
 #include <string>
 #include <type_traits>
+#include <vector>
 
-#include "base/bytes.h"
+#include "base/wire.h"
 
 namespace stepring {
 
 class Archive {
  public:
-  Archive() : in_({}) {}
-  explicit Archive(std::string_view bytes_untrusted) : in_(bytes_untrusted), loading_(true) {}
+  Archive() = default;
+  explicit Archive(std::string_view message_untrusted) : loading_(true) {
+    ok_ = protobuf::for_each_field(message_untrusted,
+                                   [&](const protobuf::Field& field) { fields_.push_back(field); });
+  }
 
   bool loading() const { return loading_; }
-  bool ok() const { return in_.ok(); }
-  bool done() const { return in_.ok() && in_.done(); }
+  bool ok() const { return ok_; }
   const std::string& bytes() const { return out_; }
 
   // What the loaded fields must satisfy.
-  void require(bool condition) {
-    if (loading_ && !condition) in_.fail();
-  }
+  void require(bool condition) { ok_ &= condition || !loading_; }
 
-  template <typename... Fields>
-  void operator()(Fields&... fields) {
-    (one(fields), ...);
+  // Takes pairs of a field's number and its value.
+  template <typename Number, typename T, typename... Rest>
+  void operator()(Number number, T& value, Rest&&... rest) {
+    loading_ ? load(static_cast<uint32_t>(number), value)
+             : store(static_cast<uint32_t>(number), value);
+    if constexpr (sizeof...(rest) > 0) (*this)(rest...);
   }
 
  private:
   template <typename T>
-  void one(T& value) {
-    if constexpr (requires { value.transfer(*this); }) {
-      value.transfer(*this);
-    } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
-      if (loading_) value = static_cast<T>(unzigzag(in_.varint()));
-      if (!loading_) append_varint(out_, zigzag(static_cast<int64_t>(value)));
+  static constexpr bool kIsNumber = std::is_integral_v<T> || std::is_enum_v<T>;
+  template <typename T>
+  static constexpr bool kIsPacked =
+      requires { requires std::is_integral_v<typename T::value_type>; };
+  template <typename T>
+  static constexpr bool kIsMessage =
+      requires(T& value, Archive& archive) { value.transfer(archive); };
+
+  template <typename T>
+  void store(uint32_t number, T& value) {
+    if constexpr (kIsNumber<T>) {
+      protobuf::append_number(out_, number, zigzag(static_cast<int64_t>(value)));
     } else if constexpr (std::is_same_v<T, std::string>) {
-      if (loading_) value = std::string(in_.sized());
-      if (!loading_) append_sized(out_, value);
-    } else if constexpr (requires { typename T::mapped_type; }) {
-      map(value);
+      protobuf::append_bytes(out_, number, value);
+    } else if constexpr (kIsMessage<T>) {
+      Archive inner;
+      value.transfer(inner);
+      store(number, inner.out_);
     } else if constexpr (requires { value.has_value(); }) {
-      bool present = value.has_value();
-      one(present);
-      if (loading_) value = present ? T(typename T::value_type{}) : T();
-      if (present) one(*value);
-    } else if constexpr (requires { value.clear(); }) {
-      size_t size = count(value.size());
-      if (loading_) value.clear();
-      for (size_t i = 0; i < size && ok(); ++i) one(loading_ ? value.emplace_back() : value[i]);
-    } else {
-      for (auto& each : value) one(each);
-    }
-  }
-
-  template <typename Map>
-  void map(Map& value) {
-    const size_t size = count(value.size());
-    if (!loading_) {
+      if (value) store(number, *value);
+    } else if constexpr (requires { typename T::mapped_type; }) {
       for (auto& [key, each] : value) {
-        typename Map::key_type copy = key;
-        (*this)(copy, each);
+        Archive entry;
+        entry.store(1, key);
+        entry.store(2, each);
+        store(number, entry.out_);
       }
-      return;
-    }
-    value.clear();
-    for (size_t i = 0; i < size && ok(); ++i) {
-      typename Map::key_type key{};
-      one(key);
-      one(value[key]);
+    } else if constexpr (kIsPacked<T>) {
+      std::string packed;
+      for (const auto each : value) append_varint(packed, zigzag(static_cast<int64_t>(each)));
+      store(number, packed);
+    } else {
+      for (auto& each : value) store(number, each);
     }
   }
 
-  size_t count(size_t size) {
-    one(size);
-    require(size <= in_.rest().size());
-    return size;
+  template <typename T>
+  void load(uint32_t number, T& value) {
+    if constexpr (kIsNumber<T> || std::is_same_v<T, std::string> || kIsMessage<T>) {
+      const protobuf::Field* const field = find(number);
+      decode(field ? *field : protobuf::Field{}, value);
+    } else if constexpr (requires { value.has_value(); }) {
+      value.reset();
+      if (find(number)) load(number, *(value = typename T::value_type{}));
+    } else if constexpr (kIsPacked<T>) {
+      std::string packed;
+      load(number, packed);
+      value = {};
+      ByteReader in(packed);
+      for (size_t i = 0; !in.done(); ++i) {
+        const auto each = static_cast<typename T::value_type>(unzigzag(in.varint()));
+        if constexpr (requires { value.push_back(each); }) {
+          value.push_back(each);
+        } else if (i < value.size()) {  // a later release may have lengthened the array
+          value[i] = each;
+        }
+      }
+      require(in.ok());
+    } else {
+      value.clear();
+      for (const protobuf::Field& field : fields_) {
+        if (field.tag >> 3 != number) continue;
+        if constexpr (requires { typename T::mapped_type; }) {
+          Archive entry(field.bytes);
+          typename T::key_type key{};
+          entry.load(1, key);
+          entry.load(2, value[key]);
+          require(entry.ok_ && (field.tag & 7) == protobuf::kSized);
+        } else {
+          decode(field, value.emplace_back());
+        }
+      }
+    }
   }
 
-  ByteReader in_;
+  template <typename T>
+  void decode(const protobuf::Field& field, T& value) {
+    require(field.tag == 0 ||
+            (field.tag & 7) == (kIsNumber<T> ? protobuf::kVarint : protobuf::kSized));
+    if constexpr (kIsNumber<T>) {
+      value = static_cast<T>(unzigzag(field.number));
+    } else if constexpr (kIsMessage<T>) {
+      Archive inner(field.bytes);
+      value.transfer(inner);
+      require(inner.ok_);
+    } else {
+      value = field.bytes;
+    }
+  }
+
+  const protobuf::Field* find(uint32_t number) const {
+    for (size_t i = fields_.size(); i-- > 0;) {
+      if (fields_[i].tag >> 3 == number) return &fields_[i];
+    }
+    return nullptr;
+  }
+
+  std::vector<protobuf::Field> fields_;
   std::string out_;
   bool loading_ = false;
+  bool ok_ = true;
 };
 
 }  // namespace stepring

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/archive.h"
+#include "base/bytes.h"
 #include "base/event.h"
 
 namespace stepring {
@@ -29,15 +29,6 @@ class Names {
     if (id_untrusted >= texts_.size()) texts_.resize(id_untrusted + 1);
     texts_[id_untrusted] = text_untrusted;
     return true;
-  }
-
-  void transfer(Archive& archive) {
-    std::vector<std::string> own(texts_.begin() + std::min(end(), NameId{name::kFirstUser}),
-                                 texts_.end());
-    archive(own);
-    for (size_t i = 0; i < own.size() && archive.loading(); ++i) {
-      archive.require(own[i].empty() || define(name::kFirstUser + i, own[i]));
-    }
   }
 
  private:

@@ -16,8 +16,9 @@ uint16_t header_crc(const ChunkHeader& header) {
 }
 
 ChunkHeader header_for(ChunkType type, std::string_view payload) {
+  const uint8_t version = type == ChunkType::kTotals ? 2 : 1;
   ChunkHeader header{kChunkMagic, crc32c(payload), static_cast<uint32_t>(payload.size()),
-                     type,        kVersion,        0};
+                     type,        version,         0};
   header.header_crc = header_crc(header);
   return header;
 }

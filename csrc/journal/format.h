@@ -1,4 +1,4 @@
-// The journal, version 1. This is its specification. Every later release reads it.
+// The journal, version 2. This is its specification. Every later release reads it.
 //
 //   <run>/journal/<stream>/<number>.seg
 //
@@ -45,7 +45,7 @@
 //   kSetTrack     the Track of the events that follow (at first 0)
 //
 // Before segments are removed, what they add up to is stored in <stream>/totals, as Totals chunks:
-// see spans/totals.h.
+// see journal/totals_format.h. They alone differ from version 1, so other chunks still bear that.
 //
 // When events cannot be written, or may not have been, an empty file says so. It needs no room:
 //
@@ -63,7 +63,7 @@
 namespace stepring::journal {
 
 inline constexpr uint32_t kChunkMagic = 0x4a'52'53'f7;  // f7 never occurs in UTF-8
-inline constexpr uint8_t kVersion = 1;
+inline constexpr uint8_t kVersion = 2;
 inline constexpr size_t kTargetPayloadBytes = 48 << 10;
 inline constexpr size_t kMaxPayloadBytes = 96 << 10;
 

@@ -25,9 +25,13 @@ uint64_t Reader::trimmed_events() const {
 
 void Reader::transfer(Archive& archive) {
   uint64_t skipped = skipped_bytes() + trailing_bytes();
-  std::vector<std::array<uint64_t, 2>> removed;
-  for (const auto& [first, end] : removed_) removed.push_back({first, end});
-  archive(number_, next_, events_, skipped, trimmed_before_, removed, names_);
+  std::vector<uint64_t> removed;
+  for (const auto& [first, end] : removed_) removed.insert(removed.end(), {first, end});
+  std::vector<std::string> names;
+  for (NameId id = name::kFirstUser; id < names_.end(); ++id) names.emplace_back(names_[id]);
+  using enum field::Reader;
+  archive(kSegment, number_, kNext, next_, kEvents, events_, kSkippedBytes, skipped);
+  archive(kTrimmedBefore, trimmed_before_, kRemoved, removed, kNames, names);
   if (!archive.loading()) return;
   ready_ = false;
   earlier_bytes_ = bytes_read();
@@ -35,7 +39,10 @@ void Reader::transfer(Archive& archive) {
   resting_ = segment_gone_ = false;
   skipped_ = skipped;
   removed_.clear();
-  for (const auto& [first, end] : removed) removed_.emplace_back(first, end);
+  for (size_t i = 1; i < removed.size(); i += 2) removed_.emplace_back(removed[i - 1], removed[i]);
+  for (size_t i = 0; i < names.size(); ++i) {
+    archive.require(names[i].empty() || names_.define(name::kFirstUser + i, names[i]));
+  }
   archive.require(number_ && events_ <= next_ && next_ < uint64_t{1} << 62);
 }
 

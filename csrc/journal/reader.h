@@ -4,8 +4,10 @@
 #include <stdexcept>
 
 #include "base/about.h"
+#include "base/archive.h"
 #include "journal/chunk.h"
 #include "journal/segment.h"
+#include "journal/totals_format.h"
 
 namespace stepring::journal {
 

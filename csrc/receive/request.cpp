@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <charconv>
 
-#include "receive/fields.h"
+#include "base/wire.h"
 #include "receive/schema.h"
 #include "samples/origin.h"
 
 namespace stepring::receive {
 namespace {
+
+using namespace protobuf;
 
 constexpr uint64_t kMaxNumber = (uint64_t{1} << 62) - 1;  // so that sums of times or counts fit
 constexpr std::string_view kStatePrefix = "stepring.state.";

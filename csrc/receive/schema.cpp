@@ -2,10 +2,12 @@
 
 #include <array>
 
-#include "receive/fields.h"
+#include "base/wire.h"
 
 namespace stepring::receive {
 namespace {
+
+using namespace protobuf;
 
 // What a sized field holds.
 enum Shape : uint8_t {

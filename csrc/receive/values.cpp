@@ -4,10 +4,12 @@
 #include <cmath>
 #include <map>
 
-#include "receive/fields.h"
+#include "base/wire.h"
 
 namespace stepring::receive {
 namespace {
+
+using namespace protobuf;
 
 constexpr size_t kFewPairs = 16;
 constexpr size_t kMaxDigits = 20;

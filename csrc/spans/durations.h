@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/archive.h"
+#include "journal/totals_format.h"
 
 namespace stepring::spans {
 
@@ -46,7 +47,8 @@ class Durations {
   }
 
   void transfer(Archive& archive) {
-    archive(count_, total_, least_, most_, values_);
+    using enum journal::field::Durations;
+    archive(kCount, count_, kTotal, total_, kLeast, least_, kMost, most_, kValues, values_);
     const uint64_t held =
         count_ <= kExact ? values_.size() : std::reduce(values_.begin(), values_.end());
     archive.require(held == count_ && (count_ == 0 || least_ <= most_) &&

@@ -68,12 +68,13 @@ std::string state_after(Reader& reader, uint64_t segment) {
 
 void fold(const std::string& run_path, const std::string& stream, uint64_t last_segment) {
   const std::string path = journal::stream_path(run_path, stream);
-  const auto new_timeline = [&] { return Timeline(run_path, stream, INT64_MAX, kNoStep); };
   Summary summary(run_path, stream);
-  Timeline timeline = new_timeline();
+  Timeline timeline(run_path, stream, INT64_MAX, kNoStep);
   std::optional<Totals> totals = read_totals(path);
-  if (!totals || !load_state(totals->summary, summary, Summary(run_path, stream)) ||
-      !load_state(totals->timeline, timeline, new_timeline())) {
+  if (totals) {
+    load_state(totals->summary, summary);
+    load_state(totals->timeline, timeline);
+  } else {
     summary.read_through(journal::list_segments(path).at(0));
     totals.emplace().extent = {.first = summary.pass().reader().cursor(),
                                .from_ns = summary.last_ns(),

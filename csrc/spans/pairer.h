@@ -7,7 +7,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/archive.h"
 #include "base/attributes.h"
+#include "journal/totals_format.h"
 #include "spans/ids.h"
 
 namespace stepring::spans {
@@ -26,8 +28,11 @@ struct Span {
   std::string attributes;        // its START's
 
   void transfer(Archive& archive) {
-    archive(id, parent_id, start_ns, step, parent_step, global_step, track, name, in_validation,
-            background_over, attributes);
+    using enum journal::field::Span;
+    archive(kId, id, kParentId, parent_id, kStartNs, start_ns, kStep, step);
+    archive(kParentStep, parent_step, kGlobalStep, global_step, kTrack, track, kName, name);
+    archive(kInValidation, in_validation, kBackgroundOver, background_over, kAttributes,
+            attributes);
   }
 };
 
@@ -100,7 +105,9 @@ class Pairer {
   }
 
   void transfer(Archive& archive, const Names& names) {
-    archive(stacks_, background_, aborted_, last_time_, global_step_, unpaired_ends_,
+    using enum journal::field::Pass;
+    archive(kStacks, stacks_, kBackground, background_, kAborted, aborted_, kLastTime, last_time_);
+    archive(kGlobalStep, global_step_, kUnpairedEnds, unpaired_ends_, kBackwardSpans,
             backward_spans_);
     stack_ = nullptr;
     const auto check = [&](const Span& span) {
@@ -122,7 +129,7 @@ class Pairer {
 
     void transfer(Archive& archive) {
       spans.resize(depth);
-      archive(spans);
+      archive(journal::field::Stack::kSpans, spans);
       depth = spans.size();
       archive.require(depth <= kMaxDepth);
     }
@@ -133,7 +140,10 @@ class Pairer {
   struct Background {
     Span span;
     Hope hope;
-    void transfer(Archive& archive) { archive(span, hope); }
+    void transfer(Archive& archive) {
+      using enum journal::field::Background;
+      archive(kSpan, span, kHope, hope);
+    }
   };
 
   // A span that was aborted, and whose END may yet come.
@@ -141,7 +151,10 @@ class Pairer {
     Track track;
     NameId name;
     NameId outer;  // the span whose END aborted it, else the one around it, else itself
-    void transfer(Archive& archive) { archive(track, name, outer); }
+    void transfer(Archive& archive) {
+      using enum journal::field::Aborted;
+      archive(kTrack, track, kName, name, kOuter, outer);
+    }
   };
 
   [[gnu::noinline]] void end_process(Event event) {

@@ -23,7 +23,8 @@ class Pass {
   void stop_after(uint64_t segment) { reader_.stop_after(segment); }
 
   void transfer(Archive& archive) {
-    archive(reader_, ended_, had_gap_);
+    using enum journal::field::Pass;
+    archive(kReader, reader_, kEnded, ended_, kHadGap, had_gap_);
     pairer_.transfer(archive, names());
   }
 

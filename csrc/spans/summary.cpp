@@ -11,20 +11,19 @@ bool Summary::update(uint64_t enough_bytes) {
   const journal::Reader& reader = pass_.reader();
   const std::optional<uint64_t> segment = reader.segment();
   const uint64_t bytes = reader.bytes_read(), trailing = reader.trailing_bytes();
-  const auto take_up = [&](const Totals& totals) {
-    load_state(totals.summary, *this, Summary("", ""));
-  };
+  const auto take_up = [&](const Totals& totals) { load_state(totals.summary, *this); };
   while (advance_over_folds(pass_, take_up) && reader.bytes_read() - bytes < enough_bytes) {
   }
   pass_.rest();
   // Also for one that was never overtaken. They are written a while after the segment that tells.
   const auto folded_end = [&] { return folded_ ? folded_->end : 0; };
-  const uint64_t end = folded_end();
+  const uint64_t end = folded_end(), unreadable = unreadable_bytes_;
   if (end < reader.trimmed_before()) {
-    if (const std::optional<Totals> totals = read_totals(reader.path())) folded_ = totals->extent;
+    if (const auto totals = read_totals(reader.path(), &unreadable_bytes_))
+      folded_ = totals->extent;
   }
   return reader.bytes_read() != bytes || reader.trailing_bytes() != trailing ||
-         reader.segment() != segment || folded_end() != end;
+         reader.segment() != segment || folded_end() != end || unreadable_bytes_ != unreadable;
 }
 
 void Summary::read_through(uint64_t segment) {
@@ -34,8 +33,11 @@ void Summary::read_through(uint64_t segment) {
 }
 
 void Summary::transfer(Archive& archive) {
-  archive(pass_, first_ns_, last_ns_, first_step_, latest_step_, latest_batch_ns_, totals_,
-          exceptions_, end_, device_steps_, device_time_);
+  using enum journal::field::Summary;
+  archive(kPass, pass_, kFirstNs, first_ns_, kLastNs, last_ns_, kFirstStep, first_step_);
+  archive(kLatestStep, latest_step_, kLatestBatchNs, latest_batch_ns_, kTotals, totals_);
+  archive(kExceptions, exceptions_, kEnd, end_);
+  archive(kDeviceSteps, device_steps_, kDeviceTime, device_time_);
   const Names& names = pass_.names();
   const auto check = [&](const Moment& moment) {
     archive.require(names.knows(moment.name) && valid_attributes(moment.attributes, names));

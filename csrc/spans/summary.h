@@ -17,7 +17,11 @@ struct Moment {
   std::string attributes;
   std::vector<NameId> open_spans;  // oldest first
 
-  void transfer(Archive& archive) { archive(time_ns, step, name, attributes, open_spans); }
+  void transfer(Archive& archive) {
+    using enum journal::field::Moment;
+    archive(kTimeNs, time_ns, kStep, step, kName, name, kAttributes, attributes, kOpenSpans,
+            open_spans);
+  }
 };
 
 struct NameTotals {
@@ -25,7 +29,10 @@ struct NameTotals {
   std::array<uint64_t, 4> by_status{};
   uint64_t single_events = 0;
 
-  void transfer(Archive& archive) { archive(ok, by_status, single_events); }
+  void transfer(Archive& archive) {
+    using enum journal::field::NameTotals;
+    archive(kOk, ok, kByStatus, by_status, kSingleEvents, single_events);
+  }
 };
 
 class Summary {
@@ -54,6 +61,8 @@ class Summary {
   uint64_t device_steps() const { return device_steps_; }
   const DeviceTime& device_time() const { return device_time_; }  // of all those steps
   const std::optional<Extent>& folded() const { return folded_; }
+  // Those of the segments, and of totals that cannot be read.
+  uint64_t skipped_bytes() const { return pass_.reader().skipped_bytes() + unreadable_bytes_; }
   // The end of the process or, until there is one, the latest event's time.
   Moment last() const;
 
@@ -75,6 +84,7 @@ class Summary {
   std::deque<Moment> exceptions_;
   std::optional<Moment> end_;
   std::optional<Extent> folded_;
+  uint64_t unreadable_bytes_ = 0;
   uint64_t device_steps_ = 0;
   DeviceTime device_time_{};
 };

@@ -58,16 +58,20 @@ uint64_t StepSet::count_from(int64_t step) const {
 }
 
 void StepSet::transfer(Archive& archive) {
-  archive(ranges_);
-  for (const auto& [first, range] : ranges_) archive.require(first >= 0 && first <= range.last);
-}
-
-// One number: the last step, and above its bits the stride less 1.
-void StepSet::Range::transfer(Archive& archive) {
-  auto packed = static_cast<uint64_t>(last) | static_cast<uint64_t>(stride - 1) << kStepBits;
-  archive(packed);
-  last = static_cast<int64_t>(packed & ((uint64_t{1} << kStepBits) - 1));
-  stride = static_cast<int64_t>(packed >> kStepBits) + 1;
+  std::vector<uint64_t> numbers;
+  for (const auto& [first, range] : ranges_) {
+    numbers.push_back(static_cast<uint64_t>(first));
+    numbers.push_back(static_cast<uint64_t>(range.last | (range.stride - 1) << kStepBits));
+  }
+  archive(journal::field::Steps::kRanges, numbers);
+  if (!archive.loading()) return;
+  ranges_.clear();
+  for (size_t i = 1; i < numbers.size(); i += 2) {
+    const uint64_t last = numbers[i] & ((uint64_t{1} << kStepBits) - 1);
+    archive.require(numbers[i - 1] <= last);
+    ranges_[static_cast<int64_t>(numbers[i - 1])] = {
+        static_cast<int64_t>(last), static_cast<int64_t>(numbers[i] >> kStepBits) + 1};
+  }
 }
 
 void Timeline::update(uint64_t cursor) {
@@ -88,9 +92,12 @@ void Timeline::read_through(uint64_t segment) {
 }
 
 void Timeline::transfer(Archive& archive) {
-  archive(pass_, watched_, thread_, depths_, other_threads_, first_batch_, first_batch_id_,
-          batch_start_ns_, in_batch_, in_gaps_, first_step_, last_step_, tally_, after_batch_,
-          completed_, steps_, batches_);
+  using enum journal::field::Timeline;
+  archive(kPass, pass_, kWatched, watched_, kThread, thread_, kDepths, depths_);
+  archive(kOtherThreads, other_threads_, kFirstBatch, first_batch_, kFirstBatchId, first_batch_id_);
+  archive(kBatchStartNs, batch_start_ns_, kInBatch, in_batch_, kInGaps, in_gaps_);
+  archive(kFirstStep, first_step_, kLastStep, last_step_, kTally, tally_);
+  archive(kAfterBatch, after_batch_, kCompleted, completed_, kSteps, steps_, kBatches, batches_);
   archive.require(first_step_ >= kNoStep && last_step_ >= kNoStep && last_step_ <= kMaxStep);
 }
 
@@ -99,7 +106,7 @@ void Timeline::take_up(const Totals& totals) {
   Tally before = tally_;
   const Tally completed = completed_;
   int64_t step_before = last_step_;
-  if (!load_state(totals.timeline, *this, Timeline("", "", 0, 0))) return;
+  load_state(totals.timeline, *this);
   const std::vector<Redo> watched = std::exchange(watched_, {});
   if (!first_batch_) return;
   if (!had_begun) {

@@ -17,7 +17,11 @@ struct Tally {
   int64_t input = 0;
   int64_t productive = 0;
 
-  void transfer(Archive& archive) { archive(time_ns, checkpoint, validation, input, productive); }
+  void transfer(Archive& archive) {
+    using enum journal::field::Tally;
+    archive(kTimeNs, time_ns, kCheckpoint, checkpoint, kValidation, validation, kInput, input,
+            kProductive, productive);
+  }
 };
 
 // A set of steps, as ranges with a stride. It grows only where the steps change their stride.
@@ -32,7 +36,6 @@ class StepSet {
   struct Range {
     int64_t last = 0;
     int64_t stride = 1;
-    void transfer(Archive& archive);
   };
 
   std::map<int64_t, Range> ranges_;  // by their first steps
@@ -62,7 +65,10 @@ class Timeline {
     int64_t start_ns = 0;
     int64_t duration = 0;  // 0 unless it was completed
     int64_t productive = 0;
-    void transfer(Archive& archive) { archive(start_ns, duration, productive); }
+    void transfer(Archive& archive) {
+      using enum journal::field::FirstBatch;
+      archive(kStartNs, start_ns, kDuration, duration, kProductive, productive);
+    }
   };
   const std::optional<FirstBatch>& first_batch() const { return first_batch_; }
   const Tally& redone() const { return redo_.tally; }    // at the end of the last step done before
@@ -85,7 +91,10 @@ class Timeline {
     int64_t done_before = kNoStep;
     bool going_on = true;
     Tally tally{};
-    void transfer(Archive& archive) { archive(done_before, going_on, tally); }
+    void transfer(Archive& archive) {
+      using enum journal::field::Redo;
+      archive(kDoneBefore, done_before, kGoingOn, going_on, kTally, tally);
+    }
   };
 
   template <typename Visit>

@@ -5,31 +5,41 @@
 
 #include <cstdio>
 
-#include "journal/reader.h"
+#include "spans/summary.h"
+#include "spans/timeline.h"
+#include "spans/totals_v1.h"
 
 namespace stepring::spans {
 
-std::optional<Totals> read_totals(const std::string& stream_path) {
+std::optional<Totals> read_totals(const std::string& stream_path, uint64_t* unreadable_bytes) {
   const std::string path = journal::totals_path(stream_path);
   File file = File::open(path, O_RDONLY);
   if (!file && errno != ENOENT) throw_errno(path);
   journal::Segment segment(std::move(file));
   std::string bytes;
+  bool untagged = false;
   while (const auto chunk = segment.next()) {
     if (chunk->version > journal::kVersion) {
       throw journal::NewerFormat(path + " is from a later release: upgrade stepring");
     }
     if (chunk->type == journal::ChunkType::kTotals) bytes += chunk->payload;
+    untagged |= chunk->version == 1;
   }
+  if (untagged) bytes = upgrade_totals(bytes).value_or("");
   Totals totals;
-  Archive archive(bytes);
-  archive(totals);
-  return archive.done() && segment.skipped_bytes() == 0 ? std::optional(totals) : std::nullopt;
+  const bool sound = segment.skipped_bytes() + segment.trailing_bytes() == 0 &&
+                     load_state(bytes, totals) && load_state(totals.summary, Summary("", "")) &&
+                     load_state(totals.timeline, Timeline("", "", 0, 0));
+  if (unreadable_bytes != nullptr) {
+    const uint64_t size = std::max<uint64_t>(segment.offset() + segment.trailing_bytes(), 1);
+    *unreadable_bytes = sound || !segment.has_file() ? 0 : size;
+  }
+  return sound ? std::optional(std::move(totals)) : std::nullopt;
 }
 
 void write_totals(const std::string& stream_path, Totals& totals) {
   Archive archive;
-  archive(totals);
+  totals.transfer(archive);
   std::string chunks;
   for (size_t at = 0; at < archive.bytes().size(); at += journal::kMaxPayloadBytes) {
     chunks += journal::frame_chunk(

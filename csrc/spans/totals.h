@@ -1,12 +1,9 @@
-// <stream>/totals: what a stream added up to where its segments were last removed.
-//
-// It is Totals chunks whose payloads, joined, are one Totals in the form of base/archive.h. The two
-// states in it are those of a Summary and a Timeline that have read up to that place, so their
-// transfer() functions are part of the journal's format. The file is only ever replaced whole.
+// Reads and writes <stream>/totals, which journal/totals_format.h specifies.
 #pragma once
 
 #include "base/archive.h"
 #include "base/event.h"
+#include "journal/totals_format.h"
 
 namespace stepring::spans {
 
@@ -19,30 +16,36 @@ struct Extent {
   int64_t from_step = kNoStep;
   int64_t until_step = kNoStep;
 
-  void transfer(Archive& archive) { archive(first, end, from_ns, until_ns, from_step, until_step); }
+  void transfer(Archive& archive) {
+    using enum journal::field::Extent;
+    archive(kFirst, first, kEnd, end, kFromNs, from_ns, kUntilNs, until_ns);
+    archive(kFromStep, from_step, kUntilStep, until_step);
+  }
 };
 
 struct Totals {
   Extent extent;
-  std::string summary;
+  std::string summary;  // the states of a Summary and a Timeline that have read that far
   std::string timeline;
 
-  void transfer(Archive& archive) { archive(extent, summary, timeline); }
+  void transfer(Archive& archive) {
+    using enum journal::field::Totals;
+    archive(kExtent, extent, kSummary, summary, kTimeline, timeline);
+  }
 };
 
-// Nothing if there are none, or they are damaged. Throws as journal::Reader does.
-std::optional<Totals> read_totals(const std::string& stream_path);
+// Nothing if there are none, or if any part of them is unsound: `unreadable_bytes` is then set to
+// their size. Throws as journal::Reader does.
+std::optional<Totals> read_totals(const std::string& stream_path,
+                                  uint64_t* unreadable_bytes = nullptr);
 void write_totals(const std::string& stream_path, Totals& totals);
 
-// Gives `reader` a stored state. False, and no change, if that is not one; `probe` is spoilt.
+// Gives `reader` a stored state. False if that is unsound, which none from read_totals() is.
 template <typename Reader>
-bool load_state(std::string_view state_untrusted, Reader& reader, Reader&& probe) {
-  Archive trial(state_untrusted);
-  probe.transfer(trial);
-  if (!trial.done()) return false;
+bool load_state(std::string_view state_untrusted, Reader&& reader) {
   Archive archive(state_untrusted);
   reader.transfer(archive);
-  return true;
+  return archive.ok();
 }
 
 // Reads one more chunk or, where segments are gone, has `take_up` load the totals in their place.

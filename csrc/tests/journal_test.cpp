@@ -330,7 +330,7 @@ TEST(a_chunk_of_an_unknown_type_is_passed_over) {
 TEST(a_later_version_is_refused) {
   Journal journal;
   std::string chunk = journal::frame_chunk(journal::ChunkType::kEvents, "");
-  ++chunk[offsetof(journal::ChunkHeader, version)];
+  chunk[offsetof(journal::ChunkHeader, version)] = journal::kVersion + 1;
   put_fixed(&chunk[14], static_cast<uint16_t>(crc32c(chunk.substr(0, 14))));
   journal.append(chunk);
   CHECK(throws<journal::NewerFormat>([&] { Follower(journal.run.path()).catch_up(); }));

@@ -56,6 +56,35 @@ TEST(a_reader_may_rest_just_after_the_totals_while_their_last_segment_is_still_t
   CHECK_EQ(summary.totals()[name::kBatch].ok.count(), kSteps);
 }
 
+TEST(fields_of_a_later_release_are_skipped) {
+  const Scratch scratch;
+  write_stream(scratch.path());
+  const std::string path = journal::stream_path(scratch.path(), "a");
+  spans::Totals totals = spans::read_totals(path).value();
+  protobuf::append_number(totals.summary, 900, 7);
+  protobuf::append_bytes(totals.timeline, 901, "anything");
+  spans::write_totals(path, totals);
+  spans::Summary summary(scratch.path(), "a");
+  summary.update();
+  CHECK_EQ(summary.totals()[name::kBatch].ok.count(), kSteps);
+  CHECK_EQ(summary.skipped_bytes(), 0);
+}
+
+TEST(totals_with_either_state_unsound_are_reported) {
+  for (const auto state : {&spans::Totals::summary, &spans::Totals::timeline}) {
+    const Scratch scratch;
+    write_stream(scratch.path());
+    const std::string path = journal::stream_path(scratch.path(), "a");
+    spans::Totals totals = spans::read_totals(path).value();
+    (totals.*state).pop_back();
+    spans::write_totals(path, totals);
+    spans::Summary summary(scratch.path(), "a");
+    summary.update();
+    CHECK_EQ(summary.skipped_bytes(), std::filesystem::file_size(journal::totals_path(path)));
+    CHECK(summary.pass().reader().trimmed_events() > 0 && !summary.folded());
+  }
+}
+
 // With sound checksums, which is what the sanitizers are here to watch.
 TEST(a_state_with_changed_bytes_is_refused_or_is_safe_to_use) {
   const Scratch scratch;

@@ -80,13 +80,15 @@ def test_a_reader_that_is_overtaken_catches_up_from_the_totals():
     assert run.report()["metrics"]["training_batch_count"] == 60_000 - 12
 
 
-def test_damaged_totals_count_as_trimmed_events():
+def test_damaged_totals_count_as_unreadable_bytes_and_trimmed_events():
     recorded = write_job("job", SMALL, 23_900)["events"]["recorded"]
     for path in Path("job").rglob("totals"):
         path.write_bytes(path.read_bytes()[:-1])
     report = stepring.open_run("job").report()
     assert (report["complete"], report["folded"]) == (False, None)
     assert report["events"]["recorded"] + report["events"]["trimmed"] == recorded
+    sizes = [path.stat().st_size for path in Path("job").rglob("totals")]
+    assert report["events"]["skipped_bytes"] == sum(sizes)
 
 
 def test_a_recorder_stays_in_its_bound_and_the_report_says_what_has_detail():
