@@ -22,7 +22,8 @@ NATIVE := CMakeLists.txt \
 CXX_SOURCES := $(shell find csrc bindings benchmarks -name '*.h' -o -name '*.cpp')
 
 CORE_REQUIREMENTS := googleapis-common-protos hypothesis psutil pytest pytest-timeout pytest-xdist trustme
-CORE_TESTS := tests/analysis/test_{findings,folding,hangs,ledger,rules,run}.py tests/cli/test_main.py \
+CORE_TESTS := tests/diagnosis/test_{findings,hangs,rules}.py tests/goodput tests/run/test_{folding,run}.py \
+	tests/cli/test_main.py \
 	tests/flusher/test_rank_death.py tests/recording/test_{concurrency,event_values,exceptions}.py \
 	tests/recording/test_{iterate,lifetime,recorder,spans}.py
 

@@ -22,9 +22,10 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import stepring
 from stepring import _core
-from stepring.export._encoding import nested
-from stepring.export._otlp_metrics import encode_metrics
-from stepring.export._series import RunSeries
+from stepring.live._follower import Follower
+from stepring.live._series import RunSeries
+from stepring.otlp._encoding import nested
+from stepring.otlp._metrics import encode_metrics
 from support.serving import fetch, serve_process
 
 NODES, RANKS_ON_A_NODE = 128, 8
@@ -110,7 +111,7 @@ class Cluster:
         self.began = time.time() + 1
         began_ns = round(self.began * 1e9)
         self._rounds = [encode_rounds(f"{slow:020x}", began_ns, slow) for slow in (False, True)]
-        metrics, _ = encode_metrics(RunSeries("source").collect(), began_ns)
+        metrics, _ = encode_metrics(RunSeries(Follower("source", live=True)).collect(), began_ns)
         self._metrics = metrics * RANKS_ON_A_NODE
         self.lags = [[] for _ in range(ROUNDS)]  # from when a round was due until its answers
 

@@ -15,7 +15,7 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   bind_appender(module);
-  bind_cohort(module);
+  bind_steps(module);
   bind_flusher(module);
   bind_readers(module);
   bind_receiver(module);

@@ -24,7 +24,7 @@ auto without_gil(Call&& call) {
 }
 
 void bind_appender(py::module_& module);
-void bind_cohort(py::module_& module);
+void bind_steps(py::module_& module);
 void bind_flusher(py::module_& module);
 void bind_readers(py::module_& module);
 void bind_receiver(py::module_& module);

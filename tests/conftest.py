@@ -75,3 +75,17 @@ def shm_dir(tmp_path, monkeypatch):
     os.environ.clear()
     os.environ.update(environment)
     assert (left_open, running, files) == (None, [], []), "the test left these behind"
+
+
+@pytest.fixture(params=["grpc", "http/protobuf"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def collector(protocol):
+    """A test that takes this runs once on each transport."""
+    from support.collector import Collector
+
+    with Collector(protocol) as collector:
+        yield collector

@@ -22,9 +22,9 @@ import trustme
 import typer
 
 import stepring
-from stepring.analysis._rules import load_rules
 from stepring.cli._main import app
 from stepring.devices._dcgm_counters import read_counters
+from stepring.diagnosis.rules._rules import load_rules
 from stepring.hyperpod import _config as hyperpod_config
 from stepring.recording._options import Options
 from support.collector import Collector

@@ -12,14 +12,14 @@ PACKAGE = PROJECT / "src/stepring"
 
 # A part may import those before it.
 LAYERS = (
-    *("recording", "adapters", "hyperpod"),
-    *("analysis", "devices", "files", "export", "flusher", "serve", "cluster", "views", "cli"),
+    *("model", "recording", "adapters", "hyperpod", "run", "steps", "goodput", "diagnosis"),
+    *("report", "live", "devices", "files", "otlp", "flusher", "serve", "cluster", "views", "cli"),
 )
 IN_THE_TRAINER = ("recording", "adapters", "hyperpod")
 # Against the order, and so only inside a function, when an option asks for it.
 ON_REQUEST = {
-    ("recording", "stepring.flusher._host"),
-    ("recording", "stepring.export._stdout"),
+    ("recording", "stepring.flusher"),
+    ("recording", "stepring.otlp"),
     ("recording", "stepring.adapters._auto"),
     ("adapters", "stepring.hyperpod._auto"),
 }
@@ -82,7 +82,7 @@ def test_what_runs_in_a_trainer_imports_only_the_standard_library_and_its_framew
 
 
 def test_the_modules_that_all_parts_share_import_only_the_standard_library():
-    for name in ("_atomic", "_device_metrics", "_gpu_mapping", "_version", "_words"):
+    for name in ("_atomic", "_version", "_words"):
         modules = {module for module, _ in imports(ast.parse((PACKAGE / f"{name}.py").read_text()))}
         assert {module.partition(".")[0] for module in modules} <= sys.stdlib_module_names
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.scorecard.timeline import RANKS_A_HOST, Event, host_of
 from stepring import _core
-from stepring.recording._status import FAILED
+from stepring.model._events import FAILED
 
 _EPOCH_NS = 1_700_000_000 * 10**9
 _MOST_OFFSET_S = 5.0

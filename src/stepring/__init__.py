@@ -13,7 +13,8 @@ from stepring.recording._start import start
 from stepring.recording._writer import Span
 
 if TYPE_CHECKING:
-    from stepring.analysis._run import Run, RunError, open_run
+    from stepring._run import Run, open_run
+    from stepring.run import RunError
 
 __all__ = ["Checkpoint", "Recorder", "Run", "RunError", "Span", "__version__", "open_run", "start"]
 
@@ -22,7 +23,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in ("Run", "RunError", "open_run"):
             raise AttributeError(f"module 'stepring' has no attribute {name!r}")
-        from stepring.analysis import _run
+        from stepring import _run
 
         return getattr(_run, name)
 

@@ -6,10 +6,7 @@ release the GIL. One object is for one thread at a time, except `Flusher`.
 """
 
 from collections.abc import Callable
-from typing import Literal, TypedDict, final, type_check_only
-
-from numpy import float32
-from numpy.typing import NDArray
+from typing import Any, Literal, TypedDict, final, type_check_only
 
 class NewerFormatError(ValueError):
     """The journal was written by a later release."""
@@ -178,28 +175,31 @@ class Position(TypedDict):
     entered_ns: int
     moved_ns: int
     until_ns: int
-    pace_ns: int
+    step_ns: int
     in_loop: bool
     training_over: bool
     completed: int
 
 @final
-class Cohort:
-    """The steps of an attempt's ranks, a window at a time. See csrc/spans/cohort.h."""
+class StepReader:
+    """The steps of an attempt's ranks, a window at a time. See csrc/spans/step_reader.h."""
 
-    def __init__(self, run_path: str) -> None: ...
+    def __init__(self, run_path: str, kept: dict[str, bool]) -> None:
+        """`kept` has the names of the operations, and whether each is an overlay."""
     def add(self, stream: str) -> None: ...
     def read(self, count: int) -> list[int]:
         """How many rows each then holds."""
     def find_leader(self, count: int) -> int: ...
     def marks(self, place: int, count: int) -> bytes:
         """The StepMark of each of one rank's first rows."""
-    def pass_over(self, key: int) -> None: ...
-    def gather(self, keys: list[int], consume: bool, out: NDArray[float32]) -> None: ...
+    def gather(self, keys: list[int], consume: bool, out: memoryview[Any]) -> tuple[bytes, bytes]:
+        """Fills float32 [phase, place, key], and gives the operations and their attributes."""
+    def texts(self) -> list[str]: ...
+    def layouts(self) -> list[dict[str, int]]: ...
     def positions(self, in_pause: bool = False) -> list[Position]: ...
     def silences(self, phase: int) -> list[int]:
         """The most, over the ranks, of the longest silence in a phase and of the second longest."""
-    def columns(self) -> list[tuple[str, int, bool]]:
+    def phases(self) -> list[tuple[str, int, bool]]:
         """Each phase's name, the standard phase that it follows, and whether it is a collective."""
 
 @final

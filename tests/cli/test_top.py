@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import stepring
+from stepring.live._follower import follow
 from stepring.views._top import Choice, parse_ranks, top_frame
 from support.jobs import Script
 from support.processes import run_stepring, wait_until
@@ -81,7 +82,7 @@ class Terminal:
 
 
 def test_the_telling_ranks_come_first_and_a_line_sums_up_the_rest(crowd):
-    lines = frame(stepring.open_run(crowd).report())
+    lines = frame(follow(crowd).report())
     shown = ranks_in(lines)
     assert shown[:3] == [90, 77, 0]
     assert lines[-2] == f"{100 - len(shown)} more: finished, step 29"
@@ -91,7 +92,7 @@ def test_the_telling_ranks_come_first_and_a_line_sums_up_the_rest(crowd):
 
 @pytest.mark.parametrize("size", [(80, 24), (60, 12), (200, 50)])
 def test_a_frame_fits_the_terminal_and_paging_reaches_every_rank(crowd, size):
-    report, seen = stepring.open_run(crowd).report(), []
+    report, seen = follow(crowd).report(), []
     while len(seen) < 100:
         lines = frame(report, Choice(first=len(seen)), size=size)
         assert len(lines) == size[1]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from stepring._device_metrics import METRICS, is_link_error
 from stepring.cluster._alerts import alert_rules
+from stepring.model._device_metrics import METRICS, is_link_error
 from support.processes import require_program, run_command
 
 GPU = {"instance": "n", "gpu_index": "0"}

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from stepring._device_metrics import Metric
 from stepring.devices._dcgm import Dcgm
 from stepring.devices._dcgm_counters import MAX_FIELDS, read_counters
 from stepring.devices._exporter_page import MAX_BYTES
+from stepring.model._device_metrics import Metric
 from support.nvml import StandInGpus, uuid_of
 from support.processes import run_script
 from support.servers import free_ports

@@ -1,6 +1,6 @@
 import pytest
 
-from stepring._gpu_mapping import gpus_of
+from stepring.model._gpu_mapping import gpus_of
 
 A, B, C, D = "GPU-aa11", "GPU-aa22", "GPU-cc33", "GPU-dd44"
 GPUS = [

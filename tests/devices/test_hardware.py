@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from stepring._gpu_mapping import gpus_of
 from stepring.devices._amd import open_amd
 from stepring.devices._nvml import open_nvml
+from stepring.model._gpu_mapping import gpus_of
 from support.processes import run_command, run_script
 
 pytestmark = pytest.mark.gpu

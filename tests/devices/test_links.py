@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from stepring._device_metrics import describe, is_link_error
 from stepring.devices._links import MAX_PORTS, open_links
+from stepring.model._device_metrics import describe, is_link_error
 
 
 def write(card, folder, **counters):

@@ -7,8 +7,8 @@ import os
 import pynvml
 import pytest
 
-from stepring._device_metrics import METRICS
 from stepring.devices._nvml import Nvml, open_nvml
+from stepring.model._device_metrics import METRICS
 from support import nvml
 from support.nvml import Error
 from support.processes import run_script

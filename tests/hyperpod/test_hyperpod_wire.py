@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import stepring
-from stepring.export._delivery import send_run
 from stepring.hyperpod import (
     AutoInstrumentor,
     Config,
@@ -20,6 +19,7 @@ from stepring.hyperpod import (
     OTLPConfig,
 )
 from stepring.hyperpod._auto import lightning_callback
+from stepring.otlp._delivery import send_run
 from stepring.recording._destinations import resolve_destinations
 from support.collector import Collector, Hang
 from support.journal import events, own_events

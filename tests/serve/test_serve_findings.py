@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import stepring
-from stepring.analysis._rules import load_rules
-from stepring.export._finding_log import Origin
-from stepring.export._news import News
-from stepring.export._series import RunSeries
-from stepring.serve._bulletin import Bulletin
+from stepring.diagnosis.rules._rules import load_rules
+from stepring.live._follower import Follower
+from stepring.model.report._changes import FindingChange, Origin
+from stepring.serve._printer import FindingPrinter
 from stepring.serve._watch import Watch
 from support.collector import Collector
+from support.findings import finding
 from support.jobs import Script
 from support.live_job import gauge, scraped, slow_job, told
 from support.processes import helpers, run_stepring, wait_until
@@ -91,12 +91,12 @@ def test_only_runs_that_are_written_to_are_read_and_old_windows_are_not_repeated
     write_run("recent")
     for path in Path("served/old").rglob("*"):
         os.utime(path, (time.time() - 7200,) * 2)
-    reads, heard, own_use = [], [], RunSeries.own_use
-    monkeypatch.setattr(RunSeries, "own_use", lambda s: reads.append(s.path) or own_use(s))
+    reads, heard, read = [], [], Follower.read
+    monkeypatch.setattr(Follower, "read", lambda s: reads.append(s.path) or read(s))
     monkeypatch.setattr("stepring.serve._watch.rest_after", lambda _: 0)
     watch = Watch("served", load_rules(window=5))
     watch.listeners.append(lambda *_: 1 / 0)
-    watch.listeners.append(lambda name, window, _: heard.append((name, window.grid.steps[0])))
+    watch.listeners.append(lambda name, window, _: heard.append((name, window.table.steps[0])))
 
     def settle():
         reads.clear()
@@ -116,15 +116,15 @@ def test_only_runs_that_are_written_to_are_read_and_old_windows_are_not_repeated
 
 
 def test_the_terminal_gets_plain_text_and_a_reader_that_stops_holds_nothing_up():
-    finding = {"type": "stall", "summary": "\x1b[2J" + "x" * 2000, "advice": "Look\nagain."}
-    origin, news = Origin({"stepring.run": "job"}, "serve", False), News("new", finding)
+    stall = finding(type="stall", summary="\x1b[2J" + "x" * 2000, advice="Look\nagain.")
+    origin, change = Origin({"stepring.run": "job"}, "serve", False), FindingChange("new", stall)
     reader, writer = os.pipe()
-    bulletin = Bulletin(writer)
-    bulletin.show(origin, [news] * 1000)
+    printer = FindingPrinter(writer)
+    printer.show(origin, [change] * 1000)
     text = os.read(reader, 1 << 22).decode()
     assert "job [stall, new] \\x1b[2Jxx" in text
     assert "xx\n    Look\\nagain.\n" in text
-    bulletin.show(origin, [news])
+    printer.show(origin, [change])
     missed = 1000 - text.count("[stall")
     assert os.read(reader, 1 << 22).startswith(b"(%d findings could not be printed.)" % missed)
     os.close(reader)

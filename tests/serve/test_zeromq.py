@@ -12,7 +12,8 @@ import pytest
 import zmq
 
 import stepring
-from stepring.analysis._rules import load_rules
+from stepring.diagnosis.rules._rules import load_rules
+from stepring.live._follower import follow
 from stepring.serve import _zeromq
 from stepring.serve._zeromq import serving_zeromq
 from stepring.serve._zeromq_store import TraceStore
@@ -55,7 +56,8 @@ def windows():
             rank.span("BATCH", at + 2, at + 3)
         rank.end(120)
     seen = []
-    stepring.open_run("run")._observe(lambda *window: seen.append(window))
+    run = follow("run")
+    run.diagnose(run.read().use, lambda *window: seen.append(window))
     return seen
 
 

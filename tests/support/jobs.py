@@ -4,7 +4,7 @@ import itertools
 import os
 
 from stepring import _core
-from stepring.recording._status import STATUS_NAMES
+from stepring.model._events import STATUS_NAMES
 
 T0 = 1_700_000_000 * 10**9
 _streams = itertools.count()

@@ -4,7 +4,7 @@ import itertools
 import os
 
 from stepring import _core
-from stepring._device_metrics import describe
+from stepring.model._device_metrics import describe
 from support.jobs import T0, Script
 
 _streams = itertools.count()

@@ -6,12 +6,12 @@ import numpy as np
 
 
 def window(first, step_s, late_s, attempt=1, phases=("DATA",), ranks=None):
-    """The parts of a `Measured` that charts read. Each phase takes a hundredth of the step."""
+    """The parts of a `Window` that charts read. Each phase takes a hundredth of the step."""
     steps = first + np.arange(len(step_s))
     ranks = np.arange(late_s.shape[1]) if ranks is None else np.array(ranks)
     return SimpleNamespace(
-        grid=SimpleNamespace(attempt=attempt, steps=steps, end_ns=steps, ranks=ranks),
-        columns=[SimpleNamespace(name=name) for name in phases],
+        table=SimpleNamespace(attempt=attempt, steps=steps, end_ns=steps, ranks=ranks),
+        phases=[SimpleNamespace(name=name) for name in phases],
         usual_s=np.tile(step_s / 100, (len(phases), 1)),
         step_s=step_s,
         late_s=late_s,

@@ -4,13 +4,17 @@ import contextlib
 import json
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepring
-from stepring.analysis._charts import Charts
+from stepring.live._follower import follow
+from stepring.model.report._json import to_json
+from stepring.model.report._report import Raised
+from stepring.report._charts import Charts
 from stepring.views.html._page import render_page, write_html
 from stepring.views.html._sources import Sources
 from support.browser import chromium, visit
@@ -72,7 +76,7 @@ def end(scripts, at, failure=None):
 
 
 def page_of(run, **options):
-    write_html(stepring.open_run(run, **options), "report.html")
+    write_html(follow(run, **options), "report.html")
     return "report.html"
 
 
@@ -101,7 +105,7 @@ def extent(shapes):
 
 
 def test_the_page_tells_of_the_fault_and_the_straggler(troubled, show):
-    report = write_html(stepring.open_run(troubled), "report.html")
+    report = to_json(write_html(follow(troubled), "report.html"))
     page = show("report.html")
 
     assert report == stepring.open_run(troubled).report()
@@ -222,30 +226,33 @@ def test_one_rank_that_is_still_running_has_step_times_and_no_heat_map(show):
 
 def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show):
     """Every list is past its limit, and every text is as long and as costly to escape as can be."""
-    report, reading, _ = stepring.open_run(troubled)._observe(Charts().add)
+    report = follow(troubled).report()
     text, ranks = "&" * 20_000, list(range(2048))
-    finding = report["findings"][0] | dict.fromkeys(("type", "rule", "summary", "advice"), text)
-    finding["evidence"] = {f"{i}{text}": 1.5 for i in range(40)}
-    finding["steps"] = [[step, step] for step in range(10**9, 10**9 + 128, 2)]
-    exception = dict.fromkeys(("type", "message", "stacktrace"), f"{text[:500]}\n" * 500)
-    fault = report["faults"][0] | {"host": "<" * 200 + text, "exception": exception}
-    row = report["per_rank"][0] | {"host": text, "phase": text, "phase_age_s": 1}
-    report |= {
-        "run": text,
-        "findings": [finding | {"rank": rank} for rank in ranks],
-        "diagnosis": report["diagnosis"] | {"notes": [text] * 100},
-        "faults": [fault | {"attempt": attempt} for attempt in range(1, 801)],
-        "per_rank": [row | {"rank": rank} for rank in ranks],
-        "spans": [report["spans"][0] | {"name": f"{i}{text[:200]}"} for i in range(5000)],
-    }
+    finding = replace(
+        report.findings[0],
+        **dict.fromkeys(("type", "rule", "summary", "advice"), text),
+        evidence={f"{i}{text}": 1.5 for i in range(40)},
+        steps=[(step, step) for step in range(10**9, 10**9 + 128, 2)],
+    )
+    exception = Raised(*[f"{text[:500]}\n" * 500] * 3)
+    fault = replace(report.faults[0], host="<" * 200 + text, exception=exception)
+    row = replace(report.per_rank[0], host=text, phase=text, phase_age_s=1)
+    report = replace(
+        report,
+        run=text,
+        findings=[replace(finding, rank=rank) for rank in ranks],
+        diagnosis=replace(report.diagnosis, notes=[text] * 100),
+        faults=[replace(fault, attempt=attempt) for attempt in range(1, 801)],
+        per_rank=[replace(row, rank=rank) for rank in ranks],
+        spans=[replace(report.spans[0], name=f"{i}{text[:200]}") for i in range(5000)],
+        timeline=report.timeline * 400,
+    )
     charts, generator = Charts(), np.random.default_rng(0)
     step_s, late_s = np.ones(2048), generator.random((2048, len(ranks)), np.float32) / 7e4
     step_s[1234], late_s[1234, 1500] = 90, 89
-    charts.add(window(10**9, step_s, late_s, phases=[f"{i}{text}" for i in range(100)]), [])
+    charts.add(window(10**9, step_s, late_s, phases=[f"{i}{text}" for i in range(100)]))
 
-    size = Path("large.html").write_bytes(
-        render_page(Sources(report, reading.ledger.entries * 400, charts)).encode()
-    )
+    size = Path("large.html").write_bytes(render_page(Sources(report, charts)).encode())
     page = show("large.html")
 
     assert size < 5_000_000
@@ -256,9 +263,9 @@ def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show
 
 def test_a_bad_path_is_refused_and_a_failure_leaves_the_old_page(troubled):
     with pytest.raises(OSError, match=r"cannot write nowhere/report\.html: its directory does not"):
-        write_html(stepring.open_run(troubled), "nowhere/report.html")
+        write_html(follow(troubled), "nowhere/report.html")
     with pytest.raises(OSError, match=r"cannot write \.: it is a directory"):
-        write_html(stepring.open_run(troubled), ".")
+        write_html(follow(troubled), ".")
 
     Path("report.html").write_text("old")
     with pytest.raises(stepring.RunError):

@@ -54,8 +54,7 @@ def cluster_config(
     force: Annotated[bool, typer.Option("--force", help="Replace edited files too.")] = False,
 ) -> None:
     """Write the files that connect a cluster to Prometheus and Grafana."""
-    from stepring.cluster._config import write_cluster_config
-    from stepring.cluster._plan import make_plan
+    from stepring.cluster import make_plan, write_cluster_config
 
     plan = make_plan(
         remote_write_url,

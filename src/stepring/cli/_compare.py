@@ -33,19 +33,22 @@ def compare(
     """Say what changed from run A to run B. Exits 2 if they cannot be judged."""
     from rich.console import Console
 
-    from stepring.analysis._compare import compare_runs
     from stepring.cli._progress import reading_bar
-    from stepring.views._compare import render_comparison
+    from stepring.live import follow
+    from stepring.model.report import to_json
+    from stepring.report import compare_runs
+    from stepring.views import render_comparison
 
     try:
         with reading_bar():
-            comparison = compare_runs(a, b, fail_over=fail_over, rules=rules, window=window)
+            run_a, run_b = (follow(path, rules=rules, window=window) for path in (a, b))
+            comparison = compare_runs(run_a, run_b, fail_over)
     except (ValueError, OSError) as error:
         print(f"stepring: {plain(error)}", file=sys.stderr)
         raise typer.Exit(2) from None
     if as_json:
-        print(json.dumps(comparison, indent=2))
+        print(json.dumps(to_json(comparison), indent=2))
     else:
         Console(highlight=False).print(render_comparison(comparison))
-    if comparison["passed"] is False:
+    if comparison.passed is False:
         raise typer.Exit(1)

@@ -15,11 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 from stepring._words import counted, plain
-from stepring.analysis._run import open_run
-from stepring.devices._source import Rank, Source
-from stepring.devices._sources import source_openers
-from stepring.export._sender import open_senders
-from stepring.export._transport import Verdict
+from stepring.devices import Rank, Source, source_openers
+from stepring.live import follow
+from stepring.otlp import Verdict, open_senders
 from stepring.recording import _identity, _writer
 from stepring.recording._destinations import describe
 from stepring.recording._job import describe_job
@@ -143,7 +141,7 @@ def _trial_recording(settings: Settings) -> _Result:
         with start(dir=scratch, run="doctor", exporters=[], disabled=False) as recorder:
             recorder.emit("TRIAL")
             helped = recorder._link is not None and recorder._link.helped
-        if recorder.flush() and open_run(recorder.path).report()["state"] == "finished":
+        if recorder.flush() and follow(recorder.path).report().state == "finished":
             if not helped and settings.options.flusher == "process":
                 return _Result("note", "flusher", "no helper can start, so a crash is seen late")
             host = "a helper process" if helped else "a thread"

@@ -7,14 +7,18 @@ import sys
 from pathlib import Path
 
 from stepring._words import counted, plain
-from stepring.analysis._attempts import split_uses
-from stepring.analysis._run import open_run
 from stepring.cli._folded import tell_of_folded
 from stepring.cli._progress import progress_bar, reading_bar
-from stepring.files._dftracer import write_dftracer
-from stepring.files._export import write_lines, write_parquet
-from stepring.files._import import import_run, list_files
-from stepring.files._perfetto import write_perfetto
+from stepring.files import (
+    import_run,
+    list_files,
+    write_dftracer,
+    write_lines,
+    write_parquet,
+    write_perfetto,
+)
+from stepring.live import follow
+from stepring.run import split_uses
 
 _WRITERS = {"parquet": write_parquet, "dftracer": write_dftracer}
 _FORMATS = ("jsonl", "parquet", "perfetto", "dftracer")
@@ -42,9 +46,9 @@ def export_file(
         raise ValueError(f"--format must be one of {', '.join(_FORMATS)}")
     if samples is not None and form != "jsonl":
         raise ValueError("--samples and --no-samples are for event lines and --otlp")
-    run = open_run(path)
+    run = follow(path)
     with reading_bar():
-        processes = run._processes()
+        processes = run.read().processes
         report = run.report() if form == "perfetto" else None
     with progress_bar() as bar:
         task = bar.add_task("Writing", total=sum(each.facts["events"] for each in processes))

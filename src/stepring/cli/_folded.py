@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Iterable
 
-from stepring.analysis._processes import Process
-from stepring.files._export import folded_events
+from stepring.files import folded_events
+from stepring.run import Process
 
 
 def tell_of_folded(processes: Iterable[Process]) -> None:

@@ -1,6 +1,7 @@
 """`stepring run`: runs a command so that each Python process in it is instrumented."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import resource
@@ -134,15 +135,15 @@ def _report(path: str, earlier: set[str], code: int) -> None:
     if not _streams(path) - earlier:
         warn_once("report", f"no training was recorded in {path}")
         return
-    from stepring.analysis._run import open_run
     from stepring.cli._progress import reading_bar
-    from stepring.views._terminal import render_report
+    from stepring.live import follow
+    from stepring.views import render_report
 
-    run, deadline = open_run(path), time.monotonic() + _LAST_WORD_S
+    run, deadline = follow(path), time.monotonic() + _LAST_WORD_S
     with reading_bar():
-        while (content := run.report())["state"] == "running" and time.monotonic() < deadline:
+        while (content := run.report()).state == "running" and time.monotonic() < deadline:
             time.sleep(0.05)
-    if code != 0 and content["state"] == "finished":
+    if code != 0 and content.state == "finished":
         warn_once("exit", f"every rank ended normally, but the command failed with status {code}")
-        content["state"] = "failed"
+        content = dataclasses.replace(content, state="failed")
     Console(stderr=True, highlight=False).print(render_report(content))

@@ -68,20 +68,21 @@ def report(
     window: WindowOption = None,
 ) -> None:
     """Say what happened in a run."""
-    from stepring.analysis._run import open_run
     from stepring.cli._progress import reading_bar
-    from stepring.views._terminal import render_report
+    from stepring.live import follow
+    from stepring.model.report import to_json
+    from stepring.views import render_report
 
-    opened = open_run(run, use=use, rules=rules, window=window)
+    opened = follow(run, use=use, rules=rules, window=window)
     with reading_bar():
         if html is None:
             content = opened.report()
         else:
-            from stepring.views.html._page import write_html
+            from stepring.views.html import write_html
 
             content = write_html(opened, html)
     if as_json:
-        print(json.dumps(content, indent=2))
+        print(json.dumps(to_json(content), indent=2))
     else:
         Console(highlight=False).print(render_report(content))
         if html is not None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress
 
-from stepring.analysis._progress import listening
+from stepring.run import listening
 
 _DELAY_S = 0.5
 

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from stepring._words import plain
-from stepring.analysis._run import open_run
 from stepring.cli._folded import tell_of_folded
 from stepring.cli._progress import progress_bar
-from stepring.export._delivery import ExportError, send_run
+from stepring.live import follow
+from stepring.otlp import ExportError, send_run
 from stepring.recording._destinations import require_transport, resolve_destinations
 
 
@@ -16,8 +16,8 @@ def send_with_progress(
 ) -> None:
     destinations = resolve_destinations(endpoint, protocol, os.environ)
     require_transport(destinations)
-    run = open_run(path)
-    processes = run._processes()
+    run = follow(path)
+    processes = run.read().processes
     sizes = {process.stream: process.facts["cursor"] for process in processes}
     sent = dict.fromkeys(sizes, 0)
     with progress_bar() as bar:

@@ -51,13 +51,17 @@ def serve(
     ] = None,
 ) -> None:
     """Receive OTLP into run directories, serve their metrics, and say why they are slow."""
-    from stepring.analysis._rules import load_rules
+    from stepring.diagnosis import load_rules
     from stepring.recording._options import resolve_settings
-    from stepring.serve._access import TOKEN_VARIABLE, read_access
-    from stepring.serve._bulletin import Bulletin
-    from stepring.serve._forward import forwarding
-    from stepring.serve._server import Watch, serving
-    from stepring.serve._zeromq import serving_zeromq
+    from stepring.serve import (
+        TOKEN_VARIABLE,
+        FindingPrinter,
+        Watch,
+        forwarding,
+        read_access,
+        serving,
+        serving_zeromq,
+    )
 
     access = read_access(os.environ.get(TOKEN_VARIABLE), token_file, tls_cert, tls_key)
     options = resolve_settings({}, os.environ).options
@@ -83,5 +87,5 @@ def serve(
         if streams.push:
             print(f"Fact envelopes: {streams.push}")
         sys.stdout.flush()
-        enter(watch.watching(Bulletin(sys.stdout.fileno()), forwarder))
+        enter(watch.watching(FindingPrinter(sys.stdout.fileno()), forwarder))
         os.read(woken, 1)

@@ -21,7 +21,7 @@ def top(
 ) -> None:
     """Watch a running job: a row a rank, with goodput and findings."""
     from stepring.cli._progress import reading_bar
-    from stepring.views._watch import watch
+    from stepring.views import watch
 
     watch(
         run, rules=rules, window=window, ranks=ranks, interval=interval, once=once, bar=reading_bar

@@ -1,7 +1,7 @@
 """Prometheus alert rules. A device's may come from a job, or from the node's exporters."""
 
-from stepring._device_metrics import DCGM_NVLINK_ERRORS
 from stepring.cluster._documents import Document, as_yaml
+from stepring.model import DCGM_NVLINK_ERRORS
 
 _JOB = "{{ $labels.job_name }}"
 _NODE = "{{ $labels.instance }}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from stepring._device_metrics import LINK_COUNTERS, is_link_error
 from stepring.cluster._dashboards_panels import (
     ANY_IS_BAD,
     ANY_IS_ODD,
@@ -13,6 +12,7 @@ from stepring.cluster._dashboards_panels import (
     table,
 )
 from stepring.cluster._dashboards_queries import HOST, extremes, mean, peak, rate, spread
+from stepring.model import LINK_COUNTERS, is_link_error
 
 _GPU = "{{instance}} GPU {{gpu_index}}"
 _NODE = "{{instance}}"

@@ -1,8 +1,8 @@
 """The settings of the node exporter and the DCGM exporter."""
 
-from stepring._device_metrics import DCGM_NVLINK_ERRORS
 from stepring.cluster._documents import Document
 from stepring.cluster._plan import LOOPBACK, Plan
+from stepring.model import DCGM_NVLINK_ERRORS
 
 _ADVANCED_COLLECTORS = (
     *("cgroups", "ksmd", "meminfo_numa", "ethtool"),

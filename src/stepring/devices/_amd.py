@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from stepring._device_metrics import Metric
 from stepring._words import clause
 from stepring.devices._fields import Fields, Query
 from stepring.devices._source import Complain, Device, Reading, gpu_device
+from stepring.model import Metric
 
 _LASTING = (2, 3, 10)  # amdsmi_status_t: not supported, not implemented, no permission
 # The bindings turn only some of the library's all-ones values into "N/A".

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepring._device_metrics import DCGM_NVLINK_ERRORS, METRICS, OLD_NAMES
 from stepring.devices._dcgm_counters import read_counters
 from stepring.devices._exporter_page import ExporterPage
 from stepring.devices._nvidia import CounterSum, throttle_status
 from stepring.devices._source import Complain, Device, Reading, gpu_device
+from stepring.model import DCGM_NVLINK_ERRORS, METRICS, OLD_NAMES
 
 MAX_GPUS = 64
 _FIELDS: dict[str, tuple[str, float]] = {  # our name, and the scale to our unit

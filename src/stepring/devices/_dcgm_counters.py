@@ -5,8 +5,8 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from stepring._device_metrics import METRICS, Metric
 from stepring.devices._source import Complain
+from stepring.model import METRICS, Metric
 
 MAX_BYTES = 1 << 20
 MAX_FIELDS = 128

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from stepring._device_metrics import LINK_COUNTERS, Metric
 from stepring.devices._kernel_files import read_start
 from stepring.devices._source import Complain, Device, Reading, local_device
+from stepring.model import LINK_COUNTERS, Metric
 
 MAX_PORTS = 64
 _IN_WORDS = ("port_xmit_data", "port_rcv_data")  # of four bytes

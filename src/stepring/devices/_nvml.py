@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from stepring._device_metrics import Metric
 from stepring.devices._fields import Fields, Query
 from stepring.devices._nvidia import CounterSum, throttle_status
 from stepring.devices._source import Complain, Device, Reading, gpu_device
+from stepring.model import Metric
 
 # nvmlReturn_t: not supported, no permission, no such function, no such version, deprecated.
 _LASTING = (3, 4, 13, 25, 26)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
-from stepring._device_metrics import Metric
 from stepring.devices._kernel_files import read_start
 from stepring.devices._new_processes import NewProcesses
 from stepring.devices._source import Complain, Rank, Reading, local_device
+from stepring.model import Metric
 from stepring.recording._identity import namespace
 
 PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same

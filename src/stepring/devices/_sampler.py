@@ -13,9 +13,9 @@ from stepring.recording._helper_command import Assignment
 from stepring.recording._metrics_plan import SamplingPlan
 
 if TYPE_CHECKING:
-    from stepring._device_metrics import Metric
     from stepring.devices._source import Rank, Source
     from stepring.devices._store import SampleStore
+    from stepring.model import Metric
 
 _LATEST_FIRST_S = 1.0
 _LONGEST_BACK_OFF_S = 30.0

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
-from stepring._device_metrics import Metric
+from stepring.model import Metric
 
 Complain = Callable[[str], None]
 

@@ -12,9 +12,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stepring import _core
-from stepring._device_metrics import Metric, describe
-from stepring._sample_streams import DEFINITION, samples_path
 from stepring.devices._source import Device, Reading
+from stepring.model import DEFINITION, Metric, describe, samples_path
 from stepring.recording._identity import digest, new_stream_name
 from stepring.recording._job import clock_attributes
 

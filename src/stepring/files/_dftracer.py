@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepring._atomic import new_directory
-from stepring.analysis._attempts import split_uses
-from stepring.analysis._processes import Process
 from stepring.files import _trace_lines as trace
 from stepring.files._export import Advance, folded_events
 from stepring.files._nesting import Slice
 from stepring.files._slices import read_slices
 from stepring.recording._identity import digest
+from stepring.run import Process, split_uses
 
 _MARKS = {"PROCESS_START": "start", "PROCESS_END": "end"}
 _encode = json.JSONEncoder(separators=(",", ":")).encode

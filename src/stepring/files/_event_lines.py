@@ -13,7 +13,7 @@ from stepring.files._values import (
     track_of,
     whole_number,
 )
-from stepring.recording._status import STATUS_NAMES
+from stepring.model import STATUS_NAMES
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 

@@ -6,11 +6,8 @@ import numpy as np
 
 from stepring import _core
 from stepring._atomic import whole_or_nothing
-from stepring._sample_streams import samples_path
-from stepring.analysis._attempts import split_uses
-from stepring.analysis._processes import Process
-from stepring.analysis._run import span_rows
-from stepring.recording._status import STATUS_NAMES
+from stepring.model import STATUS_NAMES, samples_path
+from stepring.run import Process, span_rows, split_uses
 
 Advance = Callable[[int], None]  # by a number of events
 

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stepring._atomic import whole_or_nothing
-from stepring.analysis._attempts import split_uses
-from stepring.analysis._processes import Process
 from stepring.files._export import Advance
 from stepring.files._nesting import Edge, Nester, Slice
 from stepring.files._perfetto_counters import write_counters
 from stepring.files._perfetto_trace import BEGIN, END, INSTANT, Trace
 from stepring.files._slices import BACKGROUND, read_slices
 from stepring.files._sorter import Sorter, room_to_sort
+from stepring.model.report import Report, to_json
+from stepring.run import Process, split_uses
 
 _THREAD = 0xFFFFFFFF
 _SAVING = -1  # the track of checkpoints' background parts
 
 
 def write_perfetto(
-    run_path: str, processes: list[Process], report: dict[str, Any], output: str, advance: Advance
+    run_path: str, processes: list[Process], report: Report, output: str, advance: Advance
 ) -> None:
     """The run's latest use, which `report` is about."""
     use = split_uses(processes)[-1]
@@ -28,7 +28,7 @@ def write_perfetto(
     with whole_or_nothing(output) as file:
         trace = Trace(file)
         # Only a track's children can be given an order, so ranks are groups under one root.
-        job = trace.track(report["run"])
+        job = trace.track(report.run)
         attempts = [
             Slice(each.first_ns, each.last_ns, f"attempt {n}", 0, None, "ok", {"state": each.state})
             for n, each in enumerate(use.attempts, 1)
@@ -54,17 +54,17 @@ def _title(process: Process, attempt: int | None) -> str:
     return ", ".join(parts) + (f" ({process.host})" if process.host else "")
 
 
-def _faults(report: dict[str, Any]) -> Iterator[Slice]:
-    for fault in report["faults"]:
-        name, time_ns = f"rank {fault['rank']}: {fault['kind']}", fault["time_ns"]
-        yield Slice(time_ns, time_ns, name, 0, None, None, _flat(fault))
+def _faults(report: Report) -> Iterator[Slice]:
+    for fault in report.faults:
+        name, time_ns = f"rank {fault.rank}: {fault.kind}", fault.time_ns
+        yield Slice(time_ns, time_ns, name, 0, None, None, _flat(to_json(fault)))
 
 
-def _findings(report: dict[str, Any]) -> Iterator[Slice]:
-    for finding in report["findings"]:
-        name = finding["type"] + ("" if finding["rank"] is None else f": rank {finding['rank']}")
-        start_ns, end_ns = finding["start_ns"], finding["end_ns"]
-        yield Slice(start_ns, max(start_ns, end_ns), name, 0, None, "ok", _flat(finding))
+def _findings(report: Report) -> Iterator[Slice]:
+    for finding in report.findings:
+        name = finding.type + ("" if finding.rank is None else f": rank {finding.rank}")
+        start_ns, end_ns = finding.start_ns, finding.end_ns
+        yield Slice(start_ns, max(start_ns, end_ns), name, 0, None, "ok", _flat(to_json(finding)))
 
 
 def _flat(content: dict[str, Any]) -> dict[str, Any]:

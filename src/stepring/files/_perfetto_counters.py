@@ -1,8 +1,7 @@
 """The samples of a run's devices, as counter tracks."""
 
-from stepring.analysis._attempts import Use
-from stepring.analysis._samples import Folded, Samples
 from stepring.files._perfetto_trace import Trace
+from stepring.run import Folded, Samples, Use
 
 _MOST_VALUES = 1_000_000
 _LEAST_STRETCHES = 16

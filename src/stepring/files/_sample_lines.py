@@ -3,9 +3,8 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from stepring._device_metrics import describe
-from stepring._sample_streams import DEFINITION
 from stepring.files._event_lines import Record
+from stepring.model import DEFINITION, describe
 
 
 def with_definitions(records: Iterable[Record]) -> Iterator[Record]:

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepring import _core
-from stepring.analysis._processes import Process
-from stepring.analysis._run import span_rows
 from stepring.files._nesting import OPEN, Slice
-from stepring.recording._status import ABORTED
+from stepring.model import ABORTED
+from stepring.run import Process, span_rows
 
 BACKGROUND = "CHECKPOINT_ASYNC"
 

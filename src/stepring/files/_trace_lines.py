@@ -15,7 +15,7 @@ from stepring.files._values import (
     track_of,
     whole_number,
 )
-from stepring.recording._status import STATUS_NAMES
+from stepring.model import STATUS_NAMES
 
 # Each of ours as DFTracer's `cat` and `name`.
 CURRENT_NAMES = {

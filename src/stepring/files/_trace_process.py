@@ -6,7 +6,7 @@ from typing import Any
 from stepring import _core
 from stepring.files._nesting import OPEN, Edge, Nester, Slice
 from stepring.files._trace_lines import CATEGORY, CURRENT_NAMES, OLDER_NAMES, TraceLine
-from stepring.recording._status import STATUS_NAMES
+from stepring.model import STATUS_NAMES
 
 _OF_A_TRAINER = ("BATCH", "EPOCH", "TRAINING")
 

@@ -1,1 +1,5 @@
 """The hosts of the flusher thread. Private."""
+
+from stepring.flusher._host import InlineHost
+
+__all__ = ["InlineHost"]

@@ -6,16 +6,16 @@ import time
 from typing import TYPE_CHECKING
 
 from stepring import _core
-from stepring.export._note import Note
+from stepring.flusher._warning_file import WarningFile
 from stepring.recording._helper_command import Assignment
 from stepring.recording._identity import stream_prefix
 from stepring.recording._metrics_plan import SamplingPlan
 from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
-    from stepring.devices._sampler import Sampler
-    from stepring.export._delivery import Delivery
-    from stepring.export._publisher import Publisher
+    from stepring.devices import Sampler
+    from stepring.flusher._publisher import Publisher
+    from stepring.otlp import Delivery
 
 _STOP_TIMEOUT_S = 0.3
 _LEAST_METRICS_WAIT_S = 0.1
@@ -44,11 +44,13 @@ class _NoDelivery:
         pass
 
 
-def _start_publisher(assignment: Assignment, note: Note, *, inline: bool) -> "Publisher | None":
+def _start_publisher(
+    assignment: Assignment, note: WarningFile, *, inline: bool
+) -> "Publisher | None":
     if assignment["metrics"] is None:
         return None
     try:
-        from stepring.export._publisher import Publisher
+        from stepring.flusher._publisher import Publisher
 
         return Publisher(assignment, assignment["metrics"], note, inline=inline)
     except Exception as error:  # the journal must go on
@@ -57,12 +59,12 @@ def _start_publisher(assignment: Assignment, note: Note, *, inline: bool) -> "Pu
 
 
 def _start_sampler(
-    assignment: Assignment, note: Note, publisher: "Publisher | None"
+    assignment: Assignment, note: WarningFile, publisher: "Publisher | None"
 ) -> "Sampler | None":
     if assignment["sampling"] is None:
         return None
     try:
-        from stepring.devices._sampler import Sampler
+        from stepring.devices import Sampler
 
         plan = SamplingPlan(*assignment["sampling"])  # JSON has made a list of it
         sampler = Sampler(assignment, plan, note.tell)
@@ -86,7 +88,7 @@ def _start_delivery(
         flusher.report_export(stream, cursor, rejected, error)
 
     try:
-        from stepring.export._delivery import Delivery
+        from stepring.otlp import Delivery
 
         return Delivery(assignment["run_path"], assignment["destinations"], report)
     except Exception as error:  # the journal must go on
@@ -125,7 +127,7 @@ def _keep_freed_memory() -> None:
 def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
     _keep_freed_memory()
-    note = Note(assignment["run_path"], assignment["key"])
+    note = WarningFile(assignment["run_path"], assignment["key"])
     publisher = _start_publisher(assignment, note, inline=False)
     delivery = _start_delivery(flusher, assignment, publisher)
     sampler = _start_sampler(assignment, note, publisher)
@@ -180,7 +182,7 @@ class InlineHost:
     def __init__(self, flusher: _core.Flusher, assignment: Assignment) -> None:
         self._flusher = flusher
         self._stopping = False
-        note = Note(assignment["run_path"], assignment["key"])
+        note = WarningFile(assignment["run_path"], assignment["key"])
         self._publisher = _start_publisher(assignment, note, inline=True)
         self._delivery = _start_delivery(flusher, assignment, self._publisher)
         if self._delivery is not None or self._publisher is not None:

@@ -6,6 +6,7 @@ An adapter's hooks pass the exception barrier (`guarded`, `around`), and drive a
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stepring.model import ABORTED, FAILED, OK, SKIPPED
 from stepring.recording._after_import import after_import
 from stepring.recording._barrier import (
     Around,
@@ -21,7 +22,6 @@ from stepring.recording._job import placed
 from stepring.recording._options import DEFAULT, GivenOptions, check_options, resolve_settings
 from stepring.recording._recorder import Recorder
 from stepring.recording._start import start_until_exit
-from stepring.recording._status import ABORTED, FAILED, OK, SKIPPED
 from stepring.recording._torch_compile import hide_hooks
 from stepring.recording._warn import warn_once
 from stepring.recording._writer import Flag

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from stepring.model import FAILED, OK
 from stepring.recording._barrier import guarded
 from stepring.recording._exceptions import describe_exception
-from stepring.recording._status import FAILED, OK
 from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
+from stepring.model import OK
 from stepring.recording._exceptions import raised_by_a_signal_handler
-from stepring.recording._status import OK
 from stepring.recording._warn import warn_once
 
 _KEYS = {

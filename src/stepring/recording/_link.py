@@ -24,8 +24,8 @@ from stepring.recording._places import require_room, ring_directories
 from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
-    from stepring.export._stdout import StdoutExporter
-    from stepring.flusher._host import InlineHost
+    from stepring.flusher import InlineHost
+    from stepring.otlp import StdoutExporter
 
 # In a process's About, this asks for HyperPod's wire format, from the "first" rank or from "all".
 HYPERPOD_RANKS = ".hyperpod.ranks"
@@ -79,7 +79,7 @@ class Link:
         return self._has_exporter and (first or not only_first)
 
     def _print_events(self) -> None:
-        from stepring.export._stdout import StdoutExporter
+        from stepring.otlp import StdoutExporter
 
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
@@ -148,7 +148,7 @@ class Link:
         )
 
     def _host(self, assignment: Assignment) -> None:
-        from stepring.flusher._host import InlineHost
+        from stepring.flusher import InlineHost
 
         self._inline = InlineHost.start(assignment)
 

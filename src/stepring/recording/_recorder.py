@@ -7,6 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from stepring.model import FAILED, OK
 from stepring.recording import _current, _identity
 from stepring.recording._checkpoint import Checkpoint
 from stepring.recording._device_timer import DeviceTimer
@@ -16,7 +17,6 @@ from stepring.recording._link import Link
 from stepring.recording._losses import warn_of_loss
 from stepring.recording._options import Settings, shown
 from stepring.recording._places import make_run_directory
-from stepring.recording._status import FAILED, OK
 from stepring.recording._torch_compile import hide_from_torch_compile
 from stepring.recording._warn import warn_once
 from stepring.recording._wrappers import TimedIterable, decorate, timed

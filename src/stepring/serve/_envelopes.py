@@ -11,18 +11,18 @@ from stepring._words import ranges
 from stepring.recording._identity import digest
 
 if TYPE_CHECKING:
-    from stepring.analysis._facts import Fact
-    from stepring.analysis._measures import Measured
+    from stepring.diagnosis import Fact
+    from stepring.steps import Window
 
 _SCHEMA = "analyzer.fact-envelope.v1"
 _LABELS = ((0.85, "critical"), (0.60, "high"), (0.30, "medium"), (-math.inf, "low"))
 _LAYERS = {"DATA": "fetch_data", "CHECKPOINT": "checkpoint"} | dict.fromkeys(
     ("BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"), "compute"
 )
-_LAYERS_OF_TYPES = {"input_bound": "fetch_data", "compute_bound": "compute"}  # these have no phase
+_LAYERS_OF_BUCKETS = {"input": "fetch_data", "productive": "compute"}  # for a fact with no phase
 
 
-def envelope_frames(run: str, window: Measured | None, facts: Sequence[Fact]) -> list[bytes]:
+def envelope_frames(run: str, window: Window | None, facts: Sequence[Fact]) -> list[bytes]:
     """The metadata and the envelope. `window` is None for a hang."""
     view = "hang" if window is None else "window"
     content = [_fact(run, view, window, fact) for fact in facts]
@@ -48,14 +48,14 @@ def envelope_frames(run: str, window: Measured | None, facts: Sequence[Fact]) ->
     return [json.dumps(each, allow_nan=False).encode() for each in (metadata, envelope)]
 
 
-def _fact(run: str, view: str, window: Measured | None, fact: Fact) -> dict[str, Any]:
+def _fact(run: str, view: str, window: Window | None, fact: Fact) -> dict[str, Any]:
     rule, subject = fact.rule, fact.subject
-    attempt = None if window is None else _whole(window.grid.attempt)
-    index = None if window is None else _whole(window.grid.index)
+    attempt = None if window is None else _whole(window.table.attempt)
+    index = None if window is None else _whole(window.table.index)
     rank, start_ns = _whole(subject.rank), _whole(subject.start_ns)
     ranks = ranges(sorted(map(int, subject.ranks))).replace(" ", "")
     phase = subject.phase
-    layer = _LAYERS.get(phase, phase) if phase else _LAYERS_OF_TYPES.get(rule.type)
+    layer = _LAYERS.get(phase, phase) if phase else _LAYERS_OF_BUCKETS.get(rule.bucket or "")
     return {
         "schema_version": "analysisfact.v1",
         "fact_id": digest(run, attempt, index, start_ns, rule.id, rank, subject.phase)[:16],
@@ -64,7 +64,7 @@ def _fact(run: str, view: str, window: Measured | None, fact: Fact) -> dict[str,
             "run_id": run,
             "view_type": view,
             "window_index": index,
-            "epoch": None if window is None else _whole(window.grid.epoch),
+            "epoch": None if window is None else _whole(window.table.epoch),
             "step": _whole(subject.step),
             "time_bucket": None,
             "t0_ns": start_ns,

@@ -5,11 +5,10 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
-from stepring.export._courier import Courier, NotSentError
-from stepring.export._finding_log import FindingLog, Origin
-from stepring.export._otlp_metrics import encode_metrics
-from stepring.export._rounds import Rounds
-from stepring.export._series import Collection, Point
+from stepring._periodic import PeriodicTask
+from stepring.model import Collection, Point
+from stepring.model.report import Origin
+from stepring.otlp import FindingLog, NotSentError, SingleTrySender, encode_metrics
 from stepring.recording._destinations import Destination, resolve_destinations
 from stepring.recording._metrics_plan import export_interval
 from stepring.recording._warn import warn_once
@@ -39,10 +38,10 @@ class Forwarder:
         self._interval = interval
         self._lock = threading.Lock()
         self._unsent: dict[str, Collection] = {}  # of each run that has been diagnosed since
-        self._courier: Courier | None = None
-        self._rounds = Rounds("metrics", self._send, interval)
+        self._courier: SingleTrySender | None = None
+        self._rounds = PeriodicTask("metrics", self._send, interval)
         if "metrics" in destinations:
-            self._courier = Courier("metrics", destinations["metrics"])
+            self._courier = SingleTrySender("metrics", destinations["metrics"])
         self.log = FindingLog(destinations["logs"], _complain) if "logs" in destinations else None
 
     def note(self, origin: Origin, points: list[Point], *, urgent: bool) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from stepring.export._prometheus import CONTENT_TYPE
+from stepring.live import CONTENT_TYPE
 from stepring.serve import _limits
 from stepring.serve._access import Access
 from stepring.serve._limits import MAX_REQUEST_BYTES, RefusalError, Why, too_large

@@ -2,7 +2,7 @@
 
 import enum
 
-from stepring.export._encoding import nested
+from stepring.otlp import nested
 
 MAX_REQUEST_BYTES = 4 << 20  # after decompression
 MAX_REQUEST_RECORDS = 100_000

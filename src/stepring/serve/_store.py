@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from stepring import _core
-from stepring._sample_streams import OFFER, WELCOME
+from stepring.model import OFFER, WELCOME
 from stepring.recording._warn import warn_once
 from stepring.serve._limits import RefusalError, Why
 from stepring.serve._parcels import Parcel, read_request, sort_into_parcels

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 
 from stepring import _core
-from stepring.analysis._directory import is_run
 from stepring.recording._warn import warn_once
+from stepring.run import is_run
 from stepring.serve import _limits
 from stepring.serve._limits import RefusalError, Why
 from stepring.serve._parcels import Key, Parcel

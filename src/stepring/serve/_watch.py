@@ -13,20 +13,18 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stepring import _core
-from stepring.analysis._lags import written_ns
-from stepring.analysis._processes import SECOND
-from stepring.export._findings import INTERVAL_S, LiveFindings, Update, rest_after
-from stepring.export._rounds import Rounds
-from stepring.export._series import RunSeries
+from stepring._periodic import PeriodicTask
+from stepring.live import INTERVAL_S, LiveFindings, RunSeries, Update, rest_after
+from stepring.model import SECOND
 from stepring.recording._warn import warn_once
-from stepring.serve._bulletin import Bulletin
+from stepring.run import written_ns
+from stepring.serve._printer import FindingPrinter
 from stepring.serve._scrape import Scrape
 
 if TYPE_CHECKING:
-    from stepring.analysis._facts import Fact
-    from stepring.analysis._measures import Measured
-    from stepring.analysis._rules import RuleSet
+    from stepring.diagnosis import Fact, RuleSet
     from stepring.serve._forward import Forwarder
+    from stepring.steps import Window
 
 _RECENT_NS = 3600 * SECOND  # a run that was written this lately may be in a hang
 _SWEEP_S = 0.01  # of each round, for looking at runs that rest
@@ -50,11 +48,10 @@ class Watch:
     """
 
     def __init__(self, directory: str, rules: RuleSet | None) -> None:
-        self.listeners: list[Callable[[str, Measured | None, list[Fact]], None]] = []
-        self.scrape = Scrape(directory)
-        self._rules = rules
+        self.listeners: list[Callable[[str, Window | None, list[Fact]], None]] = []
+        self.scrape = Scrape(directory, rules)
         self._forwarder: Forwarder | None = None
-        self._bulletin: Bulletin | None = None
+        self._printer: FindingPrinter | None = None
         self._runs: dict[str, _Run] = {}
         self._turns: deque[str] = deque()
         self._lock = threading.Lock()
@@ -65,10 +62,12 @@ class Watch:
             self._found_at_start = set(self.scrape.runs())
 
     @contextlib.contextmanager
-    def watching(self, bulletin: Bulletin | None, forwarder: Forwarder | None) -> Iterator[None]:
+    def watching(
+        self, printer: FindingPrinter | None, forwarder: Forwarder | None
+    ) -> Iterator[None]:
         """Diagnose, on another thread, until the block ends."""
-        self._bulletin, self._forwarder = bulletin, forwarder
-        rounds = Rounds("watch", self.look, INTERVAL_S)
+        self._printer, self._forwarder = printer, forwarder
+        rounds = PeriodicTask("watch", self.look, INTERVAL_S)
         try:
             yield
         finally:
@@ -106,15 +105,13 @@ class Watch:
         self._runs = runs
 
     def _admit(self, series: RunSeries) -> _Run:
-        path, old = series.path, series.path in self._found_at_start
+        path, old = series.follower.path, series.follower.path in self._found_at_start
 
-        def pass_on(window: Measured | None, facts: list[Fact]) -> None:
+        def pass_on(window: Window | None, facts: list[Fact]) -> None:
             self._tell_listeners(findings.origin.run if findings.origin else path, window, facts)
 
         findings = LiveFindings(
             series,
-            self._rules,
-            whole_job=True,
             since_ns=self._started_ns if old else 0,
             log=self._forwarder.log if self._forwarder else None,
             complain=partial(_complain, path),
@@ -132,22 +129,25 @@ class Watch:
         while self._turns and time.monotonic() < deadline:
             run = self._runs.get(self._turns.popleft())
             if run is not None and not run.awake:
-                run.awake = _written_ns(run.series.path) > run.written_ns
+                run.awake = _written_ns(run.series.follower.path) > run.written_ns
 
     def _diagnose(self, run: _Run) -> Update:
         update = run.findings.update()
         if (origin := run.findings.origin) is not None:
             if self._forwarder is not None:
                 self._forwarder.note(origin, run.series.finding_points, urgent=update.urgent)
-            if self._bulletin is not None:
-                self._bulletin.show(origin, update.news)
+            if self._printer is not None:
+                self._printer.show(origin, update.changes)
         if update.over:
             # It rests once a whole round has come after the last write.
-            before, run.written_ns = run.written_ns, _written_ns(run.series.path)
-            run.awake, run.listed_ns = run.written_ns != before, _listed_ns(run.series.path)
+            before, run.written_ns = run.written_ns, _written_ns(run.series.follower.path)
+            run.awake, run.listed_ns = (
+                run.written_ns != before,
+                _listed_ns(run.series.follower.path),
+            )
         return update
 
-    def _tell_listeners(self, name: str, window: Measured | None, facts: list[Fact]) -> None:
+    def _tell_listeners(self, name: str, window: Window | None, facts: list[Fact]) -> None:
         for listener in self.listeners:
             try:
                 listener(name, window, facts)

@@ -19,8 +19,8 @@ from stepring.serve._zeromq_store import TraceStore
 if TYPE_CHECKING:
     import zmq
 
-    from stepring.analysis._facts import Fact
-    from stepring.analysis._measures import Measured
+    from stepring.diagnosis import Fact
+    from stepring.steps import Window
 
     Socket = zmq.Socket[bytes]
 
@@ -44,7 +44,7 @@ class Streams:
         self._socket: Socket | None = None
         self._lock = threading.Lock()
 
-    def __call__(self, run: str, window: Measured | None, facts: list[Fact]) -> None:
+    def __call__(self, run: str, window: Window | None, facts: list[Fact]) -> None:
         with self._lock:
             if self._socket is None:
                 return

@@ -10,15 +10,19 @@ from collections import Counter
 from typing import NamedTuple
 
 from stepring import _core
-from stepring.analysis._directory import is_run
-from stepring.analysis._follower import IMPORT_NOTES, Follower
-from stepring.files._json_lines import BadLine, parse_line
-from stepring.files._nesting import Slice
-from stepring.files._trace_import import YEAR_NS
-from stepring.files._trace_lines import TraceLine, TraceReader
-from stepring.files._trace_process import TraceProcess, meaning_of
+from stepring.files import (
+    YEAR_NS,
+    BadLine,
+    Slice,
+    TraceLine,
+    TraceProcess,
+    TraceReader,
+    meaning_of,
+    parse_line,
+)
 from stepring.recording._identity import digest
 from stepring.recording._warn import warn_once
+from stepring.run import IMPORT_NOTES, import_notes, is_run
 from stepring.serve import _limits
 
 _SETTLE_S = 0.5  # for what is sent just after a batch
@@ -86,7 +90,7 @@ class TraceStore:
         self._earlier: dict[str, _Earlier] = {}
         self._unsaved: set[_core.Appender] = set()
         self._held_bytes = self._streams = self._numbered = 0
-        self._noted = Counter(Follower(run_path).import_notes())  # an earlier server's
+        self._noted = Counter(import_notes(run_path))  # an earlier server's
         self._flaws = self._noted.copy()
         self.ended = 0  # how many traces have come to their end
         if is_run(run_path):

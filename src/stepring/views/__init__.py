@@ -1,1 +1,42 @@
 """Shows a report to a person. Private."""
+
+from stepring.views._compare import render_comparison
+from stepring.views._devices import (
+    BUSY,
+    GPU_HEADINGS,
+    TEMPERATURE,
+    THROTTLED,
+    device_sentences,
+    figure,
+    gpu_cells,
+    gpu_name,
+    telling_gpus,
+)
+from stepring.views._sentences import fault_lines, finding_place, not_ok, record_details
+from stepring.views._styles import NOTABLE, SEVERE
+from stepring.views._terminal import render_report
+from stepring.views._verdict import checkpoint_interval, judge
+from stepring.views._watch import watch
+
+__all__ = [
+    "BUSY",
+    "GPU_HEADINGS",
+    "NOTABLE",
+    "SEVERE",
+    "TEMPERATURE",
+    "THROTTLED",
+    "checkpoint_interval",
+    "device_sentences",
+    "fault_lines",
+    "figure",
+    "finding_place",
+    "gpu_cells",
+    "gpu_name",
+    "judge",
+    "not_ok",
+    "record_details",
+    "render_comparison",
+    "render_report",
+    "telling_gpus",
+    "watch",
+]

@@ -1,7 +1,6 @@
 """A comparison of two runs, for a terminal."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -9,42 +8,41 @@ from rich.table import Table
 from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain, rate
+from stepring.model.report import ComparedRun, Comparison, Finding
 
 _MOST_PHASES = 12
 _MOST_FINDINGS = 5
 _NOTABLE = 0.01  # of a step: a smaller change is not coloured
 _VISIBLE = 0.001  # and a smaller part is not listed
 
-_Side = dict[str, Any]
 
-
-def render_comparison(comparison: dict[str, Any]) -> RenderableType:
-    a, b = comparison["a"], comparison["b"]
+def render_comparison(comparison: Comparison) -> RenderableType:
+    a, b = comparison.a, comparison.b
     return Group(
-        Text(plain(comparison["verdict"]), "bold"),
-        *(Text(warning, "yellow") for warning in comparison["warnings"]),
+        Text(plain(comparison.verdict), "bold"),
+        *(Text(warning, "yellow") for warning in comparison.warnings),
         "",
         _title("A", a),
         _title("B", b),
         "",
         _figures(a, b),
-        *_findings("New in B", "red", comparison["findings_came"]),
-        *_findings("Gone from B", "green", comparison["findings_went"]),
+        *_findings("New in B", "red", comparison.findings_came),
+        *_findings("Gone from B", "green", comparison.findings_went),
         *_gate(comparison),
     )
 
 
-def _title(label: str, side: _Side) -> Text:
-    sizes = (counted(side[key], noun) for key, noun in (("ranks", "rank"), ("batches", "batch")))
-    details = f"  {', '.join(sizes)}, {duration(side['wall_s'])}"
-    return Text.assemble((label, "bold"), "  ", plain(side["run"]), (details, "dim"))
+def _title(label: str, side: ComparedRun) -> Text:
+    sizes = f"{counted(side.ranks, 'rank')}, {counted(side.batches, 'batch')}"
+    details = f"  {sizes}, {duration(side.wall_s)}"
+    return Text.assemble((label, "bold"), "  ", plain(side.run), (details, "dim"))
 
 
 def _signed(value: float, show: Callable[[float], str]) -> str:
     return ("+" if value > 0 else "-") + show(abs(value)) if value else ""
 
 
-def _figures(a: _Side, b: _Side) -> Table:
+def _figures(a: ComparedRun, b: ComparedRun) -> Table:
     table = Table(box=None, header_style="dim", padding=(0, 2, 0, 0), pad_edge=False)
     table.add_column(overflow="fold", max_width=36)
     for heading in ("A", "B", "change", ""):
@@ -57,8 +55,8 @@ def _figures(a: _Side, b: _Side) -> Table:
         changes = Text(_signed(change, show), style), Text(relative, style)
         table.add_row(Text(plain(name)), show(x), show(y), *changes)
 
-    def section(title: str, x: dict[str, float], y: dict[str, float], whole: float) -> None:
-        pairs = {name: (x.get(name, 0), y.get(name, 0)) for name in x | y}
+    def section(title: str, x: Mapping[str, float], y: Mapping[str, float], whole: float) -> None:
+        pairs = {name: (x.get(name, 0), y.get(name, 0)) for name in (*x, *y)}
         names = sorted(
             (name for name, pair in pairs.items() if max(pair) >= _VISIBLE * whole),
             key=lambda name: -abs(pairs[name][1] - pairs[name][0]),
@@ -71,35 +69,35 @@ def _figures(a: _Side, b: _Side) -> Table:
         if len(names) > _MOST_PHASES:
             table.add_row(Text(f"  and {len(names) - _MOST_PHASES:,} more: see --json", "dim"))
 
-    for name, key, show, sense in (
-        ("Mean step", "step_mean_s", duration, 1),
-        ("Median step", "step_median_s", duration, 1),
-        ("Steps a second, overall", "steps_per_s", rate, -1),
-        ("Goodput", "goodput", percent, -1),
+    for name, old, new, show, sense in (
+        ("Mean step", a.step_mean_s, b.step_mean_s, duration, 1),
+        ("Median step", a.step_median_s, b.step_median_s, duration, 1),
+        ("Steps a second, overall", a.steps_per_s, b.steps_per_s, rate, -1),
+        ("Goodput", a.goodput, b.goodput, percent, -1),
     ):
-        row(name, a[key], b[key], show, sense * (b[key] - a[key]) / (a[key] or 1))
-    section("Phases of a step", a["phase_s"], b["phase_s"], a["step_mean_s"])
-    if a["batches"] == b["batches"]:
-        section("Where the time went", a["time_s"], b["time_s"], a["wall_s"])
+        row(name, old, new, show, sense * (new - old) / (old or 1))
+    section("Phases of a step", a.phase_s, b.phase_s, a.step_mean_s)
+    if a.batches == b.batches:
+        section("Where the time went", a.time_s, b.time_s, a.wall_s)
     else:
-        x, y = ({k: s / side["batches"] for k, s in side["time_s"].items()} for side in (a, b))
-        section("Where the time went, per step", x, y, a["wall_s"] / a["batches"])
+        x, y = ({k: s / side.batches for k, s in side.time_s.items()} for side in (a, b))
+        section("Where the time went, per step", x, y, a.wall_s / a.batches)
     return table
 
 
-def _findings(title: str, style: str, findings: list[dict[str, Any]]) -> Iterator[RenderableType]:
+def _findings(title: str, style: str, findings: Sequence[Finding]) -> Iterator[RenderableType]:
     if findings:
         yield Text(f"\n{title}", "bold")
     for finding in findings[:_MOST_FINDINGS]:
-        line = Text.assemble((plain(finding["type"]), style), "  ", plain(finding["summary"]))
+        line = Text.assemble((plain(finding.type), style), "  ", plain(finding.summary))
         yield Padding(line, (0, 0, 0, 2), expand=False)
     if len(findings) > _MOST_FINDINGS:
         yield Text(f"  and {len(findings) - _MOST_FINDINGS:,} more: see --json", "dim")
 
 
-def _gate(comparison: dict[str, Any]) -> Iterator[Text]:
-    if comparison["passed"] is not None:
-        word = ("Passed", "bold green") if comparison["passed"] else ("Failed", "bold red")
-        change, limit = comparison["change"], comparison["fail_over"]
+def _gate(comparison: Comparison) -> Iterator[Text]:
+    if comparison.passed is not None:
+        word = ("Passed", "bold green") if comparison.passed else ("Failed", "bold red")
+        change, limit = comparison.change, comparison.fail_over
         line = f": the mean step changed by {change:+.2%}, and the limit is {limit:+g}%."
         yield Text.assemble("\n", word, line)

@@ -1,13 +1,11 @@
 """The report's devices in words, for the terminal and the page."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
-from stepring._device_metrics import is_link_error
 from stepring._words import counted, percent, plain, ranges
-from stepring.analysis._devices import POWER
-
-Row = dict[str, Any]
+from stepring.model import POWER, is_link_error
+from stepring.model.report import Energy, Gpu, RankUsage, Report
 
 # The vendors' names for much the same thing.
 BUSY = ("nvidia_gpu_utilization", "amd_gfx_activity")
@@ -20,41 +18,42 @@ _ERRORS = {
     "amd_ecc_uncorrectable": "ECC",
 }
 _MOST_LINKS = 3
+_Figure = Literal["avg", "max", "last", "total"]
 
 GPU_HEADINGS = ("GPU", "Ranks", "Busy", "Top memory", "Power", "Hottest", "Throttled", "Errors")
 
 
-def figure(row: Row, names: tuple[str, ...], key: str, form: str) -> str:
+def figure(row: Gpu | RankUsage, names: tuple[str, ...], key: _Figure, form: str) -> str:
     value = _value(row, names, key)
     return "-" if value is None else form.format(value)
 
 
-def _value(row: Row, names: tuple[str, ...], key: str) -> float | None:
-    return next((row["metrics"][name].get(key) for name in names if name in row["metrics"]), None)
+def _value(row: Gpu | RankUsage, names: tuple[str, ...], key: _Figure) -> float | None:
+    return next((getattr(row.metrics[name], key) for name in names if name in row.metrics), None)
 
 
-def telling_gpus(report: Row, most: int) -> list[Row]:
+def telling_gpus(report: Report, most: int) -> list[Gpu]:
     """In order. With too many, the job's own that had errors, were throttled or were hottest."""
-    gpus = report["devices"]
+    gpus = report.devices
 
     def concern(index: int) -> tuple[float, ...]:
         gpu = gpus[index]
         slowed, heat = _value(gpu, THROTTLED, "avg"), _value(gpu, TEMPERATURE, "max")
-        return bool(gpu["ranks"]), any(_errors(gpu)), slowed or 0, heat or 0
+        return bool(gpu.ranks), any(_errors(gpu)), slowed or 0, heat or 0
 
     chosen = sorted(range(len(gpus)), key=concern, reverse=True)[:most]
     return [gpus[index] for index in sorted(chosen)]
 
 
-def gpu_name(labels: Row) -> str:
-    return plain(f"{labels.get('hostname') or ''}:{labels.get('gpu_index')}")
+def gpu_name(host: str | None, index: object) -> str:
+    return plain(f"{host or ''}:{index}")
 
 
-def gpu_cells(gpu: Row) -> list[str]:
+def gpu_cells(gpu: Gpu) -> list[str]:
     throttled = _value(gpu, THROTTLED, "avg")
     return [
-        gpu_name(gpu),
-        ranges(gpu["ranks"]) or "-",
+        gpu_name(gpu.hostname, gpu.gpu_index),
+        ranges(gpu.ranks) or "-",
         figure(gpu, BUSY, "avg", "{:.0f}%"),
         figure(gpu, MEMORY, "max", "{:.1f} GB"),
         figure(gpu, POWER, "avg", "{:,.0f} W"),
@@ -64,7 +63,7 @@ def gpu_cells(gpu: Row) -> list[str]:
     ]
 
 
-def _errors(gpu: Row) -> Iterator[str]:
+def _errors(gpu: Gpu) -> Iterator[str]:
     if code := _value(gpu, ("nvidia_xid_errors",), "last"):
         yield f"XID {code:.0f}"
     for name, kind in _ERRORS.items():
@@ -72,30 +71,30 @@ def _errors(gpu: Row) -> Iterator[str]:
             yield f"{count:,.0f} {kind}"
 
 
-def device_sentences(report: Row) -> Iterator[str]:
-    if (energy := report["energy"]) is not None:
+def device_sentences(report: Report) -> Iterator[str]:
+    if (energy := report.energy) is not None:
         yield _energy_sentence(energy)
     rises = [
-        (each["total"], name, link)
-        for link in report["links"]
-        for name, each in link["metrics"].items()
-        if is_link_error(name) and each.get("total")
+        (each.total, name, link)
+        for link in report.links
+        for name, each in link.metrics.items()
+        if is_link_error(name) and each.total
     ]
     for rise, name, link in sorted(rises, key=lambda each: -each[0])[:_MOST_LINKS]:
-        port = f"{link['device']} port {link['port']} of {link['hostname']}"
+        port = f"{link.device} port {link.port} of {link.hostname}"
         yield plain(f"{name} rose by {rise:,.0f} on {port}.")
     if more := rises[_MOST_LINKS:]:
         yield f"{counted(len(more), 'more error counter')} rose: see --json."
 
 
-def _energy_sentence(energy: Row) -> str:
-    text = f"The job's {counted(energy['gpus'], 'GPU')} used {_watt_hours(energy['used_j'])}"
-    text += _sampled(energy["sampled"])
-    if energy["lost_j"] is None:
+def _energy_sentence(energy: Energy) -> str:
+    text = f"The job's {counted(energy.gpus, 'GPU')} used {_watt_hours(energy.used_j)}"
+    text += _sampled(energy.sampled)
+    if energy.lost_j is None:
         return f"{text}. What faults cost of that was not sampled."
-    if energy["lost_sampled"] is None:
+    if energy.lost_sampled is None:
         return f"{text}."
-    return f"{text}; faults cost {_watt_hours(energy['lost_j'])}{_sampled(energy['lost_sampled'])}."
+    return f"{text}; faults cost {_watt_hours(energy.lost_j)}{_sampled(energy.lost_sampled)}."
 
 
 def _sampled(share: float | None) -> str:

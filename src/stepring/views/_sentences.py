@@ -1,9 +1,10 @@
 """What every view says of a fault, and of the state of the record."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from stepring._words import counted, duration, percent, ranges
-from stepring.analysis._ledger import RECOVERY
+from stepring.model.report import RECOVERY, Fault, Finding, Report, SpanTotal
 
 _LOSSES = {
     "dropped": "dropped at a full ring",
@@ -29,29 +30,28 @@ class FaultLines(NamedTuple):
     cost: str | None
 
 
-def fault_lines(fault: dict[str, Any]) -> FaultLines:
-    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault["kind"], "failed")
-    line = f"Rank {fault['rank']}" + (
-        f" on {fault['host']} {what}" if fault["host"] else f" {what}"
-    )
-    if fault["step"] is not None:
-        line += f" at step {fault['step']}"
-    if fault["open_spans"]:
-        line += ", in " + " > ".join(fault["open_spans"])
-    if victims := fault["victims"]:
+def fault_lines(fault: Fault) -> FaultLines:
+    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault.kind, "failed")
+    line = f"Rank {fault.rank}" + (f" on {fault.host} {what}" if fault.host else f" {what}")
+    if fault.step is not None:
+        line += f" at step {fault.step}"
+    if fault.open_spans:
+        line += ", in " + " > ".join(fault.open_spans)
+    if victims := fault.victims:
         line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
-    error = fault["exception"]
-    exception = f"{error['type']}: {error['message']}"[:400] if error and error["type"] else None
-    parts = [f"{part} {duration(fault[f'{part}_s'])}" for part in RECOVERY if fault[f"{part}_s"]]
-    if fault["lost_steps"]:
-        parts.append(f"{counted(fault['lost_steps'], 'step')} lost")
-    so_far = " so far" if fault["downtime_s"] is None else ""
-    cost = f"It cost {duration(fault['cost_s'])}{so_far}: {', '.join(parts)}." if parts else None
+    error = fault.exception
+    exception = f"{error.type}: {error.message}"[:400] if error and error.type else None
+    bill = fault.detection_s, fault.downtime_s, fault.restart_s, fault.reprocessing_s
+    parts = [f"{part} {duration(s)}" for part, s in zip(RECOVERY, bill, strict=True) if s]
+    if fault.lost_steps:
+        parts.append(f"{counted(fault.lost_steps, 'step')} lost")
+    so_far = " so far" if fault.downtime_s is None else ""
+    cost = f"It cost {duration(fault.cost_s)}{so_far}: {', '.join(parts)}." if parts else None
     return FaultLines(line + ".", exception, cost)
 
 
-def finding_place(finding: dict[str, Any], attempts: int, most_ranges: int) -> str:
-    steps = [each for each in finding["steps"] if each[0] >= 0]  # a hang may precede all steps
+def finding_place(finding: Finding, attempts: int, most_ranges: int) -> str:
+    steps = [each for each in finding.steps if each[0] >= 0]  # a hang may precede all steps
     shown = [f"{a:,}" if a == b else f"{a:,} to {b:,}" for a, b in steps[:most_ranges]]
     parts = []
     if steps:
@@ -59,29 +59,34 @@ def finding_place(finding: dict[str, Any], attempts: int, most_ranges: int) -> s
         more = f" and {len(steps) - len(shown):,} more" if len(steps) > len(shown) else ""
         parts.append(f"step{'s' * several} {', '.join(shown)}{more}")
     if attempts > 1 or not steps:
-        parts.append(f"attempt {finding['attempt']}")
+        parts.append(f"attempt {finding.attempt}")
     return " of ".join(parts)
 
 
-def finding_details(finding: dict[str, Any], attempts: int) -> str:
+def finding_details(finding: Finding, attempts: int) -> str:
     """Its cost, where it was, and how sure it is."""
     where = finding_place(finding, attempts, most_ranges=4)
-    cost = f"Cost {'at most ' * finding['upper_bound']}{duration(finding['cost_s'])}"
-    cost += " so far" * finding["ongoing"]
-    opening = f"{cost}, in {where}" if finding["cost_s"] else f"In {where}"
-    return f"{opening}. Confidence {percent(finding['confidence'])}."
+    cost = f"Cost {'at most ' * finding.upper_bound}{duration(finding.cost_s)}"
+    cost += " so far" * finding.ongoing
+    opening = f"{cost}, in {where}" if finding.cost_s else f"In {where}"
+    return f"{opening}. Confidence {percent(finding.confidence)}."
 
 
-def record_details(report: dict[str, Any]) -> str:
-    events = report["events"]
+def record_details(report: Report) -> str:
+    events = report.events
     losses = [f"{events[kind]:,} {words}" for kind, words in _LOSSES.items() if events[kind]]
     details = ", ".join([counted(events["recorded"], "event"), *(losses or ["none dropped"])])
-    if (folded := report["folded"]) is None:
+    if (folded := report.folded) is None:
         return details
-    step = f" (step {folded['until_step']:,})" if folded["until_step"] is not None else ""
+    step = f" (step {folded.until_step:,})" if folded.until_step is not None else ""
     details += (
-        f". To stay under max_journal_mb, {folded['events']:,} were folded into totals: there is"
-        f" detail, and so findings, for the first {duration(folded['from_s'])} and from"
-        f" {duration(folded['until_s'])}{step} on"
+        f". To stay under max_journal_mb, {folded.events:,} were folded into totals: there is"
+        f" detail, and so findings, for the first {duration(folded.from_s)} and from"
+        f" {duration(folded.until_s)}{step} on"
     )
-    return details + ("" if folded["exact"] else ". Where recovery ended among them is an estimate")
+    return details + ("" if folded.exact else ". Where recovery ended among them is an estimate")
+
+
+def not_ok(rows: Sequence[SpanTotal]) -> str:
+    counts = {"failed": sum(r.failed for r in rows), "aborted": sum(r.aborted for r in rows)}
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)

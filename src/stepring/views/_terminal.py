@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import median
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -11,16 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain
-from stepring.analysis._ledger import RECOVERY
+from stepring.model import STANDARD_SPANS
+from stepring.model.report import RECOVERY, Fault, Report, SpanTotal
 from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, telling_gpus
-from stepring.views._sentences import fault_lines, finding_details, record_details
+from stepring.views._sentences import fault_lines, finding_details, not_ok, record_details
 from stepring.views._styles import NOTABLE, SEVERE, styled_state
 from stepring.views._verdict import checkpoint_interval, judge
 
-_KNOWN_SPANS = (
-    *("TRAINING", "EPOCH", "DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"),
-    *("VALIDATION", "CHECKPOINT", "CHECKPOINT_ASYNC"),
-)
 _MOST_RANKS_APART = 4
 _MOST_NAMES = 25
 _MOST_RANKS = 8
@@ -30,7 +26,7 @@ _MOST_FINDINGS = 6
 _BAR_WIDTH = 40
 
 
-def render_report(report: dict[str, Any]) -> RenderableType:
+def render_report(report: Report) -> RenderableType:
     sections = (_heading, _verdict, _time, _findings, _faults, _ranks, _devices, _spans)
     return Group(*(part for section in sections for part in section(report)), "", _record(report))
 
@@ -52,26 +48,26 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _heading(report: dict[str, Any]) -> Iterator[Text]:
+def _heading(report: Report) -> Iterator[Text]:
     yield Text.assemble(
-        (plain(report["run"]), "bold"),
+        (plain(report.run), "bold"),
         "  ",
-        styled_state(report["state"]),
-        f"  {counted(len(report['ranks']), 'rank')}, {counted(report['attempts'], 'attempt')}, ",
-        duration(report["wall_s"]),
+        styled_state(report.state),
+        f"  {counted(len(report.ranks), 'rank')}, {counted(report.attempts, 'attempt')}, ",
+        duration(report.wall_s),
     )
-    if report["uses"] > 1:
+    if report.uses > 1:
         yield Text(
-            f"This name was used for {report['uses']} jobs, and this is number {report['use']}."
-            f" See another with --use 1 to --use {report['uses']}.",
+            f"This name was used for {report.uses} jobs, and this is number {report.use}."
+            f" See another with --use 1 to --use {report.uses}.",
             "yellow",
         )
 
 
-def _verdict(report: dict[str, Any]) -> Iterator[RenderableType]:
+def _verdict(report: Report) -> Iterator[RenderableType]:
     verdict = judge(report)
     yield Text(f"\n{verdict.headline}", "bold")
-    if not report["complete"]:
+    if not report.complete:
         yield Text("The record is incomplete, so these figures cover only what was kept.", "red")
     yield _hanging(
         ("" if index else label, Text(plain(line)))
@@ -80,15 +76,15 @@ def _verdict(report: dict[str, Any]) -> Iterator[RenderableType]:
     )
 
 
-def _time(report: dict[str, Any]) -> Iterator[RenderableType]:
-    if not report["wall_s"] or not report["metrics"]["training_batch_count"]:
+def _time(report: Report) -> Iterator[RenderableType]:
+    if not report.wall_s or not report.batches:
         return
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for justify in ("left", "right", "right", "left"):
         table.add_column(justify=justify, no_wrap=True)
-    for bucket, seconds in sorted(report["time_s"].items(), key=lambda item: -item[1]):
+    for bucket, seconds in sorted(report.time_s.items(), key=lambda item: -item[1]):
         if seconds:
-            share = seconds / report["wall_s"]
+            share = seconds / report.wall_s
             style = "green" if bucket == "productive" else "red" if bucket in RECOVERY else "yellow"
             bar = Text("#" * round(share * _BAR_WIDTH), style)
             table.add_row(bucket, duration(seconds), percent(share), bar)
@@ -96,22 +92,22 @@ def _time(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield table
 
 
-def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
-    findings, notes = report["findings"], report["diagnosis"]["notes"]
+def _findings(report: Report) -> Iterator[RenderableType]:
+    findings, notes = report.findings, report.diagnosis.notes
     if not findings and not notes:
         return
     yield Text("\nFindings", "bold")
     advised = set(judge(report).next)
     rows = []
     for finding in findings[:_MOST_FINDINGS]:
-        severity = finding["severity"]
+        severity = finding.severity
         style = "red" if severity >= SEVERE else "yellow" if severity >= NOTABLE else ""
-        text = Text.assemble((plain(finding["summary"]), style), "\n")
-        text.append(finding_details(finding, report["attempts"]), "dim")
-        if finding["advice"] and finding["advice"] not in advised:
-            advised.add(finding["advice"])
-            text.append("\n" + plain(finding["advice"]))
-        rows.append((finding["type"], text))
+        text = Text.assemble((plain(finding.summary), style), "\n")
+        text.append(finding_details(finding, report.attempts), "dim")
+        if finding.advice and finding.advice not in advised:
+            advised.add(finding.advice)
+            text.append("\n" + plain(finding.advice))
+        rows.append((finding.type, text))
     if rows:
         yield _hanging(rows)
     if more := findings[_MOST_FINDINGS:]:
@@ -120,18 +116,18 @@ def _findings(report: dict[str, Any]) -> Iterator[RenderableType]:
         yield Padding(Text(plain(note), "dim"), (0, 0, 0, 2), expand=False)
 
 
-def _faults(report: dict[str, Any]) -> Iterator[RenderableType]:
-    faults = report["faults"]
+def _faults(report: Report) -> Iterator[RenderableType]:
+    faults = report.faults
     if not faults:
         return
     yield Text("\nFaults", "bold")
     if len(faults) > _MOST_FAULTS:
         yield Text(f"  The last {_MOST_FAULTS} of {len(faults):,}; --json has them all.", "dim")
-    yield _hanging((f"Attempt {f['attempt']}", _fault(f)) for f in faults[-_MOST_FAULTS:])
+    yield _hanging((f"Attempt {f.attempt}", _fault(f)) for f in faults[-_MOST_FAULTS:])
     yield Padding(Text(checkpoint_interval(report)), (0, 0, 0, 2), expand=False)
 
 
-def _fault(fault: dict[str, Any]) -> Text:
+def _fault(fault: Fault) -> Text:
     lines = fault_lines(fault)
     text = Text(plain(lines.what))
     if lines.exception:
@@ -141,24 +137,22 @@ def _fault(fault: dict[str, Any]) -> Text:
     return text
 
 
-def _ranks(report: dict[str, Any]) -> Iterator[RenderableType]:
-    rows = report["per_rank"]
+def _ranks(report: Report) -> Iterator[RenderableType]:
+    rows = report.per_rank
     if not rows:
         return
     table = _table("rank", "host", "state", "last step", "batches", "batch p50", "input")
     # With many, those that did not finish and those that waited longest for input come first.
-    telling = sorted(
-        rows, key=lambda row: (row["state"] in ("finished", "running"), -row["input_s"])
-    )
-    for row in sorted(telling[:_MOST_RANKS], key=lambda row: row["rank"]):
+    telling = sorted(rows, key=lambda row: (row.state in ("finished", "running"), -row.input_s))
+    for row in sorted(telling[:_MOST_RANKS], key=lambda row: row.rank):
         table.add_row(
-            str(row["rank"]),
-            Text(plain(row["host"] or "-")),
-            row["state"],
-            "-" if row["step"] is None else f"{row['step']:,}",
-            f"{row['batches']:,}",
-            duration(row["batch_p50_s"]),
-            duration(row["input_s"]),
+            str(row.rank),
+            Text(plain(row.host or "-")),
+            row.state,
+            "-" if row.step is None else f"{row.step:,}",
+            f"{row.batches:,}",
+            duration(row.batch_p50_s),
+            duration(row.input_s),
         )
     yield Text("\nRanks", "bold")
     yield table
@@ -166,7 +160,7 @@ def _ranks(report: dict[str, Any]) -> Iterator[RenderableType]:
         yield Text(f"  and {counted(len(rows) - _MOST_RANKS, 'more rank')}: see --json", "dim")
 
 
-def _devices(report: dict[str, Any]) -> Iterator[RenderableType]:
+def _devices(report: Report) -> Iterator[RenderableType]:
     gpus, sentences = telling_gpus(report, _MOST_GPUS), list(device_sentences(report))
     if gpus or sentences:
         yield Text("\nDevices", "bold")
@@ -175,22 +169,22 @@ def _devices(report: dict[str, Any]) -> Iterator[RenderableType]:
         for gpu in gpus:
             table.add_row(*map(Text, gpu_cells(gpu)))
         yield table
-    if more := len(report["devices"]) - len(gpus):
+    if more := len(report.devices) - len(gpus):
         yield Text(f"  and {counted(more, 'more GPU')}: see --json", "dim")
     for sentence in sentences:
         yield Padding(Text(sentence), (0, 0, 0, 2), expand=False)
 
 
-def _spans(report: dict[str, Any]) -> Iterator[RenderableType]:
-    by_name: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for row in report["spans"]:
-        by_name[row["name"]].append(row)
+def _spans(report: Report) -> Iterator[RenderableType]:
+    by_name: dict[str, list[SpanTotal]] = defaultdict(list)
+    for row in report.spans:
+        by_name[row.name].append(row)
     if not by_name:
         return
     own = sorted(
-        by_name.keys() - _KNOWN_SPANS, key=lambda n: (-sum(r["total_s"] for r in by_name[n]), n)
+        by_name.keys() - STANDARD_SPANS, key=lambda n: (-sum(r.total_s for r in by_name[n]), n)
     )
-    names = [name for name in _KNOWN_SPANS if name in by_name] + own
+    names = [name for name in STANDARD_SPANS if name in by_name] + own
 
     table = _table("span", "rank", "count", "total", "p50", "p99", "not ok")
     for name in names[:_MOST_NAMES]:
@@ -198,9 +192,9 @@ def _spans(report: dict[str, Any]) -> Iterator[RenderableType]:
             table.add_row(
                 Text("" if index else plain(name)),
                 rank,
-                f"{row['count']:,}",
-                *(duration(row[key]) for key in ("total_s", "p50_s", "p99_s")),
-                ", ".join(f"{row[key]:,} {key}" for key in ("failed", "aborted") if row[key]),
+                f"{row.count:,}",
+                *map(duration, (row.total_s, row.p50_s, row.p99_s)),
+                not_ok([row]),
             )
     yield Text("\nSpans", "bold")
     yield table
@@ -208,16 +202,16 @@ def _spans(report: dict[str, Any]) -> Iterator[RenderableType]:
         yield Text(f"  and {counted(len(names) - _MOST_NAMES, 'more name')}: see --json", "dim")
 
 
-def _rows_to_show(rows: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+def _rows_to_show(rows: list[SpanTotal]) -> list[tuple[str, SpanTotal]]:
     """Every rank if they are few; else the typical one and the one that took longest."""
     if len(rows) <= _MOST_RANKS_APART:
-        return [(str(row["rank"]), row) for row in rows]
-    middle = median(row["total_s"] for row in rows)
-    typical = min(rows, key=lambda row: abs(row["total_s"] - middle))
-    longest = max(rows, key=lambda row: row["total_s"])
-    return [(f"median {typical['rank']}", typical), (f"most {longest['rank']}", longest)]
+        return [(str(row.rank), row) for row in rows]
+    middle = median(row.total_s for row in rows)
+    typical = min(rows, key=lambda row: abs(row.total_s - middle))
+    longest = max(rows, key=lambda row: row.total_s)
+    return [(f"median {typical.rank}", typical), (f"most {longest.rank}", longest)]
 
 
-def _record(report: dict[str, Any]) -> Text:
-    verdict = ("complete", "green") if report["complete"] else ("incomplete", "bold red")
+def _record(report: Report) -> Text:
+    verdict = ("complete", "green") if report.complete else ("incomplete", "bold red")
     return Text.assemble("The record is ", verdict, f": {record_details(report)}.")

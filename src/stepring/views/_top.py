@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median, median_low
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain, rate
+from stepring.model.report import HANG, Finding, Rank, Report
 from stepring.views._sentences import fault_lines
 from stepring.views._styles import SEVERE, styled_state
 
@@ -19,7 +20,11 @@ _HEADINGS = ("rank", "host", "step", "steps/s", "phase", "for", "heard", "")
 _TEXT_COLUMNS = (1, 4, 7)  # which are set to the left, and give way in a narrow terminal
 _KEYS = "q quit   arrows, space, b scroll   s order by {}"
 
-_Row = dict[str, Any]
+
+class _Row(NamedTuple):
+    of: Rank
+    need: int  # lowest for the most telling
+    note: str
 
 
 class Choice(NamedTuple):
@@ -52,19 +57,19 @@ def waiting_frame(console: Console, cause: str) -> Frame:
     return Frame([waiting, *Text(plain(cause), "dim").wrap(console, console.width)])
 
 
-def top_frame(console: Console, report: dict[str, Any], choice: Choice, *, live: bool) -> Frame:
+def top_frame(console: Console, report: Report, choice: Choice, *, live: bool) -> Frame:
     """It fits the console, except that a still frame has every rank that was asked for."""
-    if not report["per_rank"]:
-        return waiting_frame(console, f"{report['run']} has no events yet.")
+    if not report.per_rank:
+        return waiting_frame(console, f"{report.run} has no events yet.")
     everyone = _rows(report)
     rows = [
         row
         for row in everyone
-        if not choice.ranks or any(row["rank"] in each for each in choice.ranks)
+        if not choice.ranks or any(row.of.rank in each for each in choice.ranks)
     ]
     # Findings take a third of the screen, or what the ranks leave.
     room = max(console.height // 3, console.height - len(rows) - 8)
-    lines = [*_heading(report), Text(), *_news(console, report, room), Text()]
+    lines = [*_heading(report), Text(), *_troubles(console, report, room), Text()]
 
     page = max(console.height - len(lines) - 2, 1)  # less the headings, and the keys or a prompt
     crowded = len(rows) > page and (live or not choice.ranks)
@@ -75,9 +80,11 @@ def top_frame(console: Console, report: dict[str, Any], choice: Choice, *, live:
     if rows:
         lines += _table(rows[first : first + page], console.width)
     else:
-        lines.append(Text(f"--ranks matches no rank; the last is {everyone[-1]['rank']}."))
+        lines.append(Text(f"--ranks matches no rank; the last is {everyone[-1].of.rank}."))
     if crowded:
-        lines.append(Text(_the_rest(rows[:first] + rows[first + page :]), "dim"))
+        lines.append(
+            Text(_the_rest([row.of for row in rows[:first] + rows[first + page :]]), "dim")
+        )
     if live:
         keys = _KEYS.format("need" if choice.by_rank else "rank") if crowded else "q quit"
         place = f"   {first + 1:,}-{first + page:,} of {len(rows):,}" if crowded else ""
@@ -87,42 +94,42 @@ def top_frame(console: Console, report: dict[str, Any], choice: Choice, *, live:
     return Frame(lines, first, max(page, 1))
 
 
-def _heading(report: dict[str, Any]) -> Iterator[Text]:
-    rows = report["per_rank"]
+def _heading(report: Report) -> Iterator[Text]:
+    rows = report.per_rank
     yield Text.assemble(
-        (_shortened(plain(report["run"]), 32), "bold"),
+        (_shortened(plain(report.run), 32), "bold"),
         "  ",
-        styled_state(report["state"]),
-        f"  {counted(len(rows), 'rank')}, attempt {report['attempts']}, ",
-        duration(report["wall_s"]),
+        styled_state(report.state),
+        f"  {counted(len(rows), 'rank')}, attempt {report.attempts}, ",
+        duration(report.wall_s),
     )
     parts = []
-    if steps := _known(rows, "step"):
+    if steps := [row.step for row in rows if row.step is not None]:
         parts.append(Text(f"Step {median_low(steps):,}"))
-    if rates := _known(rows, "steps_per_s"):
+    if rates := [row.steps_per_s for row in rows if row.steps_per_s is not None]:
         parts.append(Text(f"{rate(median(rates))} steps/s"))
-    if report["goodput"] is not None:
-        parts.append(Text(f"goodput {percent(report['goodput'])}"))
-    if dropped := report["events"]["dropped"]:
+    if report.goodput is not None:
+        parts.append(Text(f"goodput {percent(report.goodput)}"))
+    if dropped := report.events["dropped"]:
         parts.append(Text(f"{counted(dropped, 'event')} dropped", "bold red"))
     else:
-        whole = report["complete"]
+        whole = report.complete
         parts.append(Text("no events dropped") if whole else Text("record incomplete", "bold red"))
     yield Text("   ").join(parts)
 
 
-def _news(console: Console, report: dict[str, Any], room: int) -> list[Text]:
+def _troubles(console: Console, report: Report, room: int) -> list[Text]:
     """What is wrong, in at most `room` lines."""
-    findings = report["findings"]
+    findings = report.findings
     items = [_finding(finding) for finding in findings[:room]]
-    if faults := report["faults"]:
-        now = faults[-1]["attempt"] == report["attempts"]
+    if faults := report.faults:
+        now = faults[-1].attempt == report.attempts
         what = plain(fault_lines(faults[-1]).what)
-        label = ("fault", "bold red") if now else (f"attempt {faults[-1]['attempt']}", "yellow")
+        label = ("fault", "bold red") if now else (f"attempt {faults[-1].attempt}", "yellow")
         items.insert(0 if now else len(items), Text.assemble(label, "  ", what))
     total = len(findings) + bool(faults)
     if not items:
-        notes = report["diagnosis"]["notes"]
+        notes = report.diagnosis.notes
         items = [Text(plain(" ".join(["No findings.", *notes])), "dim")]
 
     lines: list[Text] = []
@@ -136,38 +143,33 @@ def _news(console: Console, report: dict[str, Any], room: int) -> list[Text]:
     return lines
 
 
-def _finding(finding: dict[str, Any]) -> Text:
-    style = "bold red" if finding["ongoing"] or finding["severity"] >= SEVERE else "yellow"
-    cost = f" {duration(finding['cost_s'])}" if finding["cost_s"] else ""
-    return Text.assemble((plain(finding["type"]) + cost, style), "  ", plain(finding["summary"]))
+def _finding(finding: Finding) -> Text:
+    style = "bold red" if finding.ongoing or finding.severity >= SEVERE else "yellow"
+    cost = f" {duration(finding.cost_s)}" if finding.cost_s else ""
+    return Text.assemble((plain(finding.type) + cost, style), "  ", plain(finding.summary))
 
 
-def _rows(report: dict[str, Any]) -> list[_Row]:
-    """In order of rank. Each gains a `note`, and a `need` that is lowest for the most telling."""
-    rows = {row["rank"]: dict(row) for row in report["per_rank"]}
-    blank = dict.fromkeys(report["per_rank"][0])
-    for rank in report["diagnosis"]["unseen_ranks"]:
-        rows.setdefault(rank, blank | {"rank": rank, "state": _UNSEEN})
+def _rows(report: Report) -> list[_Row]:
+    """In order of rank."""
+    rows = {rank: Rank(rank, None, _UNSEEN) for rank in report.diagnosis.unseen_ranks}
+    rows |= {row.rank: row for row in report.per_rank}
 
     named: list[tuple[int, str]] = [
-        (fault["rank"], "") for fault in report["faults"] if fault["attempt"] == report["attempts"]
+        (fault.rank, "") for fault in report.faults if fault.attempt == report.attempts
     ]
-    for finding in report["findings"]:
-        few = len(finding["ranks"]) * 2 <= len(rows)  # to name most ranks is to name none
-        ranks = [finding["rank"]] if finding["rank"] is not None else []
-        named += [(rank, finding["type"]) for rank in ranks + finding["ranks"] * few]
-    named += [(rank, "") for rank, row in rows.items() if row["state"] not in _HEALTHY]
-    named += [(rank, "late") for rank in report["diagnosis"]["late_ranks"]]
-    for need, (rank, note) in enumerate(named):
-        if rank in rows:
-            rows[rank].setdefault("need", need)
-            rows[rank]["note"] = rows[rank].get("note") or note
-    return [{"need": len(named), "note": ""} | rows[rank] for rank in sorted(rows)]
+    for finding in report.findings:
+        few = len(finding.ranks) * 2 <= len(rows)  # to name most ranks is to name none
+        ranks = [finding.rank] if finding.rank is not None else []
+        named += [(rank, finding.type) for rank in (*ranks, *finding.ranks * few)]
+    named += [(rank, "") for rank, row in rows.items() if row.state not in _HEALTHY]
+    named += [(rank, "late") for rank in report.diagnosis.late_ranks]
+    needs = {rank: need for need, (rank, _) in reversed(list(enumerate(named)))}
+    notes = {rank: note for rank, note in reversed(named) if note}
+    return [_Row(rows[r], needs.get(r, len(named)), notes.get(r, "")) for r in sorted(rows)]
 
 
 def _how_telling(row: _Row) -> tuple[float, ...]:
-    step = -1 if row["step"] is None else row["step"]
-    return row["need"], step, -(row["phase_age_s"] or 0)
+    return row.need, -1 if row.of.step is None else row.of.step, -(row.of.phase_age_s or 0)
 
 
 def _table(rows: list[_Row], width: int) -> list[Text]:
@@ -192,38 +194,35 @@ def _table(rows: list[_Row], width: int) -> list[Text]:
     return lines
 
 
-def _cells(row: _Row) -> tuple[str, ...]:
+def _cells(shown: _Row) -> tuple[str, ...]:
+    row = shown.of
     return (
-        str(row["rank"]),
-        plain(row["host"] or "-"),
-        "-" if row["step"] is None else f"{row['step']:,}",
-        "-" if row["steps_per_s"] is None else rate(row["steps_per_s"]),
-        plain(row["phase"] or "-") if row["state"] == "running" else row["state"],
-        _age(row["phase_age_s"]),
-        _age(row["heard_age_s"]),
-        plain(row["note"]),
+        str(row.rank),
+        plain(row.host or "-"),
+        "-" if row.step is None else f"{row.step:,}",
+        "-" if row.steps_per_s is None else rate(row.steps_per_s),
+        plain(row.phase or "-") if row.state == "running" else row.state,
+        _age(row.phase_age_s),
+        _age(row.heard_age_s),
+        plain(shown.note),
     )
 
 
 def _style(row: _Row) -> str:
-    if row["state"] not in _HEALTHY or row["note"] == "hang":
+    if row.of.state not in _HEALTHY or row.note == HANG:
         return "red"
-    return "yellow" if row["note"] else ""
+    return "yellow" if row.note else ""
 
 
-def _the_rest(rows: list[_Row]) -> str:
-    states = Counter(row["state"] for row in rows).most_common()
+def _the_rest(rows: list[Rank]) -> str:
+    states = Counter(row.state for row in rows).most_common()
     parts = [f"{count:,} {state}" if len(states) > 1 else state for state, count in states]
-    if steps := _known(rows, "step"):
+    if steps := [row.step for row in rows if row.step is not None]:
         low, high = min(steps), max(steps)
         parts.append(f"step {low:,}" if low == high else f"steps {low:,}-{high:,}")
-    phases = Counter(_known(rows, "phase")).most_common(2)
+    phases = Counter(row.phase for row in rows if row.phase is not None).most_common(2)
     parts += [f"{count:,} in {plain(phase)}" for phase, count in phases]
     return f"{len(rows):,} more: {', '.join(parts)}"
-
-
-def _known(rows: list[_Row], key: str) -> list[Any]:
-    return [row[key] for row in rows if row[key] is not None]
 
 
 def _age(seconds: float | None) -> str:

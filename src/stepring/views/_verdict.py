@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepring._words import counted, duration, percent
-from stepring.analysis._ledger import RECOVERY
-
-Report = dict[str, Any]
+from stepring.model.report import HANG, RECOVERY, Report
 
 _NOTABLE_SHARE = 0.03
 
@@ -53,37 +51,38 @@ class _Reason(NamedTuple):
 
 
 def judge(report: Report) -> Verdict:
-    if not report["metrics"]["training_batch_count"] or report["goodput"] is None:
+    if not report.batches or report.goodput is None or not report.wall_s:
         steps = list(_about_the_end(report))
-        if report["state"] == "finished":
+        if report.state == "finished":
             steps.append('Put each training step in `with recorder.span("BATCH")` to get goodput.')
         return Verdict("No training batch has been completed.", [], steps)
 
-    time, wall = report["time_s"], report["wall_s"]
-    reasons = sorted([*_buckets(report), *_findings(report)], key=lambda each: -each.weight)[:4]
+    time, wall = report.time_s, report.wall_s
+    reasons = [*_buckets(report, wall), *_findings(report, wall)]
+    reasons = sorted(reasons, key=lambda each: -each.weight)[:4]
     why = [reason.why for reason in reasons]
     steps = [*_about_the_end(report), *(step for each in reasons[:2] for step in each.next)]
-    if report["metrics"]["training_lost_step_count"] is None:
+    if report.lost_steps is None:
         steps.append(
             "Set recorder.step when resuming. Without it the steps that a restart redoes are"
             " unknown, and count as productive."
         )
     headline = (
-        f"Goodput is {percent(report['goodput'])}: {duration(time['productive'])} of"
+        f"Goodput is {percent(report.goodput)}: {duration(time['productive'])} of"
         f" {duration(wall)} moved training forward."
     )
-    if any(finding["ongoing"] for finding in report["findings"]):
+    if any(finding.ongoing for finding in report.findings):
         headline = f"The job is hung. {headline}"
     steps = list(dict.fromkeys(filter(None, steps)))
     return Verdict(headline, why or ["No one cause took as much as 3% of the time"], steps)
 
 
-def _buckets(report: Report) -> Iterator[_Reason]:
+def _buckets(report: Report, wall_s: float) -> Iterator[_Reason]:
     for cause, (buckets, what, remedy) in _CAUSES.items():
-        if cause == "input" and report["diagnosis"]["device_time"]:
+        if cause == "input" and report.diagnosis.device_time:
             continue  # the host's wait takes in the device's work, so the finding is the truer word
-        cost = sum(report["time_s"][bucket] for bucket in buckets)
-        if (share := cost / report["wall_s"]) >= _NOTABLE_SHARE:
+        cost = sum(report.time_s[bucket] for bucket in buckets)
+        if (share := cost / wall_s) >= _NOTABLE_SHARE:
             opening = f"{duration(cost)} ({percent(share)})"
             if cause == "recovery":
                 yield _Reason(cost, f"{opening} {_recovery(report)}", [*_after_restarts(report)])
@@ -91,47 +90,43 @@ def _buckets(report: Report) -> Iterator[_Reason]:
                 yield _Reason(cost, f"{opening} {what}", [remedy])
 
 
-def _findings(report: Report) -> Iterator[_Reason]:
-    in_buckets = {"checkpoint_pressure"}  # findings that a bucket already tells of
-    if not report["diagnosis"]["device_time"]:
-        in_buckets.add("input_bound")
-    for finding in report["findings"]:
-        summary, cost = finding["summary"].rstrip("."), finding["cost_s"]
-        share = min(cost / report["wall_s"], 1)
-        if finding["type"] == "hang":
-            latest = finding["attempt"] == report["attempts"]
-            yield _Reason(math.inf if latest else cost, summary, [finding["advice"]])
-        elif share >= _NOTABLE_SHARE and finding["type"] not in in_buckets:
+def _findings(report: Report, wall_s: float) -> Iterator[_Reason]:
+    told = {"checkpoint", "" if report.diagnosis.device_time else "input"}  # by `_buckets`
+    for finding in report.findings:
+        summary, cost = finding.summary.rstrip("."), finding.cost_s
+        share = min(cost / wall_s, 1)
+        if finding.type == HANG:
+            latest = finding.attempt == report.attempts
+            yield _Reason(math.inf if latest else cost, summary, [finding.advice])
+        elif share >= _NOTABLE_SHARE and finding.bucket not in told:
             opening = f"{duration(cost)} ({percent(share)})"
-            yield _Reason(cost, f"{opening}: {summary}", [finding["advice"]])
+            yield _Reason(cost, f"{opening}: {summary}", [finding.advice])
 
 
 def _recovery(report: Report) -> str:
-    faults, lost = len(report["faults"]), report["metrics"]["training_lost_step_count"]
+    faults, lost = len(report.faults), report.lost_steps
     cause = counted(faults, "fault") if faults else "stopping and resuming"
     return f"lost to {cause}" + (f", with {counted(lost, 'step')} done again" if lost else "")
 
 
 def _about_the_end(report: Report) -> Iterator[str]:
-    hung = any(
-        f["type"] == "hang" and f["attempt"] == report["attempts"] for f in report["findings"]
-    )
-    if report["state"] == "failed" and not hung:  # after a hang, the fault is only the timeout
-        fault = report["faults"][-1]
-        where = f"rank {fault['rank']}" + (f" on {fault['host']}" if fault["host"] else "")
-        if fault["kind"] == "exception":
+    hung = any(f.type == HANG and f.attempt == report.attempts for f in report.findings)
+    if report.state == "failed" and not hung:  # after a hang, the fault is only the timeout
+        fault = report.faults[-1]
+        where = f"rank {fault.rank}" + (f" on {fault.host}" if fault.host else "")
+        if fault.kind == "exception":
             yield f"Start with the exception on {where}; --json has its traceback."
         else:
             yield (
                 f"Find what ended {where}: look in the kernel's log for the OOM killer or a"
                 " segfault, and in the scheduler's for a pre-emption."
             )
-    elif report["state"] == "unknown" and report["attempts"]:
+    elif report.state == "unknown" and report.attempts:
         yield "The job fell silent. Run this on its node, which may still hold its last events."
 
 
 def _after_restarts(report: Report) -> Iterator[str]:
-    time, advice = report["time_s"], report["checkpoint_advice"]
+    time, advice = report.time_s, report.checkpoint_advice
     worst = max(RECOVERY, key=time.__getitem__)
     if worst == "detection":
         yield "Ranks waited long on a fault. Shorten the collective timeout or the health check."
@@ -139,21 +134,21 @@ def _after_restarts(report: Report) -> Iterator[str]:
         yield "The job was down for long. Have the launcher restart it, and keep a spare node."
     elif worst == "restart":
         yield "Getting back to the first batch is slow. Cache compilation, and load in parallel."
-    elif not advice["checkpoints"]:
+    elif not advice.checkpoints:
         yield "Save checkpoints inside `with recorder.checkpoint()` to get advice on how often."
-    elif not advice["enough_evidence"] or advice["interval_s"] < advice["current_interval_s"]:
+    elif advice.interval_s is None or advice.interval_s < (advice.current_interval_s or 0):
         yield "Redoing steps cost the most of that. Checkpoint more often."
 
 
 def checkpoint_interval(report: Report) -> str:
-    advice = report["checkpoint_advice"]
-    evidence = counted(advice["faults"], "fault")
-    evidence += " and " + counted(advice["checkpoints"], "timed checkpoint")
-    if not advice["enough_evidence"]:
+    advice = report.checkpoint_advice
+    evidence = counted(advice.faults, "fault")
+    evidence += " and " + counted(advice.checkpoints, "timed checkpoint")
+    if advice.interval_steps is None:
         return f"With {evidence}, there is too little evidence to advise a checkpoint interval."
     return (
-        f"Checkpoint every {duration(advice['interval_s'])}"
-        f" ({counted(advice['interval_steps'], 'step')}), not every"
-        f" {duration(advice['current_interval_s'])}, to save about {duration(advice['saving_s'])}"
-        f" in a run like this. That rests on {evidence} of {duration(advice['cost_s'])} each."
+        f"Checkpoint every {duration(advice.interval_s)}"
+        f" ({counted(advice.interval_steps, 'step')}), not every"
+        f" {duration(advice.current_interval_s)}, to save about {duration(advice.saving_s)}"
+        f" in a run like this. That rests on {evidence} of {duration(advice.cost_s)} each."
     )

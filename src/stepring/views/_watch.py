@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console, Group
 
-from stepring.analysis._directory import find_run
-from stepring.analysis._rules import load_rules
-from stepring.analysis._run import RunError, open_run
+from stepring.diagnosis import load_rules
+from stepring.live import follow
+from stepring.model.report import Report
+from stepring.run import RunError, find_run
 from stepring.views._screen import Screen, screen
 from stepring.views._top import Choice, Frame, parse_ranks, top_frame, waiting_frame
 
@@ -41,12 +41,12 @@ def watch(
     live = not once and sys.stdout.isatty() and not console.is_dumb_terminal
     if not live or (path and os.path.isfile(path)):
         with bar():
-            report = open_run(path, rules=rules, window=window).report()
+            report = follow(path, rules=rules, window=window).report()
     else:
         try:
             with screen(console) as taken:
                 found = _await_run(console, taken, path, interval)
-                run = open_run(found, rules=rules, window=window)
+                run = follow(found, rules=rules, window=window)
                 with bar():
                     run.report()
                 report = _follow(console, taken, run.report, choice, interval)
@@ -74,15 +74,15 @@ def _await_run(console: Console, taken: Screen, path: Path | None, interval: flo
 def _follow(
     console: Console,
     taken: Screen,
-    read: Callable[[], dict[str, Any]],
+    read: Callable[[], Report],
     choice: Choice,
     interval: float,
-) -> dict[str, Any]:
+) -> Report:
     """The last report. A job that has failed may be restarted, so it is still watched."""
     while True:
         began = time.monotonic()
         report = read()
-        if report["state"] in ("finished", "stopped"):
+        if report.state in ("finished", "stopped"):
             return report
         # It may share a node with the job, so it rests for at least as long as it has worked.
         due = began + max(interval, 2 * (time.monotonic() - began))

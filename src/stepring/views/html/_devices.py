@@ -1,18 +1,27 @@
 """What the GPUs, links and hosts showed: along wall time, and in tables."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 import numpy.typing as npt
 
-from stepring._device_metrics import is_link_error
 from stepring._words import counted
-from stepring.analysis._devices import POWER
-from stepring.analysis._processes import SECOND
-from stepring.analysis._samples import Folded, Samples, Tally
-from stepring.views import _devices as words
+from stepring.model import POWER, SECOND, is_link_error
+from stepring.model.report import RankUsage, Reading
+from stepring.run import Folded, Samples, Tally
+from stepring.views import (
+    BUSY,
+    GPU_HEADINGS,
+    TEMPERATURE,
+    THROTTLED,
+    device_sentences,
+    figure,
+    gpu_cells,
+    gpu_name,
+    telling_gpus,
+)
 from stepring.views.html._markup import Child, cut, note, section, sentence, table, tag, time_series
 from stepring.views.html._sources import Sources
 
@@ -33,36 +42,38 @@ class _Chart(NamedTuple):
 
 
 _CHARTS = (
-    _Chart("GPU utilisation", "%", words.BUSY),
+    _Chart("GPU utilisation", "%", BUSY),
     _Chart("GPU power", "W", POWER),
-    _Chart("GPU temperature", "°C", words.TEMPERATURE),
-    _Chart("GPU time throttled", "%", words.THROTTLED, 100, only_if_any=True),
+    _Chart("GPU temperature", "°C", TEMPERATURE),
+    _Chart("GPU time throttled", "%", THROTTLED, 100, only_if_any=True),
 )
 _CPU = _Chart("CPU of each rank", "%", ("rank_cpu_utilization",))
 
 
 def device_charts(sources: Sources) -> Element | None:
     report, samples = sources.report, sources.samples
-    if samples is None or not (report["devices"] or report["links"] or report["rank_usage"]):
+    if samples is None or not (report.devices or report.links or report.rank_usage):
         return None
     errors = tuple(filter(is_link_error, samples.metrics))
     charts = [*_CHARTS, _Chart("Link errors", "per s", errors, only_if_any=True), _CPU]
-    start_ns, wall_ns = sources.entries[0].start_ns, round(report["wall_s"] * SECOND)
+    wall_s = report.wall_s or 0.0
+    start_ns, wall_ns = report.timeline[0].start_ns, round(wall_s * SECOND)
     count = min(max(wall_ns // samples.interval_ns, 1), _MOST_POINTS)
     edges = [start_ns + wall_ns * index // count for index in range(count + 1)]
-    processes = [each for entry in sources.entries for each in entry.attempt.ranks.values()]
-    devices = samples.fold(processes, edges, [name for each in charts for name in each.names])
-    if own := {gpu["gpu_uuid"] for gpu in report["devices"] if gpu["ranks"]}:
+    devices = samples.fold(
+        sources.processes, edges, [name for each in charts for name in each.names]
+    )
+    if own := {gpu.gpu_uuid for gpu in report.devices if gpu.ranks}:
         devices = [each for each in devices if each.kind != "gpu" or each.key in own]
 
-    middles = [round((index + 0.5) * report["wall_s"] / count, 3) for index in range(count)]
+    middles = [round((index + 0.5) * wall_s / count, 3) for index in range(count)]
     parts: list[Child] = []
     for chart in charts:
         lines = dict(_lines(samples, devices, chart))
         if lines and (not chart.only_if_any or any((each > 0).any() for each in lines.values())):
             points = {name: _points(middles, levels) for name, levels in lines.items()}
-            figure = time_series(chart.title, chart.unit, report["wall_s"], points)
-            parts += [tag("h3", chart.title), figure]
+            drawn = time_series(chart.title, chart.unit, wall_s, points)
+            parts += [tag("h3", chart.title), drawn]
     how = "Each point is a mean over its stretch of time. A break is time with no samples."
     return section("device-charts", "Devices over time", parts, note(how)) if parts else None
 
@@ -98,7 +109,7 @@ def _levels(device: Folded, name: str, kind: str) -> Levels:
 def _name(device: Folded) -> str:
     labels = device.labels
     if device.kind == "gpu":
-        return words.gpu_name(labels)
+        return gpu_name(labels.get("hostname"), labels.get("gpu_index"))
     if device.kind == "rank":
         return f"rank {labels.get('rank')}"
     return f"{labels.get('hostname')} {labels.get('device')}:{labels.get('port')}"
@@ -111,28 +122,28 @@ def _points(middles: list[float], levels: Levels) -> list[tuple[float, float] | 
 
 def device_tables(sources: Sources) -> Element | None:
     report = sources.report
-    gpus, usage = words.telling_gpus(report, _MOST_ROWS), report["rank_usage"][:_MOST_ROWS]
-    parts: list[Child] = [tag("p", sentence(each)) for each in words.device_sentences(report)]
+    gpus, usage = telling_gpus(report, _MOST_ROWS), report.rank_usage[:_MOST_ROWS]
+    parts: list[Child] = [tag("p", sentence(each)) for each in device_sentences(report)]
     if gpus:
-        cells = ([cut(cell, _LONGEST_CELL) for cell in words.gpu_cells(gpu)] for gpu in gpus)
-        parts.append(table(words.GPU_HEADINGS, cells, words=2))
+        cells = ([cut(cell, _LONGEST_CELL) for cell in gpu_cells(gpu)] for gpu in gpus)
+        parts.append(table(GPU_HEADINGS, cells, words=2))
     if usage:
         headings = ("Rank", "Host", "CPU", "Top memory", "Read", "Written")
         parts.append(table(headings, map(_usage_cells, usage), words=2))
-    if more := len(report["devices"]) + len(report["rank_usage"]) - len(gpus) - len(usage):
+    if more := len(report.devices) + len(report.rank_usage) - len(gpus) - len(usage):
         parts.append(note(f"--json has {counted(more, 'more row')}."))
     return section("devices", "Devices", parts) if parts else None
 
 
-def _usage_cells(row: dict[str, Any]) -> list[str]:
+def _usage_cells(row: RankUsage) -> list[str]:
     return [
-        str(row["rank"]),
-        cut(row["hostname"], _LONGEST_CELL),
-        words.figure(row, _CPU.names, "avg", "{:,.0f}%"),
-        words.figure(row, ("rank_memory_used",), "max", "{:,.2f} GB"),
-        *(_megabytes(row["metrics"].get(f"rank_{way}_bytes")) for way in ("read", "write")),
+        str(row.rank),
+        cut(row.hostname, _LONGEST_CELL),
+        figure(row, _CPU.names, "avg", "{:,.0f}%"),
+        figure(row, ("rank_memory_used",), "max", "{:,.2f} GB"),
+        *(_megabytes(row.metrics.get(f"rank_{way}_bytes")) for way in ("read", "write")),
     ]
 
 
-def _megabytes(counter: dict[str, float] | None) -> str:
-    return "-" if counter is None else f"{counter.get('total', 0) / 1e6:,.1f} MB"
+def _megabytes(counter: Reading | None) -> str:
+    return "-" if counter is None else f"{(counter.total or 0) / 1e6:,.1f} MB"

@@ -2,13 +2,12 @@
 
 import json
 from itertools import islice
-from typing import Any
 from xml.etree.ElementTree import Element
 
 from stepring._words import counted, duration, percent
-from stepring.analysis._catalog import SCOPES
-from stepring.views._sentences import finding_place
-from stepring.views._styles import NOTABLE, SEVERE
+from stepring.diagnosis import SCOPES
+from stepring.model.report import Finding
+from stepring.views import NOTABLE, SEVERE, finding_place
 from stepring.views.html._markup import cut, note, section, sentence, tag
 from stepring.views.html._sources import Sources
 
@@ -17,35 +16,35 @@ _MOST_NOTES = 20
 _MOST_EVIDENCE = 16
 _MOST_RANGES_SHOWN = 3
 _MOST_RANKS_MARKED = 64
-_MEANINGS = {name: meaning for scope in SCOPES.values() for name, meaning in scope.items()}
+_MEANINGS = {name: meaning for scope in SCOPES.values() for name, meaning in scope.metrics.items()}
 _SEVERITIES = ((SEVERE, "high"), (NOTABLE, "medium"), (0.0, "low"))
 
 
 def findings(sources: Sources) -> Element:
-    found, diagnosis = sources.report["findings"], sources.report["diagnosis"]
-    notes = [sentence(each) for each in diagnosis["notes"][:_MOST_NOTES]]
+    found, diagnosis = sources.report.findings, sources.report.diagnosis
+    notes = [sentence(each) for each in diagnosis.notes[:_MOST_NOTES]]
     if len(found) > _MOST_FINDINGS:
         notes.insert(0, f"The {_MOST_FINDINGS} costliest of {len(found):,}; --json has them all.")
     if not found:
-        steps = diagnosis["steps"]
+        steps = diagnosis.steps
         looked = f"No rule held in {counted(steps, 'step')}." if steps else "No steps to analyse."
         notes.insert(0, looked)
     cards = [_card(sources, finding) for finding in found[:_MOST_FINDINGS]]
     return section("findings", "Findings", cards, map(note, notes))
 
 
-def _card(sources: Sources, finding: dict[str, Any]) -> Element:
-    level = next(name for least, name in _SEVERITIES if finding["severity"] >= least)
-    cost = duration(finding["cost_s"]) if finding["cost_s"] else None
+def _card(sources: Sources, finding: Finding) -> Element:
+    level = next(name for least, name in _SEVERITIES if finding.severity >= least)
+    cost = duration(finding.cost_s) if finding.cost_s else None
     if cost:
-        cost = "up to " * finding["upper_bound"] + cost + " so far" * finding["ongoing"]
-    where = finding_place(finding, sources.report["attempts"], _MOST_RANGES_SHOWN)
+        cost = "up to " * finding.upper_bound + cost + " so far" * finding.ongoing
+    where = finding_place(finding, sources.report.attempts, _MOST_RANGES_SHOWN)
     rows = [
         (cut(name), _quantity(name, value))
-        for name, value in islice(finding["evidence"].items(), _MOST_EVIDENCE)
+        for name, value in islice(finding.evidence.items(), _MOST_EVIDENCE)
     ]
-    rows += [(key, percent(finding[key])) for key in ("severity", "confidence")]
-    rows.append(("rule", cut(finding["rule"])))
+    rows += [("severity", percent(finding.severity)), ("confidence", percent(finding.confidence))]
+    rows.append(("rule", cut(finding.rule)))
     evidence = (
         tag("div", tag("dt", name), tag("dd", value), title=_MEANINGS.get(name, ""))
         for name, value in rows
@@ -54,16 +53,16 @@ def _card(sources: Sources, finding: dict[str, Any]) -> Element:
         f"article.finding.{level}",
         tag(
             "h3",
-            tag("button", cut(finding["type"]).replace("_", " "), type="button"),
+            tag("button", cut(finding.type).replace("_", " "), type="button"),
             tag("span.severity", level),
             tag("span.cost", cost, title="What it cost in wall time"),
         ),
-        tag("p", sentence(finding["summary"])),
-        tag("p.advice", sentence(finding["advice"])),
+        tag("p", sentence(finding.summary)),
+        tag("p.advice", sentence(finding.advice)),
         tag(
             "details",
             tag("summary", tag("span", "Evidence"), " · ", where),
-            note("From the costliest of its windows.") if finding["count"] > 1 else None,
+            note("From the costliest of its windows.") if finding.count > 1 else None,
             tag("dl", evidence),
         ),
         data_mark=json.dumps(_mark(sources, finding), separators=(",", ":")),
@@ -78,11 +77,11 @@ def _quantity(name: str, value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
-def _mark(sources: Sources, finding: dict[str, Any]) -> dict[str, object]:
-    ranks = finding["ranks"]
+def _mark(sources: Sources, finding: Finding) -> dict[str, object]:
+    ranks = finding.ranks
     return {
-        "attempt": finding["attempt"],
-        "steps": finding["steps"],
+        "attempt": finding.attempt,
+        "steps": finding.steps,
         "ranks": ranks if len(ranks) <= _MOST_RANKS_MARKED else [],
-        "time": [sources.elapsed(finding[key]) for key in ("start_ns", "end_ns")],
+        "time": [sources.elapsed(finding.start_ns), sources.elapsed(finding.end_ns)],
     }

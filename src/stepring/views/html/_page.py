@@ -5,12 +5,12 @@ import hashlib
 import os
 from collections.abc import Callable
 from importlib.resources import files
-from typing import Any
 from xml.etree.ElementTree import tostring
 
 from stepring._atomic import whole_or_nothing
-from stepring.analysis._charts import Charts
-from stepring.analysis._run import Run
+from stepring.live import Follower
+from stepring.model.report import Report
+from stepring.report import Charts
 from stepring.views.html._devices import device_charts, device_tables
 from stepring.views.html._findings import findings
 from stepring.views.html._markup import Child, cut, tag
@@ -29,15 +29,15 @@ _STYLES = ("colours.css", "page.css")
 _SCRIPTS = ("plot.js", "time.js", "steps.js", "page.js")
 
 
-def write_html(run: Run, path: str | os.PathLike[str]) -> dict[str, Any]:
+def write_html(run: Follower, path: str | os.PathLike[str]) -> Report:
     """Write the page, whole or not at all, and give the report that it shows."""
     if os.path.isdir(path):
         raise IsADirectoryError(f"cannot write {path}: it is a directory. Give a file's name.")
     # Opened first, so that a bad path is refused before a long run is read.
     with whole_or_nothing(os.fspath(path)) as file:
         charts = Charts()
-        report, reading, samples = run._observe(charts.add)
-        sources = Sources(report, reading.ledger.entries, charts, samples)
+        report = run.report(charts.add)
+        sources = Sources(report, charts, run.samples, run.read().use.processes)
         file.write(render_page(sources).encode())
     return report
 
@@ -53,7 +53,7 @@ def render_page(sources: Sources) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{cut(sources.report['run'])} · stepring"),
+        tag("title", f"{cut(sources.report.run)} · stepring"),
         tag("link", rel="icon", href="data:,"),  # or a browser asks for /favicon.ico
         tag("style", style),
     )

@@ -1,19 +1,20 @@
 """What the page's sections are made from."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from stepring.analysis._charts import Charts
-from stepring.analysis._ledger import Entry
-from stepring.analysis._processes import SECOND
-from stepring.analysis._samples import Samples
+from stepring.model import SECOND
+from stepring.model.report import Report
+from stepring.report import Charts
+from stepring.run import Process, Samples
 
 
 class Sources(NamedTuple):
-    report: dict[str, Any]
-    entries: list[Entry]
+    report: Report
     charts: Charts
     samples: Samples | None = None
+    processes: Sequence[Process] = ()  # whose timeline the samples are put on
 
     def elapsed(self, time_ns: int) -> float:
         """Seconds into the run."""
-        return round((int(time_ns) - self.entries[0].start_ns) / SECOND, 6)
+        return round((int(time_ns) - self.report.timeline[0].start_ns) / SECOND, 6)

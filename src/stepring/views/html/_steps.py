@@ -1,13 +1,13 @@
 """The charts that run along the steps: their time, and which ranks were late."""
 
 from collections.abc import Iterator
-from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from stepring._words import counted, duration
-from stepring.analysis._charts import Charts, Table
+from stepring.model.report import HANG
+from stepring.report import Charts, Table
 from stepring.views.html._markup import chart, cut, legend, note, section
 from stepring.views.html._sources import Sources
 
@@ -72,7 +72,7 @@ def _phases(charts: Charts) -> Iterator[tuple[str, str, Table]]:
 
 def lateness(sources: Sources) -> Element | None:
     charts = sources.charts
-    if not charts.steps or len(sources.report["ranks"]) < 2:
+    if not charts.steps or len(sources.report.ranks) < 2:
         return None
     step_s, size = typical_step_s(charts), charts.ranks_per_row
     rows = [
@@ -94,12 +94,12 @@ def lateness(sources: Sources) -> Element | None:
     how = "How long after the median rank each rank reached the synchronisation, on average."
     if size > 1:
         how += f" A row is {counted(size, 'rank')}, and counts the latest of them in each step."
-    labelled = ("hang", "straggler", "stall") if size > 1 else ("hang",)
+    labelled = (HANG, "straggler", "stall") if size > 1 else (HANG,)
     named = [
-        {key: each[key] for key in ("rank", "attempt", "steps")}
-        | {"label": f"rank {each['rank']}" + " hung" * (each["type"] == "hang")}
-        for each in sources.report["findings"]
-        if each["rank"] is not None and each["type"] in labelled
+        {"rank": each.rank, "attempt": each.attempt, "steps": each.steps}
+        | {"label": f"rank {each.rank}" + " hung" * (each.type == HANG)}
+        for each in sources.report.findings
+        if each.rank is not None and each.type in labelled
     ][:_MOST_RANKS_NAMED]
     data = {"axis": _axis(charts), "rows": rows, "shades": shades, "named": named}
     return section(
@@ -111,7 +111,7 @@ def lateness(sources: Sources) -> Element | None:
     )
 
 
-def _axis(charts: Charts) -> dict[str, Any]:
+def _axis(charts: Charts) -> dict[str, object]:
     columns = charts.columns
     return {
         "steps": columns["steps"].tolist(),

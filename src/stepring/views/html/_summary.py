@@ -6,10 +6,9 @@ from xml.etree.ElementTree import Element
 
 from stepring._version import VERSION
 from stepring._words import counted, duration, percent
-from stepring.analysis._ledger import RECOVERY
-from stepring.analysis._processes import SECOND
-from stepring.views._sentences import record_details
-from stepring.views._verdict import judge
+from stepring.model import SECOND
+from stepring.model.report import RECOVERY
+from stepring.views import judge, record_details
 from stepring.views.html._markup import cut, sentence, tag
 from stepring.views.html._sources import Sources
 from stepring.views.html._steps import typical_step_s
@@ -17,14 +16,14 @@ from stepring.views.html._steps import typical_step_s
 
 def heading(sources: Sources) -> Element:
     report = sources.report
-    facts = [counted(len(report["ranks"]), "rank"), counted(report["attempts"], "attempt")]
-    if sources.entries:
-        began = datetime.fromtimestamp(sources.entries[0].start_ns / SECOND, UTC)
+    facts = [counted(len(report.ranks), "rank"), counted(report.attempts, "attempt")]
+    if report.timeline:
+        began = datetime.fromtimestamp(report.timeline[0].start_ns / SECOND, UTC)
         facts.append(f"began {began:%Y-%m-%d %H:%M} UTC")
     return tag(
         "header",
-        tag("h1", cut(report["run"])),
-        tag(f"span.state.{report['state']}", report["state"]),
+        tag("h1", cut(report.run)),
+        tag(f"span.state.{report.state}", report.state),
         tag("span.facts", " · ".join(facts)),
         tag("button", id="theme", type="button", hidden=""),
     )
@@ -50,32 +49,32 @@ def verdict(sources: Sources) -> Element:
 
 def _warnings(sources: Sources) -> Iterator[str]:
     report = sources.report
-    if not report["complete"]:
+    if not report.complete:
         yield f"Events are absent from the record, and so from this page: {record_details(report)}."
-    if report["state"] == "running":
-        yield f"The job was still running. This page shows its first {duration(report['wall_s'])}."
-    if report["uses"] > 1:
-        yield f"{report['uses']} jobs had this name. This is job {report['use']}; see --use."
+    if report.state == "running":
+        yield f"The job was still running. This page shows its first {duration(report.wall_s)}."
+    if report.uses > 1:
+        yield f"{report.uses} jobs had this name. This is job {report.use}; see --use."
 
 
 def _figures(sources: Sources) -> Iterator[tuple[str, str]]:
     report = sources.report
-    batches = report["metrics"]["training_batch_count"]
-    if batches and report["goodput"] is not None:
-        yield "Goodput", percent(report["goodput"])
-    if report["wall_s"] is not None:
-        yield "Wall time", duration(report["wall_s"])
+    batches = report.batches
+    if batches and report.goodput is not None:
+        yield "Goodput", percent(report.goodput)
+    if report.wall_s is not None:
+        yield "Wall time", duration(report.wall_s)
         yield "Batches", f"{batches:,}"
         if sources.charts.steps:
             yield "Typical step", duration(typical_step_s(sources.charts))
-        yield "Faults", f"{len(report['faults']):,}"
-    if recovery_s := sum(report["time_s"][bucket] for bucket in RECOVERY):
+        yield "Faults", f"{len(report.faults):,}"
+    if recovery_s := sum(report.time_s[bucket] for bucket in RECOVERY):
         yield "Recovery", duration(recovery_s)
 
 
 def record(sources: Sources) -> Element:
     report = sources.report
-    state = tag("b.good", "complete") if report["complete"] else tag("b.bad", "incomplete")
+    state = tag("b.good", "complete") if report.complete else tag("b.bad", "incomplete")
     return tag(
         "footer",
         tag("p", "The record is ", state, f": {record_details(report)}."),

@@ -2,12 +2,11 @@
 
 from collections import Counter, defaultdict
 from statistics import median
-from typing import Any
 from xml.etree.ElementTree import Element
 
 from stepring._words import duration
-from stepring.views._sentences import fault_lines
-from stepring.views._verdict import checkpoint_interval
+from stepring.model.report import Fault, Rank, SpanTotal
+from stepring.views import checkpoint_interval, fault_lines, not_ok
 from stepring.views.html._markup import Child, cut, note, section, sentence, table, tag
 from stepring.views.html._sources import Sources
 
@@ -19,11 +18,9 @@ _TRACEBACK_LINES = 40
 _LONGEST_TRACEBACK_LINE = 160
 _FAULTS_UNFOLDED = 5
 
-Row = dict[str, Any]
-
 
 def faults(sources: Sources) -> Element | None:
-    every = sources.report["faults"]
+    every = sources.report.faults
     if not every:
         return None
     shown = [_fault(sources, fault) for fault in reversed(every[-_MOST_FAULTS:])]
@@ -38,18 +35,18 @@ def faults(sources: Sources) -> Element | None:
     )
 
 
-def _fault(sources: Sources, fault: Row) -> Element:
+def _fault(sources: Sources, fault: Fault) -> Element:
     lines = fault_lines(fault)
-    when = f"at {duration(max(sources.elapsed(fault['time_ns']), 0))}"
+    when = f"at {duration(max(sources.elapsed(fault.time_ns), 0))}"
     return tag(
         "article.fault-entry",
-        tag("h3", f"Attempt {fault['attempt']}", tag("span", when)),
+        tag("h3", f"Attempt {fault.attempt}", tag("span", when)),
         tag(
             "div",
             tag("p", sentence(lines.what)),
             tag("p.exception", sentence(lines.exception)) if lines.exception else None,
             tag("p.advice", lines.cost) if lines.cost else None,
-            _traceback((fault["exception"] or {}).get("stacktrace")),
+            _traceback(fault.exception and fault.exception.stacktrace),
         ),
     )
 
@@ -65,50 +62,51 @@ def _traceback(text: object) -> Element | None:
 
 def ranks(sources: Sources) -> Element | None:
     report = sources.report
-    if not (rows := report["per_rank"]):
+    if not (rows := list(report.per_rank)):
         return None
     named: dict[int, dict[str, None]] = defaultdict(dict)
-    for finding in report["findings"]:
-        if finding["rank"] is not None:
-            named[finding["rank"]][finding["type"].replace("_", " ")] = None
-    for fault in report["faults"]:
-        named[fault["rank"]]["fault"] = None
+    for finding in report.findings:
+        if finding.rank is not None:
+            named[finding.rank][finding.type.replace("_", " ")] = None
+    for fault in report.faults:
+        named[fault.rank]["fault"] = None
     remarks = []
     if len(rows) > _RANKS_PRINTED:
-        usual = Counter(row["state"] for row in rows).most_common(1)[0][0]
-        rows = sorted(rows, key=lambda row: (row["rank"] not in named, row["state"] == usual))
+        usual = Counter(row.state for row in rows).most_common(1)[0][0]
+        rows = sorted(rows, key=lambda row: (row.rank not in named, row.state == usual))
         remarks = [
             note(f"{len(rows):,} ranks. Any that are named, or in an unusual state, come first."),
             tag("p.note.printed", f"The first {_RANKS_PRINTED} are printed."),
         ]
     headings = ("Rank", "Host", "State", "Named in", "Last step", "Batches", "Batch p50", "Input")
-    lines = [_rank(row, ", ".join(named.get(row["rank"], ()))) for row in rows[:_MOST_RANKS]]
+    lines = [_rank(row, ", ".join(named.get(row.rank, ()))) for row in rows[:_MOST_RANKS]]
     left_out = _left_out("first", len(lines), len(rows))
     return section("ranks", "Ranks", table(headings, lines, words=4), remarks, left_out)
 
 
-def _rank(row: Row, named_in: str) -> list[Child]:
-    state = row["state"]
-    if row["phase"] is not None:
-        state += f", {duration(row['phase_age_s'])} in {cut(row['phase'], 40)}"
+def _rank(row: Rank, named_in: str) -> list[Child]:
+    state = row.state
+    if row.phase is not None:
+        state += f", {duration(row.phase_age_s)} in {cut(row.phase, 40)}"
     return [
-        str(row["rank"]),
-        cut(row["host"] or "-", 64),
+        str(row.rank),
+        cut(row.host or "-", 64),
         state,
         tag("b.bad", cut(named_in, 40)) if named_in else "-",
-        "-" if row["step"] is None else f"{row['step']:,}",
-        f"{row['batches']:,}",
-        *(duration(row[key]) for key in ("batch_p50_s", "input_s")),
+        "-" if row.step is None else f"{row.step:,}",
+        f"{row.batches:,}",
+        duration(row.batch_p50_s),
+        duration(row.input_s),
     ]
 
 
 def spans(sources: Sources) -> Element | None:
-    names: dict[str, list[Row]] = defaultdict(list)
-    for row in sources.report["spans"]:
-        names[row["name"]].append(row)
+    names: dict[str, list[SpanTotal]] = defaultdict(list)
+    for row in sources.report.spans:
+        names[row.name].append(row)
     if not names:
         return None
-    longest = sorted(names.values(), key=lambda rows: -max(row["total_s"] for row in rows))
+    longest = sorted(names.values(), key=lambda rows: -max(row.total_s for row in rows))
     lines = [_span(rows) for rows in longest[:_MOST_NAMES]]
     headings = ("Span", "Ranks", "Count", "Total", "p50", "p99", "Longest total", "Not ok")
     return section(
@@ -120,20 +118,19 @@ def spans(sources: Sources) -> Element | None:
     )
 
 
-def _span(rows: list[Row]) -> list[Child]:
+def _span(rows: list[SpanTotal]) -> list[Child]:
     def middle(key: str) -> float | None:
-        known = [row[key] for row in rows if row["count"]]
+        known = [getattr(row, key) for row in rows if row.count]
         return median(known) if known else None
 
-    most = max(rows, key=lambda row: row["total_s"])
-    not_ok = {key: sum(row[key] for row in rows) for key in ("failed", "aborted")}
+    most = max(rows, key=lambda row: row.total_s)
     return [
-        tag("code", cut(most["name"])),
+        tag("code", cut(most.name)),
         f"{len(rows):,}",
         f"{middle('count') or 0:,.0f}",
         *(duration(middle(key)) for key in ("total_s", "p50_s", "p99_s")),
-        f"{duration(most['total_s'])} on rank {most['rank']}" if most["count"] else "-",
-        ", ".join(f"{count:,} {key}" for key, count in not_ok.items() if count) or "-",
+        f"{duration(most.total_s)} on rank {most.rank}" if most.count else "-",
+        not_ok(rows) or "-",
     ]
 
 

@@ -1,13 +1,12 @@
 """The attempts and their buckets along wall time, and the step that was reached."""
 
 from collections import Counter
-from typing import Any
 from xml.etree.ElementTree import Element
 
 from stepring._words import duration, percent
-from stepring.analysis._ledger import BUCKETS, Entry
-from stepring.analysis._processes import SECOND
-from stepring.views._sentences import fault_lines
+from stepring.model import SECOND
+from stepring.model.report import BUCKETS, AttemptTime, Fault
+from stepring.views import fault_lines
 from stepring.views.html._markup import chart, cut, legend, note, section, tag, time_series
 from stepring.views.html._sources import Sources
 
@@ -20,11 +19,11 @@ Stretch = dict[str, int]  # nanoseconds by bucket, in an order that is not known
 
 
 def timeline(sources: Sources) -> Element | None:
-    report, entries = sources.report, sources.entries
-    if not (wall_s := report["wall_s"]):
+    report, entries = sources.report, sources.report.timeline
+    if not (wall_s := report.wall_s):
         return None
     size = -(-len(entries) // _MOST_ATTEMPTS_APART)
-    faults = {fault["attempt"]: fault for fault in report["faults"]}
+    faults = {fault.attempt: fault for fault in report.faults}
     attempts = [
         _attempts(sources, range(first, min(first + size, len(entries))), faults)
         for first in range(0, len(entries), size)
@@ -32,7 +31,7 @@ def timeline(sources: Sources) -> Element | None:
     key = [
         (bucket, (bucket, tag("b", duration(seconds)), tag("span", percent(seconds / wall_s))))
         for bucket in BUCKETS
-        if (seconds := report["time_s"][bucket])
+        if (seconds := report.time_s[bucket])
     ]
     how = (
         "Widths are to scale and in order. Buckets that alternated are stacked, and their heights"
@@ -50,13 +49,13 @@ def timeline(sources: Sources) -> Element | None:
     )
 
 
-def _attempts(sources: Sources, indexes: range, faults: dict[int, Any]) -> dict[str, object]:
-    entries = sources.entries[indexes.start : indexes.stop]
+def _attempts(sources: Sources, indexes: range, faults: dict[int, Fault]) -> dict[str, object]:
+    entries = sources.report.timeline[indexes.start : indexes.stop]
     if len(entries) == 1:
         name, stretches = f"Attempt {indexes.stop}", _stretches(entries[0])
     else:
         name = f"Attempts {indexes.start + 1} to {indexes.stop}"
-        stretches = [sum((Counter(entry.time) for entry in entries), Counter())]
+        stretches = [sum((Counter(entry.buckets_ns) for entry in entries), Counter())]
     fault = next((faults[index + 1] for index in indexes if index + 1 in faults), None)
     return {
         "name": name,
@@ -67,19 +66,15 @@ def _attempts(sources: Sources, indexes: range, faults: dict[int, Any]) -> dict[
             if any(ns > 0 for ns in stretch.values())
         ],
         "fault": fault
-        and [sources.elapsed(fault["time_ns"]), cut(fault_lines(fault).what, _LONGEST_FAULT)],
+        and [sources.elapsed(fault.time_ns), cut(fault_lines(fault).what, _LONGEST_FAULT)],
     }
 
 
-def _stretches(entry: Entry) -> list[Stretch]:
-    time, attempt = entry.time, entry.attempt
+def _stretches(entry: AttemptTime) -> list[Stretch]:
+    time = entry.buckets_ns
     # The part of `other` that follows all work has a known place. A hang is there.
-    if attempt.fault:
-        work_ends_ns = attempt.fault.time_ns
-    else:
-        work_ends_ns = entry.timelines[-1].completed.time_ns + attempt.lead.shift_ns
     end_ns = entry.start_ns + sum(time.values()) - time["downtime"]
-    idle = min(max(end_ns - work_ends_ns, 0), time["other"])
+    idle = min(max(end_ns - entry.work_end_ns, 0), time["other"])
     return [
         *({bucket: time[bucket]} for bucket in _OPENING),
         {bucket: time[bucket] for bucket in _INTERLEAVED} | {"other": time["other"] - idle},
@@ -101,5 +96,5 @@ def _progress(sources: Sources) -> list[Element]:
             before = attempt
     if not points:
         return []
-    wall_s = sources.report["wall_s"]
+    wall_s = sources.report.wall_s or 0.0
     return time_series("The step reached along wall time", "step", wall_s, {"step": points})

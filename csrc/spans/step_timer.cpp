@@ -1,0 +1,231 @@
+#include "spans/step_timer.h"
+
+#include <numeric>
+
+namespace stepring::spans {
+namespace {
+
+constexpr uint64_t kWarmUpSteps = 3;
+constexpr size_t kPatience = 20;  // steps
+constexpr int64_t kPauseNs = kSecond;
+
+bool is_training_batch(const Span& span) {
+  return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
+}
+
+}  // namespace
+
+void StepTimer::read(size_t count, int64_t key) {
+  while (rows_.size() < count && released_ < key && pass_.advance()) {
+  }
+  pass_.rest();
+  if (rows_.empty()) rows_.shrink_to_fit();  // there may be hundreds of attempts that are over
+}
+
+void StepTimer::pass_over(int64_t key) {
+  passed_ = std::max(passed_, key);
+  std::erase_if(rows_, [&](const StepRow& row) { return row.mark.key <= passed_; });
+  operations_.pass_over(passed_);
+}
+
+const Position& StepTimer::position_in_pause() const {
+  const Position& last = position();
+  const bool woke = pass_.ended() && paused_at_ && paused_at_->key == last.key &&
+                    last.until_ns - last.moved_ns <= kPauseNs;
+  return woke ? *paused_at_ : last;
+}
+
+void StepTimer::on_chunk() {
+  const journal::Reader& reader = pass_.reader();
+  const Losses& losses = reader.state().losses;
+  const uint64_t absent = reader.cursor() - reader.events();
+  whole_ &= std::exchange(absent_, absent) == absent;
+  drops_ = losses[kDropped] + losses[kDamaged] > 0;
+}
+
+inline void StepTimer::advance(int64_t time_ns) {
+  if (time_ns <= now_.moved_ns) return;
+  const int64_t elapsed = now_.moved_ns == 0 ? 0 : time_ns - now_.moved_ns;
+  if (elapsed > kPauseNs && !failed_at_) paused_at_.emplace(now_).until_ns = time_ns;
+  now_.moved_ns = time_ns;
+  spent_[now_.phase] += elapsed;
+  quiet_[now_.phase] = std::max(quiet_[now_.phase], elapsed);
+}
+
+// Only from a step that training went on from, or a hang would teach its own limit.
+inline void StepTimer::learn_silences() {
+  for (size_t phase = 0, count = phases_.columns().size(); phase < count; ++phase) {
+    auto& [longest, second] = silences_[phase];
+    const int64_t quiet = quiet_before_[phase];
+    if (quiet <= second) continue;
+    // Compilation is not met again, but the loader's start-up is, at each epoch.
+    const bool recurs = phase >= kInCheckpoint && phase <= kInData;
+    if (completed_ <= kWarmUpSteps && !recurs) continue;
+    second = completed_ == 1 ? quiet : std::min(longest, quiet);
+    longest = std::max(longest, quiet);
+  }
+  quiet_before_ = whole_ ? quiet_ : decltype(quiet_){};
+}
+
+inline void StepTimer::release(const StepRow& row) {
+  released_ = row.mark.key;
+  released_ > passed_ ? rows_.push_back(row) : operations_.pass_over(released_);
+}
+
+// Steps that the device's times pass over are left out, since the two kinds do not compare.
+void StepTimer::take_device_time(int64_t step, const DeviceTime& time) {
+  if (!std::exchange(device_timed_, true)) {
+    for (; !rows_.empty() && rows_.back().mark.step >= step; rows_.pop_back()) {
+      awaiting_.push_front(rows_.back());
+      released_ = rows_.back().mark.key - 1;
+    }
+  }
+  const auto row = std::find_if(awaiting_.begin(), awaiting_.end(),
+                                [&](const StepRow& each) { return each.mark.step == step; });
+  if (row == awaiting_.end()) return;
+  device_lag_ = std::max(device_lag_, static_cast<size_t>(awaiting_.end() - row));
+  row->seconds = {};
+  for (size_t i = 0; i < time.size(); ++i) {
+    row->seconds[kDevicePhases[i].phase] = static_cast<float>(time[i]) * 1e-9f;
+  }
+  release(*row);
+  awaiting_.erase(awaiting_.begin(), row + 1);
+}
+
+void StepTimer::note_failure(int64_t time_ns) {
+  if (!failed_at_) failed_at_.emplace(now_).until_ns = time_ns;
+}
+
+inline void StepTimer::enter(Phase phase) {
+  if (phase != now_.phase) now_.entered_ns = now_.moved_ns;
+  now_.phase = phase;
+}
+
+inline void StepTimer::on_event(const Event& event, const Span* span) {
+  const auto thread = static_cast<uint32_t>(event.track);
+  if (!thread_) thread_ = thread;
+  if (event.kind == Kind::kEnd) return;
+  if (const auto role = operations_.role(event.name); role != Vocabulary::kIgnored) [[unlikely]] {
+    operations_.begin(event, event.kind == Kind::kStart ? span : nullptr);
+    if (role == Vocabulary::kOverlay) return;
+  }
+  if (event.kind == Kind::kStart) {
+    epochs_ += event.name == name::kEpoch;
+    if (thread != thread_ && is_training_batch(*span)) {
+      thread_ = thread;
+      open_.clear();
+    }
+    if (thread != thread_) return;
+    advance(event.time_ns);
+    begin(*span);
+  } else if (event.kind == Kind::kInstant) {
+    if (ends_process(event) || (event.name == name::kExceptionDetected && thread == thread_)) {
+      note_failure(event.time_ns);
+    } else if (thread == thread_) {
+      advance(event.time_ns);
+    }
+    if (const auto time = device_time_of(event, pass_.names())) take_device_time(event.step, *time);
+  }
+}
+
+inline void StepTimer::begin(const Span& span) {
+  if (is_training_batch(span)) return begin_batch(span);
+  if (span.name == name::kTraining || span.name == name::kEpoch) {
+    ++now_.loops_open;
+    now_.training_over = false;
+    return;
+  }
+  if (span.name == name::kCheckpointAsync) return;
+  const Phase phase = phase_of(span);
+  if (phase == now_.phase) return;
+  if (phase == kInData && !batch_ && span.step != kNoStep) now_.step = span.step;
+  open_.push_back({span.id, phase});
+  enter(now_.reached = phase);
+}
+
+inline Phase StepTimer::phase_of(const Span& span) {
+  const Phase outer = now_.phase;
+  if (span.name == name::kCheckpoint) return kInCheckpoint;
+  if (outer == kInCheckpoint) return outer;
+  if (span.name == name::kValidation) return kInValidation;
+  if (outer == kInValidation || outer == kInData) return outer;
+  switch (span.name) {
+    case name::kData:
+      return kInData;
+    case name::kForward:
+      return kInForward;
+    case name::kBackward:
+      return kInBackward;
+    case name::kOptimizer:
+      return kInOptimizer;
+  }
+  if (span.name < name::kFirstUser || outer >= kFirstOwnPhase) return outer;
+  return phases_.of(pass_.names()[span.name], outer);
+}
+
+inline void StepTimer::begin_batch(const Span& span) {
+  // What is still open is around the whole loop, or has lost its END.
+  open_.clear();
+  batch_ = span.id;
+  failed_at_.reset();
+  now_.step = span.step;
+  now_.training_over = false;
+  enter(now_.reached = gap_ = kInBatch);
+}
+
+inline void StepTimer::on_span(const Span& span, const Ending& ending) {
+  if (const auto role = operations_.role(span.name); role != Vocabulary::kIgnored) [[unlikely]] {
+    operations_.end(span, ending);
+    if (role == Vocabulary::kOverlay) return;
+  }
+  if (static_cast<uint32_t>(span.track) != thread_ || span.name == name::kCheckpointAsync) return;
+  if (ending.status == Status::kFailed) note_failure(ending.time_ns);
+  advance(ending.time_ns);
+  if (span.id == batch_) return end_batch(span, ending.status);
+  if (span.name == name::kTraining || span.name == name::kEpoch) {
+    now_.loops_open -= now_.loops_open > 0;
+    now_.training_over = span.name == name::kTraining;
+    return;
+  }
+  const auto found =
+      std::find_if(open_.rbegin(), open_.rend(), [&](Open each) { return each.id == span.id; });
+  if (found == open_.rend()) return;
+  const Phase phase = found->phase;
+  open_.erase(std::prev(found.base()));
+  if (batch_ ? phase >= kInForward && phase <= kInOptimizer : phase == kInData) {
+    gap_ = static_cast<Phase>(phase + 1);
+  }
+  enter(open_.empty() ? gap_ : open_.back().phase);
+}
+
+inline void StepTimer::end_batch(const Span& span, Status status) {
+  if (status == Status::kOk) {
+    const int64_t previous = std::exchange(last_step_, span.step);
+    whole_ &= !drops_ || previous == kNoStep || span.step <= previous + 1;
+    now_.key =
+        previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
+    whole_ &= operations_.end_step(now_.key, true);
+    if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
+      now_.step_ns = completed_ <= kWarmUpSteps ? spent : now_.step_ns + (spent - now_.step_ns) / 8;
+    }
+    learn_silences();
+    ++completed_;
+    StepRow row{{now_.key, span.step, now_.moved_ns, epochs_}, whole_, {}};
+    for (size_t i = 0, count = phases_.columns().size(); i < count; ++i)
+      row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
+    device_timed_ ? awaiting_.push_back(row) : release(row);
+    if (awaiting_.size() > device_lag_ + kPatience) {  // device timing has stopped
+      for (const StepRow& each : std::exchange(awaiting_, {})) release(each);
+      device_timed_ = false;
+    }
+  } else {
+    operations_.end_step(now_.key, false);
+  }
+  spent_ = quiet_ = {};
+  whole_ = true;
+  batch_.reset();
+  open_.clear();
+  enter(now_.reached = gap_ = kBetween);
+}
+
+}  // namespace stepring::spans

@@ -1,0 +1,106 @@
+// Folds one rank's training thread into a row for each step, and says where that thread now is.
+#pragma once
+
+#include "spans/device_time.h"
+#include "spans/operations.h"
+#include "spans/pass.h"
+
+namespace stepring::spans {
+
+struct StepMark {
+  int64_t key;  // the step, made to rise even where the program's numbers repeat
+  int64_t step;
+  int64_t end_ns;
+  int64_t epoch;  // how many had begun
+};
+
+struct StepRow {
+  StepMark mark;
+  bool whole;  // false if events may be missing from it
+  std::array<float, kPhaseLimit> seconds;
+};
+
+// Where the thread is or, once the process has ended, where it was when things began to fail.
+struct Position {
+  int64_t key = -1;  // of its last completed step
+  int64_t step = kNoStep;
+  Phase phase = kBetween;
+  Phase reached = kBetween;  // the phase of the latest span that it began in this step
+  int64_t entered_ns = 0;
+  int64_t moved_ns = 0;  // its latest event
+  int64_t until_ns = 0;  // when it failed or ended
+  int64_t step_ns = 0;   // a moving average of its steps
+  int loops_open = 0;    // TRAINING and EPOCH spans
+  bool training_over = false;
+};
+
+class StepTimer {
+ public:
+  StepTimer(const std::string& run_path, const std::string& stream, Phases& phases,
+            Vocabulary& vocabulary)
+      : pass_(run_path, stream, *this), phases_(phases), operations_(vocabulary, pass_.names()) {}
+
+  // Reads on until it has a row with `key` or more, or `count` rows, or there is no more.
+  void read(size_t count, int64_t key);
+  // Forgets the rows up to `key`, and those that have yet to come.
+  void pass_over(int64_t key);
+
+  const std::vector<StepRow>& rows() const { return rows_; }
+  const OperationLog& operations() const { return operations_; }
+  const Position& position() const { return failed_at_ && pass_.ended() ? *failed_at_ : now_; }
+  // The same or, if it failed on waking from a long silence in that step, where it was during it.
+  const Position& position_in_pause() const;
+  uint64_t completed() const { return completed_; }
+  // The longest that it has gone without an event in a phase, in the worst step and the next worst.
+  const std::array<int64_t, 2>& silences(Phase phase) const { return silences_[phase]; }
+
+  void on_chunk();
+  void on_event(const Event& event, const Span* span);
+  void on_span(const Span& span, const Ending& ending);
+
+ private:
+  struct Open {
+    uint64_t id;
+    Phase phase;
+  };
+
+  void advance(int64_t time_ns);
+  void note_failure(int64_t time_ns);
+  void enter(Phase phase);
+  void learn_silences();
+  void take_device_time(int64_t step, const DeviceTime& time);
+  void release(const StepRow& row);
+  void begin(const Span& span);
+  void begin_batch(const Span& span);
+  void end_batch(const Span& span, Status status);
+  Phase phase_of(const Span& span);
+
+  Pass<StepTimer> pass_;
+  Phases& phases_;
+  OperationLog operations_;
+  std::vector<StepRow> rows_;
+  std::deque<StepRow> awaiting_;  // their device times
+  int64_t released_ = -1;         // the key of the latest row
+  int64_t passed_ = -1;
+  bool device_timed_ = false;
+  size_t device_lag_ = 0;  // the most steps by which a device time has come late
+
+  std::optional<uint32_t> thread_;  // that runs the batches
+  std::vector<Open> open_;          // its spans that have a phase, but for the batch
+  std::optional<uint64_t> batch_;
+  Phase gap_ = kBetween;  // the phase while none of `open_` is
+  Position now_;
+  std::optional<Position> failed_at_;
+  std::optional<Position> paused_at_;
+  std::array<int64_t, kPhaseLimit> spent_{};
+  std::array<int64_t, kPhaseLimit> quiet_{}, quiet_before_{};  // in this step, and the last
+  std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
+  int64_t last_step_ = kNoStep;
+  int64_t epochs_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t absent_ = 0;  // events, from the journal
+  bool whole_ = true;
+  bool drops_ = false;  // so a jump in the steps is no choice of the program's
+};
+
+}  // namespace stepring::spans

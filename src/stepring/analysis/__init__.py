@@ -1,1 +1,0 @@
-"""Reads a run directory and works out what happened. Private."""

@@ -1,0 +1,89 @@
+"""Says why a job is slow or stuck, from as much of it as has been written. docs/findings.md."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from stepring._words import counted, ranges
+from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Settings
+from stepring.diagnosis.detectors import SHORTEST_HANG_S
+from stepring.model.report import HANG, Coverage, Finding
+from stepring.run import Use, clock_notes, reading_journal
+
+MOST_FINDINGS = 100
+
+
+class Diagnosed(NamedTuple):
+    findings: tuple[Finding, ...]
+    coverage: Coverage
+    activity: Mapping[int, Activity]  # by running rank
+
+    @property
+    def calm_s(self) -> float:
+        """Every rank is moving, so no hang can be due sooner."""
+        ages = [each.phase_age_s for each in self.activity.values()]
+        known = [age for age in ages if age is not None]
+        return SHORTEST_HANG_S - max(known) if known and known == ages else 0.0
+
+
+class Diagnosis:
+    """Follows one use of a run. For one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._attempts: list[AttemptDiagnosis] = []
+
+    def update(self, use: Use, observer: Observer | None = None) -> Diagnosed:
+        attempts = self._attempts
+        del attempts[len(use.attempts) :]
+        findings: list[Finding] = []
+        with reading_journal():
+            for index, attempt in enumerate(use.attempts):
+                if index == len(attempts) or not attempts[index].follow(attempt):
+                    attempts[index : index + 1] = [AttemptDiagnosis(self._settings, index + 1)]
+                    attempts[index].follow(attempt)
+                findings += attempts[index].update(attempt, len(use.attempts), observer)
+
+        latest = max((each.attempt for each in findings), default=0)
+        rules = {rule.id: rule for rule in self._settings.rules.rules}
+        findings = [f for f in findings if f.attempt == latest or not rules[f.rule].overall]
+        findings.sort(key=lambda f: (not f.ongoing, f.type != HANG, -f.cost_s))
+        seen = {rules[each.rule].scope for each in findings}
+        late = tuple(sorted({rank for each in attempts for rank in each.reader.late}))
+        dead = tuple(sorted({rank for each in attempts for rank in each.reader.dead}))
+        unseen = attempts[-1].unseen if attempts else ()
+        blind_spots = attempts[-1].blind_spots.items() if attempts else {}.items()
+        notes = [note for scopes, note in blind_spots if note and seen.isdisjoint(scopes)]
+        notes += _about_ranks(late, dead, unseen)
+        notes += self._about_steps(use)
+        if left_out := findings[MOST_FINDINGS:]:
+            notes.append(f"{counted(len(left_out), 'cheaper finding')} are left out.")
+        coverage = Coverage(
+            windows=sum(each.reader.count for each in attempts),
+            steps=sum(each.reader.steps for each in attempts),
+            late_ranks=late,
+            dead_ranks=dead,
+            unseen_ranks=unseen,
+            device_time=any(each.device_time for each in attempts),
+            notes=tuple(notes),
+        )
+        activity = dict(attempts[-1].activity()) if attempts else {}
+        return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity)
+
+    def _about_steps(self, use: Use) -> Iterator[str]:
+        if spoilt := sum(each.reader.spoilt_steps for each in self._attempts):
+            yield f"Lost events kept {counted(spoilt, 'step')} out of the analysis."
+        replaced = (each for a in use.attempts for p in a.ranks.values() for each in p.replaced)
+        if any(each.first_step is not None for each in replaced):
+            yield "Steps before a rank's exec are in the totals, but were not analysed."
+        yield from clock_notes(use)
+
+
+def _about_ranks(*late_dead_and_unseen: tuple[int, ...]) -> Iterator[str]:
+    notes = (
+        "Some windows were analysed without {}, whose steps came too late.",
+        "The last steps were analysed without {}, which had ended.",
+        "Nothing has been seen of {}.",
+    )
+    for note, ranks in zip(notes, late_dead_and_unseen, strict=True):
+        if ranks:
+            yield note.format(f"rank{'s' * (len(ranks) > 1)} {ranges(ranks)[:200]}")

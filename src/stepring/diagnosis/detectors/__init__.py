@@ -1,0 +1,19 @@
+"""Each file measures one kind of trouble, and gives the rules its subjects."""
+
+from stepring.diagnosis.detectors._detector import FAINT, Detector, Present, Scope, Subject
+from stepring.diagnosis.detectors._hang import SHORTEST_HANG_S
+from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
+from stepring.diagnosis.detectors._window import WINDOW
+
+__all__ = [
+    "DETECTORS",
+    "FAINT",
+    "SCOPES",
+    "SHORTEST_HANG_S",
+    "WINDOW",
+    "Detector",
+    "Present",
+    "Scope",
+    "Subject",
+    "is_of_steps",
+]

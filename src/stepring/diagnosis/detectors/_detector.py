@@ -1,0 +1,98 @@
+"""What a detector is, and what it gives the rules."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from stepring.run import Attempt, Process
+from stepring.steps import Mask, Signal, Window, WindowReader
+
+FAINT = 4  # a delay so many times smaller than a straggler's usual one is not its doing
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """A kind of subject. Its name and its metrics' names are frozen once released."""
+
+    name: str
+    metrics: Mapping[str, str]  # with their meanings
+    in_window: bool = True  # its rules also see the window's metrics, and the devices'
+    by_culprit: bool = False  # another rank or phase makes another finding
+    one_off: bool = False  # the steps between two subjects are no part of their finding
+    symptoms: bool = False  # the culprit's devices are looked at
+    size: str = ""  # a metric: a finding leaves out the steps in which it is FAINT
+    # Metrics that are the host's wait in a phase, which queued device work can swell.
+    waits: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Something for the rules to judge: its measures, and whom and when they concern."""
+
+    scope: Scope
+    metrics: dict[str, float]
+    steps: tuple[int, int]  # the first and the last
+    start_ns: int
+    end_ns: int
+    rank: int | None = None
+    ranks: Sequence[int] = ()
+    phase: str | None = None
+    step: int | None = None
+
+
+class Present(NamedTuple):
+    """An attempt as it stands, or as it stood when it died."""
+
+    attempt: Attempt
+    reader: WindowReader
+    # The latest time at which a process is known to have had nothing to say.
+    alive_ns: Callable[[Process], int]
+
+
+class Detector:
+    """One is made for each attempt, if a rule has one of its scopes. It may keep some state."""
+
+    scopes: ClassVar[tuple[Scope, ...]]
+    signals: ClassVar[tuple[Signal, ...]] = ()  # that it needs in the step table
+
+    def detect(self, window: Window) -> Iterable[Subject]:
+        """Is given each window once, in order."""
+        return ()
+
+    def watch(self, present: Present) -> Iterable[Subject]:
+        """What is so now. It is asked again each time that the run is read."""
+        return ()
+
+    def blind_spot(self, window: Window) -> str | None:
+        """A note on what the record cannot show, and what would."""
+        return None
+
+
+def subject_over(
+    window: Window,
+    scope: Scope,
+    metrics: Mapping[str, float],
+    where: Mask | None = None,
+    *,
+    places: npt.ArrayLike = (),
+    phase: str | None = None,
+    step: int | None = None,
+) -> Subject:
+    """`where` picks steps, and `places` ranks, the worst first."""
+    table = window.table
+    first, last = (0, -1) if where is None else np.flatnonzero(where)[[0, -1]]
+    ranks = table.ranks[np.asarray(places, int)].tolist()
+    return Subject(
+        scope,
+        {name: float(value) for name, value in metrics.items()},
+        (int(table.steps[first]), int(table.steps[last])),
+        int(table.end_ns[first - 1]) if first else table.start_ns,
+        int(table.end_ns[last]),
+        rank=ranks[0] if ranks else None,
+        ranks=sorted(ranks),
+        phase=phase,
+        step=step,
+    )

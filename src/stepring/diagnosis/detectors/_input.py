@@ -1,0 +1,38 @@
+"""Finds the rank that waits longest for input."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
+from stepring.steps import DATA, Window, middle
+
+INPUT = Scope(
+    "input",
+    {
+        "slowest_data_s": "The longest mean wait for input of any rank",
+        "data_ratio": "That, over the median rank's",
+        "imbalance_cost_s": "What the window would have saved had that rank waited as others do",
+    },
+    by_culprit=True,
+)
+
+
+class InputImbalance(Detector):
+    scopes = (INPUT,)
+
+    def detect(self, window: Window) -> Iterator[Subject]:
+        index = window.index_of(DATA)
+        if index is None or index + 1 == len(window.phases) or len(window.table.ranks) == 1:
+            return
+        waits = window.seconds[index]
+        means = waits[window.ordinary].mean(axis=0)
+        worst, typical = int(means.argmax()), float(middle(means))
+        removed = np.zeros_like(waits)
+        removed[:, worst] = means[worst] - typical
+        metrics = {
+            "slowest_data_s": means[worst],
+            "data_ratio": means[worst] / max(typical, 1e-6),
+            "imbalance_cost_s": window.saving_s(removed, index).sum() * window.scale,
+        }
+        yield subject_over(window, INPUT, metrics, places=[worst], phase="DATA")

@@ -1,0 +1,57 @@
+"""Compares a window's steps with the attempt's best so far."""
+
+from collections.abc import Iterator
+
+from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
+from stepring.diagnosis.detectors._straggler import straggling
+from stepring.steps import DATA, Window
+
+SLOWDOWN = Scope(
+    "slowdown",
+    {
+        "baseline_s": "The least mean step of the attempt's earlier windows, or of its first steps",
+        "slowdown_ratio": "The mean step, less any straggler's delay, over `baseline_s`",
+        "slowdown_cost_s": "The window's time beyond `baseline_s` a step",
+        "slowdown_data_share": "How much of the growth is in the wait for input",
+    },
+)
+
+_BASELINE_STEPS = 16
+
+
+class Slowdown(Detector):
+    scopes = (SLOWDOWN,)
+
+    def __init__(self) -> None:
+        self._baseline_s: float | None = None
+        self._baseline_phases: dict[int, float] = {}
+
+    def detect(self, window: Window) -> Iterator[Subject]:
+        clean = (window.step_s - straggling(window)[1])[window.ordinary]
+        usual = window.usual_s[:, window.ordinary]
+
+        def phases(count: int) -> dict[int, float]:
+            numbers = (each.number for each in window.phases)
+            return dict(zip(numbers, usual[:, :count].mean(axis=1).tolist(), strict=True))
+
+        if self._baseline_s is None:
+            if len(clean) < _BASELINE_STEPS:
+                return
+            self._baseline_s = float(clean[:_BASELINE_STEPS].mean())
+            self._baseline_phases = phases(_BASELINE_STEPS)
+        baseline_s, mean_s, now = self._baseline_s, float(clean.mean()), phases(len(clean))
+        if mean_s <= baseline_s or not baseline_s:
+            if len(clean) >= _BASELINE_STEPS:
+                self._baseline_s, self._baseline_phases = mean_s, now
+            return
+        growth = {
+            number: each - self._baseline_phases.get(number, 0) for number, each in now.items()
+        }
+        metrics = {
+            "baseline_s": baseline_s,
+            "slowdown_ratio": mean_s / baseline_s,
+            "slowdown_cost_s": (mean_s - baseline_s) * len(window.step_s),
+            "slowdown_data_share": min(max(growth.get(DATA, 0) / (mean_s - baseline_s), 0), 1),
+        }
+        phase = max(window.phases, key=lambda each: growth[each.number]).name
+        yield subject_over(window, SLOWDOWN, metrics, phase=phase)

@@ -1,0 +1,47 @@
+"""Names the step, phase and rank of each step that stands out for its length."""
+
+from collections.abc import Iterator
+
+from stepring.diagnosis.detectors._detector import Detector, Scope, Subject
+from stepring.model import SECOND
+from stepring.steps import BATCH, DATA, FORWARD, OPTIMIZER, Window
+
+STALL = Scope(
+    "stall",
+    {
+        "stall_s": "By how much one step exceeded those like it",
+        "recurring": "1 if at least 4 of the window's steps, and 8%, stalled in that phase",
+    },
+    by_culprit=True,
+    one_off=True,
+    symptoms=True,
+)
+
+
+class Stalls(Detector):
+    scopes = (STALL,)
+
+    def detect(self, window: Window) -> Iterator[Subject]:
+        table = window.table
+        for index, excess_s, where, place, recurring in window.stalls:
+            phase = window.phases[where]
+            # A rank seen alone may only have been waiting for one that is out of view.
+            if len(table.ranks) == 1 and (
+                table.all_ranks or phase.number in (DATA, FORWARD, OPTIMIZER)
+            ):
+                place = 0
+            step = int(table.steps[index])
+            if where < window.carried and phase.place >= BATCH:
+                step = int(table.steps[index - 1]) if index else table.step_before
+            ranks = [] if place is None else [int(table.ranks[place])]
+            yield Subject(
+                STALL,
+                {"stall_s": excess_s, "recurring": float(recurring)},
+                (step, step),
+                int(table.end_ns[index]) - int(float(window.step_s[index]) * SECOND),
+                int(table.end_ns[index]),
+                rank=next(iter(ranks), None),
+                ranks=ranks,
+                phase=phase.name,
+                step=step,
+            )

@@ -1,0 +1,163 @@
+# The built-in rules. docs/rules.md has the format and the metrics.
+rules:
+  - id: hang
+    scope: hang
+    priority: 100
+    when: hang_s >= limit_s
+    severity_score: 1
+    confidence: 0.95 if waiting_ranks > 0 else 0.7
+    cost_s: hang_s
+    suppresses_tags: [compute_bound]
+    summary: "{who} made no progress for {hang_s}, in {phase} at step {step}."
+    advice: >-
+      Start with the least advanced rank, since the others only wait for it: dump its stack with
+      py-spy. If all are at the same place, look at the network and the devices.
+
+  - id: straggler_fixed
+    fact_type: straggler
+    pattern: fixed
+    scope: straggler
+    priority: 90
+    derived_metrics:
+      chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10
+      every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
+      now_and_then: >-
+        delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
+    when: same_rank_share >= 0.7 and (chronic or every_step or now_and_then)
+    adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2 or delay_share >= 0.04)
+    severity_score: 0.2 + 2 * delay_share
+    confidence: same_rank_share * held_steps / (held_steps + 2)
+    cost_s: delay_cost_s
+    opportunity_tags: [load_balance]
+    suppresses_tags: [compute_bound, input_imbalance, stall_recurring, straggler_rotating]
+    summary: "{who} held the others up in {phase}, by {delay_s} a step."
+    advice: >-
+      Compare the slow rank's {phase} with its peers': its share of the data, what else runs on its host, and
+      its device's clocks. If the delay follows the host, replace the host.
+
+  - id: straggler_rotating
+    fact_type: straggler
+    pattern: rotating
+    scope: straggler
+    priority: 89
+    derived_metrics:
+      chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10
+      now_and_then: >-
+        delay_share >= 0.15 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
+    when: same_rank_share < 0.7 and (chronic or now_and_then)
+    adjoining: delay_share >= 0.02
+    severity_score: 0.2 + 2 * delay_share
+    confidence: 0.9 * held_steps / (held_steps + 2)
+    cost_s: delay_cost_s
+    opportunity_tags: [load_balance]
+    suppresses_tags: [compute_bound, input_imbalance, stall_recurring]
+    summary: "One rank after another held the others up in {phase}, by {delay_s} a step."
+    advice: >-
+      No one host is at fault. Even out the work in {phase}: batch samples of like size, and run
+      garbage collection at the same step on all ranks.
+
+  - id: stall
+    scope: stall
+    priority: 80
+    when: not recurring
+    severity_score: 0.1 + stall_s / window_s
+    confidence: 0.9
+    cost_s: stall_s
+    summary: "{who} paused for {stall_s} in {phase} at step {step}."
+    advice: >-
+      See what else happened at that time: a slow file system, garbage collection, a recompilation
+      or a loader starting up.
+
+  - id: checkpoint_skew
+    scope: checkpoint_skew
+    priority: 71
+    when: checkpoint_ratio >= 2 and checkpoint_skew_share >= 0.04
+    adjoining: checkpoint_ratio >= 1.5
+    severity_score: 0.1 + 2 * checkpoint_skew_share
+    confidence: 0.8
+    cost_s: checkpoint_skew_s
+    opportunity_tags: [checkpoint_io]
+    suppresses_tags: [checkpoint_pressure]
+    summary: "{who} took {checkpoint_ratio} as long as the median rank to save a checkpoint."
+    advice: Even out the shards, and check that rank's path to the storage.
+
+  - id: checkpoint_pressure
+    scope: checkpoint
+    priority: 70
+    when: checkpoint_share >= 0.1
+    adjoining: checkpoint_share >= 0.05
+    severity_score: 2 * checkpoint_share
+    confidence: 0.95
+    cost_s: checkpoint_s
+    bucket: checkpoint
+    opportunity_tags: [checkpoint_io]
+    suppresses_tags: [compute_bound]
+    summary: "Checkpoints blocked training for {checkpoint_share} of the time."
+    advice: Save in the background, or less often.
+
+  - id: input_bound
+    priority: 60
+    when: data_share >= 0.15 and steps >= 3
+    adjoining: data_share >= 0.1
+    severity_score: (data_share - 0.1) / 0.4
+    confidence: 0.9
+    cost_s: data_cost_s
+    bucket: input
+    opportunity_tags: [input_pipeline]
+    suppresses_tags: [stall_recurring]
+    summary: "Training waited for input for {data_share} of each step."
+    advice: >-
+      Speed up the loader: more workers, prefetching, or less work for each item. On a GPU with no
+      device timing this is an upper bound, since the wait may hide queued device work.
+
+  - id: stall_recurring
+    fact_type: stall
+    scope: stall
+    priority: 55
+    when: recurring
+    severity_score: 0.4
+    confidence: 0.8
+    cost_s: stall_s
+    suppresses_tags: [compute_bound, slowdown]
+    summary: "{who} kept pausing in {phase}, for up to {stall_s} at step {step}."
+    advice: See what runs every few steps, such as logging, and put a span around it.
+
+  - id: input_imbalance
+    scope: input
+    priority: 50
+    when: data_ratio >= 1.5 and imbalance_cost_s >= 0.04 * steps * step_s and steps >= 10
+    adjoining: data_ratio >= 1.5 and imbalance_cost_s >= 0.02 * steps * step_s
+    severity_score: 0.1 + 2 * imbalance_cost_s / window_s
+    confidence: 0.7
+    cost_s: imbalance_cost_s
+    opportunity_tags: [input_pipeline, load_balance]
+    summary: "{who} waited {data_ratio} as long for input as the median rank."
+    advice: Even out the shards, and check that rank's storage and its share of the CPUs.
+
+  - id: slowdown
+    scope: slowdown
+    priority: 40
+    derived_metrics:
+      is_input: slowdown_data_share > 0.5 and fillna0(data_share) >= 0.15
+    when: slowdown_ratio >= 1.15 and steps >= 16 and not is_input
+    adjoining: slowdown_ratio >= 1.02 and not is_input
+    severity_score: slowdown_ratio - 1
+    confidence: 0.7
+    cost_s: slowdown_cost_s
+    suppresses_tags: [compute_bound]
+    summary: "Steps grew to {slowdown_ratio} their earlier {baseline_s}, mostly in {phase}."
+    advice: >-
+      Look for what grows or heats up: memory, a list of tensors that is never cleared, longer
+      samples, or a device that is being throttled.
+
+  - id: compute_bound
+    priority: 10
+    when: compute_share >= 0.9 and steps >= 3
+    overall: true
+    bucket: productive
+    severity_score: 0.1
+    confidence: 0.8
+    summary: "Batches took {compute_share} of each step, so the job is bound by its computation."
+    advice: >-
+      To go faster, make the step itself cheaper: lower precision, compilation, or a profile of
+      its kernels.

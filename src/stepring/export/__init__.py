@@ -1,1 +1,0 @@
-"""Sends a journal elsewhere. Private."""

@@ -1,0 +1,151 @@
+"""Puts each instant of a job into one bucket. docs/goodput.md has the definitions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from stepring import _core
+from stepring.model.report import BUCKETS, AttemptTime
+from stepring.run import Attempt, Process, tell
+
+FOREVER = (1 << 63) - 1
+_EVENTS_AT_ONCE = 2_000_000  # Ctrl-C and progress are seen to between native calls
+
+
+@dataclass
+class Entry:
+    """One attempt's share of the ledger, with the downtime that follows it. In nanoseconds."""
+
+    attempt: Attempt
+    start_ns: int
+    timelines: list[_core.Timeline] = field(default_factory=list)  # of the lead's `programs`
+    batches: _core.Durations = field(default_factory=_core.Durations)
+    time: dict[str, int] = field(default_factory=lambda: dict.fromkeys(BUCKETS, 0))
+    lost_steps: int | None = None  # None until a later attempt shows where it resumed
+
+    def summary(self) -> AttemptTime:
+        fault, shift_ns = self.attempt.fault, self.attempt.lead.shift_ns
+        work_end_ns = fault.time_ns if fault else self.timelines[-1].completed.time_ns + shift_ns
+        return AttemptTime(self.start_ns, work_end_ns, self.time)
+
+
+@dataclass
+class Ledger:
+    entries: list[Entry]
+    steps_known: bool
+
+    def total(self, bucket: str) -> int:
+        return sum(entry.time[bucket] for entry in self.entries)
+
+    @property
+    def leads(self) -> list[Process]:
+        return [each for entry in self.entries for each in entry.attempt.lead.programs]
+
+    @property
+    def wall_ns(self) -> int:
+        return sum(map(self.total, BUCKETS))
+
+    @property
+    def goodput(self) -> float | None:
+        return self.total("productive") / self.wall_ns if self.wall_ns else None
+
+    @property
+    def lost_steps(self) -> int | None:
+        if not self.steps_known and sum(entry.batches.count > 0 for entry in self.entries[:-1]):
+            return None
+        return sum(entry.lost_steps or 0 for entry in self.entries)
+
+
+class Timelines:
+    """Follows lead ranks' time. For one thread at a time; each is good until it is next read."""
+
+    def __init__(self, run_path: str) -> None:
+        self._path = run_path
+        self._known: dict[str, tuple[tuple[int, int], _core.Timeline]] = {}
+
+    def read(self, process: Process, until_ns: int, done_before: int) -> _core.Timeline:
+        """Up to a time, and given the highest step that earlier attempts did."""
+        terms, timeline = self._known.get(process.stream, (None, None))
+        if timeline is None or terms != (until_ns, done_before):
+            timeline = _core.Timeline(self._path, process.stream, until_ns, done_before)
+            self._known[process.stream] = (until_ns, done_before), timeline
+        end = process.facts["cursor"]  # no further, or it would outrun the summary
+        while timeline.cursor < end:
+            wanted = min(timeline.cursor + _EVENTS_AT_ONCE, end)
+            timeline.update(wanted)
+            tell("Accounting", timeline.cursor, end)
+            if timeline.cursor < wanted:  # the rest is gone
+                break
+        return timeline
+
+
+def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
+    steps_known = any(each.facts["steps_given"] for a in attempts for each in a.lead.programs)
+    # The attempts' first records, and the job's last. Clocks that disagree cannot reorder them.
+    bounds = [attempt.first_ns for attempt in attempts]
+    bounds.append(max((attempt.last_ns for attempt in attempts), default=0))
+    for index in range(1, len(bounds)):
+        bounds[index] = max(bounds[index], bounds[index - 1])
+
+    entries: list[Entry] = []
+    done_before = -1
+    for attempt, start_ns, next_ns in zip(attempts, bounds, bounds[1:], strict=False):
+        fault = attempt.fault
+        end_ns = min(max(fault.time_ns if fault else attempt.last_ns, start_ns), next_ns)
+        entry = Entry(attempt, start_ns)
+        opening = "restart" if entries else "startup"
+        for program in attempt.lead.programs:
+            last = program is attempt.lead
+            stop_ns = end_ns if last else min(max(program.last_ns, start_ns), end_ns)
+            # While nothing is cut off, the same timeline can go on being brought up to date.
+            until_ns = FOREVER if stop_ns >= program.last_ns else stop_ns - program.shift_ns
+            timeline = timelines.read(program, until_ns, done_before)
+            bounds_ns = start_ns - program.shift_ns, stop_ns - program.shift_ns
+            for bucket, ns in _buckets(timeline, *bounds_ns, opening, bool(fault) and last).items():
+                entry.time[bucket] += ns
+            entry.timelines.append(timeline)
+            entry.batches.merge(timeline.batches)
+            start_ns = stop_ns
+        entry.time["downtime" if attempt.superseded else "other"] += next_ns - end_ns
+        entries.append(entry)
+        if steps_known:
+            done_before = max(done_before, *(each.highest_step for each in entry.timelines))
+
+    resumed_at = None
+    for entry in reversed(entries):
+        if entry.batches.count == 0 and entry.attempt.superseded:
+            entry.lost_steps = 0
+        elif steps_known and resumed_at is not None:
+            entry.lost_steps = sum(each.count_steps_from(resumed_at) for each in entry.timelines)
+        if (first_step := entry.attempt.lead.first_step) is not None:
+            resumed_at = first_step
+    return Ledger(entries, steps_known)
+
+
+def _buckets(
+    timeline: _core.Timeline, start_ns: int, end_ns: int, opening: str, failed: bool
+) -> dict[str, int]:
+    """Share out the time from a first record to a fault or last record, on the timeline's clock."""
+    first = timeline.first_batch
+    if first is None or first.start_ns >= end_ns:
+        return {opening: end_ns - start_ns}
+    redone = timeline.redone
+    last = timeline.completed if failed else timeline.latest
+    time = {
+        opening: max(first.start_ns - start_ns, 0),
+        "reprocessing": redone.time_ns - first.start_ns,
+        "detection": end_ns - last.time_ns if failed else 0,
+        "checkpoint": last.checkpoint - redone.checkpoint,
+        "validation": last.validation - redone.validation,
+        "input": last.input - redone.input,
+        "productive": last.productive - redone.productive,
+    }
+    if not time["reprocessing"] and first.duration:
+        time["warmup"] = min(max(first.duration - _median(timeline.batches), 0), first.productive)
+        time["productive"] -= time["warmup"]
+    return time | {"other": end_ns - start_ns - sum(time.values())}
+
+
+def _median(durations: _core.Durations) -> int:
+    middle = (durations.count // 2 + 0.5) / durations.count
+    return ((durations.quantile(0.5) or 0) + (durations.quantile(middle) or 0)) // 2

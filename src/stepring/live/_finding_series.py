@@ -1,0 +1,45 @@
+"""Findings as metrics: a few series for each kind, which is a type, a rank and a phase."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+
+from stepring.model import Point
+from stepring.model.report import Finding
+
+MAX_KINDS = 32
+
+_LABELS = ("type", "rank", "phase")
+_Kind = tuple[str | int | None, ...]
+
+
+class FindingSeries:
+    def __init__(self) -> None:
+        self._shown: list[_Kind] = []
+
+    def points(self, findings: Sequence[Finding], current: Container[str]) -> Iterator[Point]:
+        """`current` has the ids of those that still hold."""
+        kinds: dict[_Kind, list[Finding]] = defaultdict(list)
+        for finding in findings:
+            kinds[finding.type, finding.rank, finding.phase].append(finding)
+        active = {kind: [f for f in each if f.id in current] for kind, each in kinds.items()}
+        costs = {kind: sum(f.cost_s for f in each) for kind, each in kinds.items()}
+
+        def importance(kind: _Kind) -> tuple[bool, bool, float]:
+            now = active.get(kind, [])
+            return any(each.ongoing for each in now), bool(now), costs.get(kind, 0.0)
+
+        # A kind that has gone stays, as zeros: over OTLP, one that vanished would seem unchanged.
+        candidates = dict.fromkeys([*self._shown, *kinds])
+        self._shown = sorted(candidates, key=importance, reverse=True)[:MAX_KINDS]
+        shown = 0
+        for kind in self._shown:
+            labels = {k: str(v) for k, v in zip(_LABELS, kind, strict=True) if v is not None}
+            telling = active.get(kind) or kinds.get(kind, [])
+            severity = max((finding.severity for finding in telling), default=0.0)
+            yield Point("stepring_finding_active", labels, int(bool(active.get(kind))))
+            yield Point("stepring_finding_severity", labels, severity)
+            yield Point("stepring_finding_cost_seconds", labels, costs.get(kind, 0.0))
+            shown += len(kinds.get(kind, []))
+        yield Point("stepring_omitted_findings", {}, len(findings) - shown)
+        lasting = (f.evidence.get("hang_s", f.cost_s) for f in findings if f.ongoing)
+        yield Point("stepring_hang_seconds", {}, max(lasting, default=0.0))

@@ -1,0 +1,12 @@
+"""The names of spans, and how one ended, as the ring and the journal number it."""
+
+OK, FAILED, SKIPPED, ABORTED = range(4)
+STATUS_NAMES = ("ok", "failed", "skipped", "aborted")
+
+SECOND = 1_000_000_000  # times are in nanoseconds
+
+# The spans that have a meaning, in the order in which they begin.
+STANDARD_SPANS = (
+    *("TRAINING", "EPOCH", "DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"),
+    *("VALIDATION", "CHECKPOINT", "CHECKPOINT_ASYNC"),
+)

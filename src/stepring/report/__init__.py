@@ -1,0 +1,8 @@
+"""Puts a Report together, and compares two."""
+
+from stepring.report._charts import Charts, Table
+from stepring.report._compare import compare_runs
+from stepring.report._devices import DeviceFigures
+from stepring.report._report import build_report
+
+__all__ = ["Charts", "DeviceFigures", "Table", "build_report", "compare_runs"]

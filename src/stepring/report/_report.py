@@ -1,0 +1,114 @@
+"""Puts a Report together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
+
+from stepring import _core
+from stepring.diagnosis import Activity, Diagnosed
+from stepring.goodput import Ledger, bill_faults, checkpoint_advice, job_metrics
+from stepring.model import ABORTED, FAILED, SECOND, SKIPPED
+from stepring.model.report import BUCKETS, FoldedPeriod, Rank, Report, SpanTotal
+from stepring.report._devices import DeviceReport
+from stepring.run import GAPS, Attempt, Process, RunState, ending_of, host_offsets
+
+
+def build_report(
+    state: RunState,
+    ledger: Ledger,
+    events: Mapping[str, int],
+    diagnosed: Diagnosed,
+    devices: DeviceReport,
+) -> Report:
+    use, attempts = state.use, state.use.attempts
+    spans = tuple(_span_totals(use.processes))
+    return Report(
+        run=state.name,
+        use=state.number,
+        uses=state.uses,
+        state=attempts[-1].state if attempts else "unknown",
+        ranks=tuple(sorted({rank for attempt in attempts for rank in attempt.ranks})),
+        attempts=len(attempts),
+        wall_s=ledger.wall_ns / SECOND if attempts else None,
+        goodput=ledger.goodput,
+        time_s={bucket: ledger.total(bucket) / SECOND for bucket in BUCKETS},
+        metrics=job_metrics(ledger),
+        per_rank=tuple(_per_rank(attempts, spans, diagnosed.activity)),
+        spans=spans,
+        faults=tuple(bill_faults(ledger)),
+        findings=diagnosed.findings,
+        diagnosis=diagnosed.coverage,
+        checkpoint_advice=checkpoint_advice(ledger),
+        **devices._asdict(),
+        clock_offsets_s=host_offsets(use),
+        folded=_folded(use.processes, ledger),
+        events=events,
+        complete=not any(events[kind] for kind in GAPS),
+        timeline=tuple(entry.summary() for entry in ledger.entries),
+    )
+
+
+def _folded(processes: list[Process], ledger: Ledger) -> FoldedPeriod | None:
+    found = [(each, each.facts["folded"]) for each in processes if each.facts["folded"]]
+    if not found or not ledger.entries:
+        return None
+    start_ns = ledger.entries[0].start_ns
+    from_ns, first = min(((f["from_ns"] + p.shift_ns, f) for p, f in found), key=itemgetter(0))
+    until_ns, last = max(((f["until_ns"] + p.shift_ns, f) for p, f in found), key=itemgetter(0))
+    return FoldedPeriod(
+        events=sum(folded["events"] for _, folded in found),
+        from_s=(from_ns - start_ns) / SECOND,
+        until_s=(until_ns - start_ns) / SECOND,
+        from_step=first["from_step"],
+        until_step=last["until_step"],
+        exact=all(each.exact for entry in ledger.entries for each in entry.timelines),
+    )
+
+
+def _span_totals(processes: list[Process]) -> Iterator[SpanTotal]:
+    parts = defaultdict(list)
+    for process in processes:
+        for name, part in process.facts["spans"].items():
+            parts[process.rank, name].append(part)
+    for rank, name in sorted(parts):
+        (by_status, ok), *others = parts[rank, name]
+        if others:  # a rank that was restarted, or has children
+            statuses, durations = zip(*parts[rank, name], strict=True)
+            by_status, ok = [sum(each) for each in zip(*statuses, strict=True)], _core.Durations()
+            for each in durations:
+                ok.merge(each)
+        p50, p99 = (None if (ns := ok.quantile(q)) is None else ns / SECOND for q in (0.5, 0.99))
+        not_ok = by_status[FAILED], by_status[SKIPPED], by_status[ABORTED]
+        yield SpanTotal(rank, name, ok.count, ok.total / SECOND, p50, p99, *not_ok)
+
+
+def _per_rank(
+    attempts: list[Attempt], spans: tuple[SpanTotal, ...], activity: Mapping[int, Activity]
+) -> Iterator[Rank]:
+    totals = {(row.rank, row.name): row for row in spans}
+    latest = {rank: attempt for attempt in attempts for rank in attempt.ranks}
+    for rank, attempt in sorted(latest.items()):
+        process = attempt.ranks[rank]
+        running = process.running and not attempt.superseded
+        batches, waits = totals.get((rank, "BATCH")), totals.get((rank, "DATA"))
+        yield Rank(
+            rank=rank,
+            host=process.host,
+            state="running" if running else ending_of(process).how,
+            step=process.facts["latest_step"],
+            batches=batches.count if batches else 0,
+            batch_p50_s=batches.p50_s if batches else None,
+            device_time=_device_time([a.ranks[rank] for a in attempts if rank in a.ranks]),
+            input_s=waits.total_s if waits else 0.0,
+            **(activity[rank]._asdict() if rank in activity else {}),
+        )
+
+
+def _device_time(processes: list[Process]) -> dict[str, float] | None:
+    if not any(process.facts["device_time"] for process in processes):
+        return None
+    totals: Counter[str] = Counter()
+    for process in processes:
+        totals.update(process.facts["device_time"])
+    seconds = {key.replace("_ns", "_s"): ns / SECOND for key, ns in totals.items()}
+    return {"steps": sum(p.facts["device_steps"] for p in processes), **seconds}

@@ -1,0 +1,47 @@
+"""Opens a run directory: its processes, attempts, spans and samples. It needs no NumPy."""
+
+from stepring.run._attempts import Attempt, Use, split_uses
+from stepring.run._clocks import clock_notes, host_offsets
+from stepring.run._counts import GAPS, IMPORT_NOTES, count_events, import_notes
+from stepring.run._directory import find_run, is_run
+from stepring.run._endings import ending_of
+from stepring.run._lags import written_ns
+from stepring.run._processes import NUMBERED, UNNUMBERED, Process
+from stepring.run._progress import listening, tell
+from stepring.run._reader import RunError, RunReader, RunState, reading_journal
+from stepring.run._rings import Rings
+from stepring.run._samples import Folded, Labels, Samples, Tally, device_order
+from stepring.run._spans import span_columns, span_rows
+
+__all__ = [
+    "GAPS",
+    "IMPORT_NOTES",
+    "NUMBERED",
+    "UNNUMBERED",
+    "Attempt",
+    "Folded",
+    "Labels",
+    "Process",
+    "Rings",
+    "RunError",
+    "RunReader",
+    "RunState",
+    "Samples",
+    "Tally",
+    "Use",
+    "clock_notes",
+    "count_events",
+    "device_order",
+    "ending_of",
+    "find_run",
+    "host_offsets",
+    "import_notes",
+    "is_run",
+    "listening",
+    "reading_journal",
+    "span_columns",
+    "span_rows",
+    "split_uses",
+    "tell",
+    "written_ns",
+]

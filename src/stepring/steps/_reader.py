@@ -1,0 +1,233 @@
+"""Cuts the steps of one attempt into windows, and gives the table of each once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepring import _core
+from stepring.model import SECOND
+from stepring.run import Process
+from stepring.steps._table import (
+    Mask,
+    Numbers,
+    Operations,
+    Phase,
+    Records,
+    Seconds,
+    Signal,
+    StepTable,
+)
+
+_MARK = np.dtype([("key", "i8"), ("step", "i8"), ("end_ns", "i8"), ("epoch", "i8")])
+_OPERATION = np.dtype(
+    [("start_ns", "i8"), ("end_ns", "i8"), ("place", "i4"), ("step", "i4"), ("name", "i8")]
+)
+_ATTRIBUTE = np.dtype([("operation", "u4"), ("key", "u2"), ("is_text", "u2"), ("value", "f8")])
+_LEAST_STEPS = 40
+_MOST_STEPS = 1 << 15
+_MOST_CELLS = 1 << 18
+_LONGEST_NS = 60 * SECOND
+
+
+class Windowing(NamedTuple):
+    steps: int | None = None  # None, and not by_epoch: automatic
+    by_epoch: bool = False
+    warmup: int = 3
+    grace_s: float = 10.0
+
+
+class WindowReader:
+    """`running` says whether more may yet come from a process."""
+
+    def __init__(
+        self,
+        run_path: str,
+        attempt: int,
+        windowing: Windowing,
+        signals: Sequence[Signal],
+        running: Callable[[Process], bool],
+    ) -> None:
+        self.native = _core.StepReader(run_path, {each.event: each.overlay for each in signals})
+        self.processes: list[Process] = []  # in the native reader's order
+        self.all_ranks = True
+        self._signals = [signal for signal in signals if signal.column]
+        self.count = self.steps = self.spoilt_steps = 0
+        self.late: set[int] = set()
+        self.dead: set[int] = set()
+        self._attempt = attempt
+        self._windowing = windowing
+        self._running = running
+        self._began_ns: int | None = None  # None during the warm-up
+        self._start_ns = 0
+        self._step_before = 0
+        self._before: Seconds | None = None
+        self._open = np.empty(0, _MARK)
+
+    def follow(self, processes: list[Process]) -> bool:
+        """Take the attempt's ranks as they now are. False if they are not those of before."""
+        fresh = {process.stream: process for process in processes}
+        known = [fresh.pop(each.stream, None) for each in self.processes]
+        if any(
+            new is None
+            or (new.rank, new.correction.offset_ns) != (old.rank, old.correction.offset_ns)
+            for new, old in zip(known, self.processes, strict=True)
+        ):
+            return False
+        added = sorted(fresh.values(), key=lambda process: process.rank)
+        for process in added:
+            self.native.add(process.stream)
+        self.processes = [*filter(None, known), *added]
+        return True
+
+    def phases(self) -> list[Phase]:
+        """By number."""
+        return [
+            Phase(place, number, name, collective)
+            for number, (name, place, collective) in enumerate(self.native.phases())
+        ]
+
+    def closed(self, now_ns: int, *, more_ranks: bool) -> Iterator[StepTable]:
+        """Those that all ranks have ended, or whose grace is over. With `more_ranks`, some are
+        still to be seen."""
+        running = [self._running(process) for process in self.processes]
+        while True:
+            marks, full = self._next_marks()
+            if not len(marks) or (any(running) and not full):
+                self._open = marks  # and the search has read every rank to its end
+                return
+            lagging = [count < len(marks) for count in self.native.read(len(marks))]
+            awaited = any(map(min, lagging, running)) or (more_ranks and any(running))
+            if awaited and now_ns - marks["end_ns"][-1] < self._windowing.grace_s * SECOND:
+                self.native.read(1 << 62)  # so that positions are current: it is at most the grace
+                self._open, _ = self._next_marks()
+                return
+            if (table := self._take(marks, consume=True)) is not None:
+                self.count += 1
+                yield table
+
+    def unfinished(self) -> StepTable | None:
+        """The steps so far of the window that `closed` left open."""
+        if self._began_ns is None or not len(self._open):
+            return None
+        return self._take(self._open, consume=False)
+
+    def _next_marks(self) -> tuple[Records, bool]:
+        """The next window's steps so far, and whether that is all."""
+        windowing = self._windowing
+        most = min(max(_MOST_CELLS // len(self.processes), _LEAST_STEPS), _MOST_STEPS)
+        size: int | None = min(windowing.steps, 4 * most) if windowing.steps else None
+        if self._began_ns is None and windowing.warmup:
+            size = min(windowing.warmup, 4 * most)
+        wanted = size or _LEAST_STEPS
+        while True:
+            place = self.native.find_leader(wanted)
+            marks = np.frombuffer(self.native.marks(place, wanted), _MARK).copy()
+            marks["end_ns"] += self.processes[place].shift_ns
+            if size is None and len(marks) and (end := self._end_of(marks)) is not None:
+                return marks[:end], True
+            if size is not None or len(marks) < wanted or wanted == most:
+                return marks, len(marks) == wanted
+            wanted = min(2 * wanted, most)
+
+    def _end_of(self, marks: Records) -> int | None:
+        if self._windowing.by_epoch:
+            end = int(np.searchsorted(marks["epoch"], marks["epoch"][0], "right"))
+            return end if end < len(marks) else None
+        # Short at first, for an early word, and longer later, so that a long run has few.
+        start_ns = self._start_ns or int(marks["end_ns"][0])
+        length_ns = min(max((start_ns - (self._began_ns or start_ns)) // 10, SECOND), _LONGEST_NS)
+        end = max(int(np.searchsorted(marks["end_ns"], start_ns + length_ns)) + 1, _LEAST_STEPS)
+        return end if end <= len(marks) else None
+
+    def _take(self, marks: Records, *, consume: bool) -> StepTable | None:
+        phases = self.phases()
+        spent = np.empty((len(phases), len(self.processes), len(marks)), np.float32)
+        operations = self._gather(marks, consume, spent)
+        before, step_before, start_ns = self._before, self._step_before, self._start_ns
+        present = ~np.isnan(spent[0])
+        warming_up = self._began_ns is None and self._windowing.warmup > 0
+        if consume:
+            self._before = spent[:, :, -1].copy()
+            self._step_before, self._start_ns = int(marks["step"][-1]), int(marks["end_ns"][-1])
+            self._began_ns = self._began_ns or self._start_ns
+            self._name_absent(present, int(marks["key"][-1]))
+        if warming_up:
+            return None
+
+        places = np.flatnonzero(present.any(axis=1))
+        places = places[np.argsort([self.processes[place].rank for place in places])]
+        kept = present.any(axis=0)
+        if consume:
+            self.steps += int(kept.sum())
+            self.spoilt_steps += int((~kept).sum())
+        if not len(places):
+            return None
+        used = [each for each in sorted(phases) if (spent[each.number] > 0).any()]
+        if not used:
+            return None
+        numbers = [phase.number for phase in used]
+        seconds = spent[numbers]
+        if not np.array_equal(places, np.arange(len(self.processes))):
+            seconds = seconds[:, places]
+        if not present[places].all():
+            seconds, marks = _fill_in(seconds[:, :, kept]), marks[kept]
+        if before is None or before.shape != spent.shape[:2] or np.isnan(before[0, places]).any():
+            before = np.median(seconds, axis=2)
+        else:
+            before = before[numbers][:, places]
+        # Only a step that a rank has whole gives operations, so their places and steps are kept.
+        rows, shape = operations.rows, (len(marks), len(places))
+        ranks = np.array([self.processes[place].rank for place in places])
+        renumbered = np.zeros(len(self.processes), int)
+        renumbered[places] = np.arange(len(places))
+        rows["place"], rows["step"] = renumbered[rows["place"]], (kept.cumsum() - 1)[rows["step"]]
+        epochs = marks["epoch"]
+        return StepTable(
+            attempt=self._attempt,
+            index=self.count,
+            epoch=int(epochs[0]) - 1 if 0 < epochs[0] == epochs[-1] else None,
+            steps=marks["step"],
+            start_ns=start_ns or int(marks["end_ns"][0] - seconds[:, 0, 0].sum() * SECOND),
+            end_ns=marks["end_ns"],
+            ranks=ranks,
+            all_ranks=self.all_ranks,
+            axes=self._axes(places),
+            phases=tuple(used),
+            seconds=seconds.transpose(0, 2, 1),
+            step_before=step_before,
+            before=before,
+            columns={s.column: operations.column(s, shape) for s in self._signals},
+            operations=operations,
+        )
+
+    def _gather(self, marks: Records, consume: bool, spent: Seconds) -> Operations:
+        rows, attributes = self.native.gather(marks["key"].tolist(), consume, spent.data)
+        found = Operations(
+            np.frombuffer(rows, _OPERATION).copy(),
+            np.frombuffer(attributes, _ATTRIBUTE),
+            self.native.texts(),
+        )
+        if len(found.rows):
+            shifts = np.array([process.shift_ns for process in self.processes])[found.rows["place"]]
+            found.rows["start_ns"] += shifts
+            found.rows["end_ns"] += shifts * (found.rows["end_ns"] > 0)
+        return found
+
+    def _axes(self, places: Numbers) -> dict[str, Numbers]:
+        layouts = self.native.layouts()
+        names = dict.fromkeys(name for layout in layouts for name in layout)
+        return {name: np.array([each.get(name, -1) for each in layouts])[places] for name in names}
+
+    def _name_absent(self, present: Mask, last_key: int) -> None:
+        if present[:, -1].all():
+            return
+        for process, position in zip(self.processes, self.native.positions(), strict=True):
+            if position["key"] < last_key:
+                (self.late if self._running(process) else self.dead).add(process.rank)
+
+
+def _fill_in(seconds: Seconds) -> Seconds:
+    """A rank that lacks a step is taken to have done as the others did, so it is never blamed."""
+    filled: Seconds = np.where(np.isnan(seconds), np.nanmedian(seconds, 1, keepdims=True), seconds)
+    return filled

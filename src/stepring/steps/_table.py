@@ -1,0 +1,108 @@
+"""The step table: what each rank did in each step of a window."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from stepring.model import SECOND
+
+Seconds = npt.NDArray[np.float32]
+Numbers = npt.NDArray[np.int64]
+Values = npt.NDArray[np.float64]
+Mask = npt.NDArray[np.bool_]
+Records = npt.NDArray[np.void]
+
+# The numbers of csrc/spans/phases.h.
+CHECKPOINT, VALIDATION, DATA, BATCH, FORWARD, BACKWARD, OPTIMIZER = 1, 2, 3, 5, 6, 8, 10
+
+
+class Phase(NamedTuple):
+    """Sorting puts phases in the order in which they come in a step."""
+
+    place: int  # the standard phase that it is, or follows
+    number: int
+    name: str
+    collective: bool
+
+
+class Signal(NamedTuple):
+    """Asks for the spans or single events of one name as operations, and for a column of them."""
+
+    event: str
+    column: str = ""
+    measure: Literal["seconds", "count", "sum", "last"] = "seconds"
+    attribute: str = ""  # for `sum` and `last`
+    overlay: bool = False  # the spans lie over others, and take no time from any phase
+
+
+@dataclass(frozen=True)
+class Operations:
+    """By rank, and then in order of start. Each belongs to the step in which it began."""
+
+    rows: Records  # Operation, of csrc/spans/operations.h: place, step, name, start_ns and end_ns
+    attributes: Records
+    texts: Sequence[str]  # that names, keys and values number
+
+    def number_of(self, text: str) -> int:
+        return self.texts.index(text) if text in self.texts else -1
+
+    def named(self, name: str) -> Mask:
+        mask: Mask = self.rows["name"] == self.number_of(name)
+        return mask
+
+    def values(self, key: str) -> Values:
+        """Each one's attribute, with NaN for none. A text is given as its number in `texts`."""
+        found = self.attributes[self.attributes["key"] == self.number_of(key)]
+        values = np.full(len(self.rows), np.nan)
+        values[found["operation"]] = found["value"]
+        return values
+
+    def column(self, signal: Signal, shape: tuple[int, int]) -> Values:
+        """By step and rank. `last` is NaN where a step has none, and the others are 0."""
+        chosen = self.named(signal.event)
+        rows = self.rows[chosen]
+        if signal.measure == "seconds":
+            values = np.maximum(rows["end_ns"] - rows["start_ns"], 0) / SECOND
+        elif signal.measure == "count":
+            values = np.ones(len(rows))
+        else:
+            values = self.values(signal.attribute)[chosen]
+        known = ~np.isnan(values)
+        cells = rows["step"][known], rows["place"][known]
+        column = np.full(shape, np.nan if signal.measure == "last" else 0.0)
+        if signal.measure == "last":
+            column[cells] = values[known]
+        else:
+            np.add.at(column, cells, values[known])
+        return column
+
+
+@dataclass(frozen=True)
+class StepTable:
+    """A step runs from the end of one batch to the end of the next.
+
+    The last axes of the arrays are phase, step and rank, in that order.
+    """
+
+    attempt: int  # from 1
+    index: int
+    epoch: int | None  # counted from 0 within the attempt; None unless it is all in one
+    steps: Numbers
+    start_ns: int
+    end_ns: Numbers
+    ranks: Numbers
+    all_ranks: bool  # if not, those here may be waiting for one that is out of view
+    axes: Mapping[str, Numbers]  # each rank's coordinate in the job's layout, or -1
+    phases: tuple[Phase, ...]
+    seconds: Seconds
+    step_before: int
+    before: Seconds  # [phase, rank], of the step before the first
+    columns: Mapping[str, Values]  # those that signals asked for
+    operations: Operations  # and their events, on the run's timeline
+
+    def phase(self, name: str) -> int | None:
+        """Its place along the first axis of `seconds`."""
+        return next((index for index, each in enumerate(self.phases) if each.name == name), None)
