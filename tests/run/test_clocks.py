@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stepring
 from stepring import _core
-from support.ddp import FOREVER, Job
+from support.ddp import FOREVER, WORK, Job
 from support.jobs import T0, Script
 from support.live_job import slow_job
 from support.processes import require_program, wait_until
@@ -93,6 +93,54 @@ def test_the_odd_clock_is_named_and_the_others_date_the_run(tmp_path):
 def test_a_slow_rank_is_not_taken_for_a_slow_clock(tmp_path, phase):
     Job(tmp_path).train(range(50), lambda *at: 2 * (at[::2] == (1, phase))).finish()
     assert stepring.open_run(tmp_path).report()["clock_offsets_s"] == {}
+
+
+@pytest.mark.parametrize("shown", [(), ("DATA",)])
+def test_with_no_span_where_ranks_meet_a_lag_of_under_a_step_is_not_a_clocks(tmp_path, shown):
+    job = Job(tmp_path).train(range(50), lambda *at: 2 * (at[::2] == (1, "OPTIMIZER")), shown=shown)
+    job.kill(0)
+    report = stepring.open_run(tmp_path).report()
+    assert (report["clock_offsets_s"], report["faults"][0]["rank"]) == ({}, 0)
+
+
+@pytest.mark.parametrize("ahead", [0, -20, 3600])
+def test_the_stages_of_a_pipeline_are_not_taken_for_clocks(tmp_path, ahead):
+    job = Job(tmp_path, hosts=[(f"stage-{rank}", ahead * (rank == 1)) for rank in range(4)])
+    for step in range(40):
+        job.everyone("BATCH_START", step)
+        at = max(job.now)
+        for phase, ranks in (("FORWARD", range(4)), ("BACKWARD", range(3, -1, -1))):
+            for rank in ranks:
+                job.emit(rank, f"{phase}_START")
+                at = job.now[rank] = at + 0.5
+                job.emit(rank, f"{phase}_END")
+        job.everyone("BATCH_END")
+    job.finish()
+    offsets = stepring.open_run(tmp_path).report()["clock_offsets_s"]
+    assert offsets == pytest.approx({"stage-1": ahead} if ahead else {}, abs=1)
+
+
+@pytest.mark.parametrize("ahead", [0, -20, 3600])
+@pytest.mark.parametrize("updates_shown", [True, False])
+def test_a_straggler_under_gradient_accumulation_hides_no_offset(tmp_path, ahead, updates_shown):
+    job = Job(tmp_path, hosts=[("a", 0), ("b", ahead)])
+    for step in range(80):
+        updates = step % 8 == 7
+        shown = [*WORK][: 3 + (updates and updates_shown)]
+        sync = "BACKWARD" if updates else None
+        job.train([step], lambda *at: 0.3 * (at[::2] == (1, "DATA")), sync=sync, shown=shown)
+    job.finish()
+    offsets = stepring.open_run(tmp_path).report()["clock_offsets_s"]
+    assert offsets == pytest.approx({"b": ahead} if ahead else {}, abs=0.02)
+
+
+def test_a_rank_that_comes_after_its_peer_gave_up_keeps_its_time(tmp_path):
+    for rank, start in enumerate((0, 900)):
+        with Script(tmp_path, start, rank, **{"host.name": f"pod-{rank}"}) as script:
+            script.end(start + 600, "failed")
+    report = stepring.open_run(tmp_path).report()
+    assert (report["wall_s"], report["clock_offsets_s"]) == (1500, {})
+    assert "15 min apart" in report["diagnosis"]["notes"][-1]
 
 
 def test_ranks_that_do_not_keep_step_keep_their_times_with_a_note(tmp_path):

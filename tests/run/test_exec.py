@@ -70,3 +70,4 @@ def test_a_real_exec_is_no_fault_but_a_death_after_a_failed_one_is(
     report = stepring.open_run().report()
     assert (report["attempts"], report["metrics"]["training_batch_count"]) == (1, batches)
     assert [fault["kind"] for fault in report["faults"]] == faults
+    assert ("ends at an exec" in str(report["diagnosis"]["notes"])) == ("true" in target)

@@ -72,9 +72,11 @@ class Diagnosis:
     def _about_steps(self, use: Use) -> Iterator[str]:
         if spoilt := sum(each.reader.spoilt_steps for each in self._attempts):
             yield f"Lost events kept {counted(spoilt, 'step')} out of the analysis."
-        replaced = (each for a in use.attempts for p in a.ranks.values() for each in p.replaced)
-        if any(each.first_step is not None for each in replaced):
+        ranks = [process for attempt in use.attempts for process in attempt.ranks.values()]
+        if any(each.first_step is not None for process in ranks for each in process.replaced):
             yield "Steps before a rank's exec are in the totals, but were not analysed."
+        if any(process.left_by_exec for process in ranks):
+            yield "A rank's record ends at an exec, so how its next program ended is unknown."
         yield from clock_notes(use)
 
 

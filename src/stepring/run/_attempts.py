@@ -11,6 +11,7 @@ from stepring.model.report import State
 from stepring.run._endings import Ending, ending_of
 from stepring.run._processes import Process
 
+_AT_ONCE_NS = SECOND // 10
 _CLOCK_SKEW_NS = 30 * SECOND  # between hosts, an overlap this short is no proof of two lives
 
 
@@ -75,7 +76,8 @@ def _may_have_caused(death: Ending, first: Ending) -> bool:
     one, other = death.process, first.process
     if (death.how, first.how) != ("killed", "exception") or one.clock == other.clock:
         return False
-    return death.order_ns - first.order_ns < max(one.correction.error_ns, other.correction.error_ns)
+    error_ns = max(one.correction.error_ns, other.correction.error_ns)
+    return death.order_ns - first.order_ns < min(error_ns, _AT_ONCE_NS)
 
 
 @dataclass(eq=False)

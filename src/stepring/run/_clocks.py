@@ -21,6 +21,7 @@ from stepring.run._step_ends import STEPS, Offset, StepEnds, measure_offset
 _NEAR_NS = 5 * SECOND
 _STARTS_ERROR_NS = 60 * SECOND  # by which a job's ranks may start apart
 _NOTABLE_NS = SECOND
+_LOST_STEPS = 3  # that a rank's record may lack at its start
 _FULL_SUPPORT = 3
 _MOST_NAMED = 5
 
@@ -49,6 +50,10 @@ class _Life:
             return (self.start_ns + self.end_ns) // 2
         return self.ends.first_ns + self.lead.shift_ns + self.shift_ns
 
+    def begins_like(self, other: _Life) -> bool:
+        own, others = self.lead.facts["first_step"], other.lead.facts["first_step"]
+        return own is others if own is None or others is None else abs(own - others) <= _LOST_STEPS
+
 
 @dataclass(eq=False)
 class _Group:
@@ -70,7 +75,7 @@ class _Group:
             if life.ranks & own.ranks:
                 return 0
             ours, theirs = own.lead.facts, life.lead.facts
-            if ours["first_step"] == theirs["first_step"]:
+            if own.begins_like(life):
                 began_together = abs(own.busy_ns - life.busy_ns - offset_ns) < _NOTABLE_NS
                 ended_together = abs((ours["latest_step"] or 0) - (theirs["latest_step"] or 0)) <= 1
                 points += 1 + began_together + ended_together
@@ -198,8 +203,7 @@ def _by_steps(group: _Group, other: _Group) -> Iterator[Offset]:
     for life in sorted(group.lives, key=lambda each: -(each.ends.count if each.ends else 0)):
         found = False
         for partner in _partners(life, other):
-            alike = partner.lead.facts["first_step"] == life.lead.facts["first_step"]
-            if alike and life.ends and partner.ends:
+            if life.begins_like(partner) and life.ends and partner.ends:
                 known_ns = life.lead.shift_ns - partner.lead.shift_ns
                 if offset := measure_offset(life.ends, partner.ends, known_ns):
                     found = True
@@ -209,13 +213,13 @@ def _by_steps(group: _Group, other: _Group) -> Iterator[Offset]:
 
 
 def _by_starts(group: _Group, other: _Group) -> Iterator[Offset]:
-    """Where a job never completed a step, its ranks at least started together."""
+    """A job that never completed a step shows an offset only by starting again and again."""
     life = group.lives[0]
     for partner in _partners(life, other):
-        if life.ends is None and partner.ends is None:
-            between_ns = max(partner.start_ns - life.end_ns, life.start_ns - partner.end_ns)
-            gap_ns = partner.start_ns - life.start_ns if between_ns > _STARTS_ERROR_NS else 0
-            yield Offset(gap_ns, _STARTS_ERROR_NS)
+        gap_ns = partner.start_ns - life.start_ns
+        stepless = life.ends is None and partner.ends is None
+        if stepless and other.support(group, gap_ns) > _FULL_SUPPORT:
+            yield Offset(gap_ns * (abs(gap_ns) > _STARTS_ERROR_NS), _STARTS_ERROR_NS)
 
 
 def _believe_the_middle(group: _Group) -> None:
@@ -269,7 +273,7 @@ def clock_notes(use: Use) -> Iterator[str]:
         if (apart_ns := max(starts.values()) - min(starts.values())) > _NEAR_NS:
             yield (
                 f"Ranks of attempt {number} start {duration(apart_ns / SECOND)} apart by their"
-                " hosts' clocks, which cannot be checked, since the ranks did not keep step."
+                " hosts' clocks, which cannot be checked, since the ranks did no steps together."
             )
             break
     for number, pair in enumerate(pairwise(use.attempts), 1):

@@ -42,9 +42,8 @@ class Ending:
 def ending_of(process: Process) -> Ending:
     last = process.facts["last"]
     outcome = last["attributes"].get("stepring.outcome")
-    marks = process.facts["single_events"]
-    if marks.get("PROCESS_EXEC", 0) > marks.get("PROCESS_EXEC_FAILED", 0) and outcome is None:
-        return Ending(process, "finished", last, process.last_ns)  # it became another program
+    if process.left_by_exec:
+        return Ending(process, "finished", last, process.last_ns)
     # Senders other than a recorder give no outcome: an exception after the last batch says it.
     if last["name"] != "PROCESS_LOST" and outcome is None and process.facts["exceptions"]:
         final = process.facts["exceptions"][-1]

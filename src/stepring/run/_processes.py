@@ -80,12 +80,19 @@ class Process:
 
     @property
     def clock(self) -> str:
-        return clock_of(self.facts["about"])
+        about = self.facts["about"]
+        return clock_of(about) or (f"rank {self.rank}" if ".imported" in about else "")
 
     @property
     def world_size(self) -> int | None:
         text = self.facts["about"].get("stepring.world_size", "")
         return min(int(text[:10]), _MOST_RANKS) if text.isascii() and text.isdigit() else None
+
+    @property
+    def left_by_exec(self) -> bool:
+        marks = self.facts["single_events"]
+        left = marks.get("PROCESS_EXEC", 0) > marks.get("PROCESS_EXEC_FAILED", 0)
+        return left and self.facts["last"]["name"] != "PROCESS_END"
 
     @property
     def received(self) -> bool:

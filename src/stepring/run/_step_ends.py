@@ -56,29 +56,57 @@ class StepEnds:
                     end_ns -= round(spent * SECOND)
 
 
+class _Fit(NamedTuple):
+    """The gaps between two ranks at the end of one phase."""
+
+    doubt: float
+    phase: str
+    gap_ns: int
+    spread_ns: float
+    pulled_back: bool  # whether the gap is now and then undone in one step
+
+
 def measure_offset(own: StepEnds, other: StepEnds, known_ns: int) -> Offset | None:
     """What to add to `own`'s times, beyond `known_ns`, to have them on `other`'s clock.
 
-    It is 0 if the clocks as they stand have the two together at the end of any phase: at the
-    others, one rank may simply be the slower. None if they did not keep step.
+    Most clocks are right, and a rank may simply be behind. So it is 0 if the clocks as they stand
+    can be true. None if the two did not keep step.
     """
+    common = own.times.get(_BATCH_END, {}).keys() & other.times.get(_BATCH_END, {}).keys()
+    # While gradients accumulate, ranks meet only in the steps that update.
+    keys = sorted(common & own.times.get("OPTIMIZER", {}).keys() or common)
     fits = []
     for phase in sorted(own.times.keys() & other.times.keys()):
         ours, theirs = own.times[phase], other.times[phase]
-        if gaps := [theirs[key] - at - known_ns for key, at in ours.items() if key in theirs]:
-            spread = max(_spread(gaps), _RESOLUTION_NS)
-            doubt = len(gaps) < _ENOUGH_STEPS, spread / (1 + (phase in own.waits))
-            fits.append((doubt, spread, median_low(gaps)))
+        if gaps := [theirs[k] - ours[k] - known_ns for k in keys if k in ours and k in theirs]:
+            fits.append(_fit(phase, gaps, phase in own.waits))
     if not fits:
         return None
-    (too_few, _), spread, gap = min(fits, key=lambda fit: fit[0])
-    error = max(round(4 * spread), SECOND if too_few else _LEAST_ERROR_NS)
-    if not too_few:
-        # Ranks that never wait for each other drift apart by more than their steps vary.
-        steps = [later - earlier for earlier, later in pairwise(own.times[_BATCH_END].values())]
-        if spread > max(1.5 * _spread(steps), median_low(steps) / 50, _JITTER_NS):
-            return None
-    return Offset(0 if any(abs(each) <= error for _, _, each in fits) else gap, error)
+    best = min(fits)
+    ends = ([each.times[_BATCH_END][key] for key in keys] for each in (own, other))
+    steps = [[later - earlier for earlier, later in pairwise(each)] or [SECOND] for each in ends]
+    step_ns, variation_ns = median_low(steps[0]), max(map(_spread, steps))
+    # Ranks that never wait for each other drift apart by more than their steps vary.
+    if best.spread_ns > max(1.5 * variation_ns, step_ns / 50, _JITTER_NS) and not best.pulled_back:
+        return None
+    least, most = min(each.gap_ns for each in fits), max(each.gap_ns for each in fits)
+    error = max(round(4 * best.spread_ns), _LEAST_ERROR_NS)
+    if len(keys) < _ENOUGH_STEPS or own.waits.isdisjoint(each.phase for each in fits):
+        error = max(error, step_ns)  # nothing shows where in the step they meet
+    if least - error <= 0 <= most + error:
+        return Offset(0, error)
+    met = best.phase in own.waits and best.spread_ns <= max(variation_ns / 2, _RESOLUTION_NS)
+    return Offset(best.gap_ns, error if met else max(error, (most - least) // 2))
+
+
+def _fit(phase: str, gaps: list[int], waits: bool) -> _Fit:
+    width = max(gaps) - min(gaps)
+    resets = [later for earlier, later in pairwise(gaps) if 2 * abs(later - earlier) > width]
+    if 1 < len(resets) < len(gaps) / 3:  # one gains on the other, and then waits for it
+        gaps = resets
+    spread = max(_spread(gaps), _RESOLUTION_NS)
+    doubt = spread / (1 + waits) + SECOND * (len(gaps) < 2)
+    return _Fit(doubt, phase, median_low(gaps), spread, len(resets) > 1)
 
 
 def _spread(values: list[int]) -> float:
