@@ -1,11 +1,17 @@
 # The open spans of a step machine. It is native so that a change to the stack and its event are
 # one act, which no exception can split.
 
+from types import MethodDescriptorType
+
 cdef dict STANDARD_NUMBERS = {intern(text): number for number, text in enumerate(STANDARD_SPANS)}
 cdef NameId TRAINING = STANDARD_NUMBERS["TRAINING"], EPOCH = STANDARD_NUMBERS["EPOCH"]
 cdef NameId FORWARD = STANDARD_NUMBERS["FORWARD"], OPTIMIZER = STANDARD_NUMBERS["OPTIMIZER"]
-cdef NameId CHECKPOINT = STANDARD_NUMBERS["CHECKPOINT"]
+cdef NameId BACKWARD = STANDARD_NUMBERS["BACKWARD"], CHECKPOINT = STANDARD_NUMBERS["CHECKPOINT"]
 cdef NameId CHECKPOINT_SYNC = STANDARD_NUMBERS["CHECKPOINT_SYNC"]
+
+cdef extern from "Python.h":
+    ctypedef struct PyMethodDescrObject:
+        PyMethodDef* d_method
 
 cdef enum:
     OK, FAILED, SKIPPED, ABORTED
@@ -26,6 +32,10 @@ cdef class SpanStack:
     @property
     def recording(self):
         return self.tracer is not None and self.tracer.accepting
+
+    @property
+    def next_step(self):
+        return 0 if self.tracer is None else self.tracer.producer.next_step()
 
     @property
     def in_batch(self):
@@ -68,18 +78,16 @@ cdef class SpanStack:
         push(self, native.kBatch, step, global_step, attributes, since_ns)
 
     def begin_phase(self, name, int64_t since_ns=0):
-        if find(self, native.kBatch) >= 0:
-            if in_phase(self):
-                pop(self, OK, 0, None)
-            push(self, number_of(self, name), None, None, None, since_ns)
+        if find(self, native.kBatch) < 0:
+            return False
+        end_phase(self, OK)
+        return push(self, number_of(self, name), None, None, None, since_ns)
 
     def end_phase(self, int status=OK):
-        if in_phase(self):
-            pop(self, status, 0, None)
+        return end_phase(self, status)
 
     def end_batch(self, int status=OK, int64_t at_ns=0):
-        if in_phase(self):
-            pop(self, status, 0, None)
+        end_phase(self, status)
         end(self, native.kBatch, status, at_ns, None)
 
     def end(self, name, int status=OK, int64_t at_ns=0, dict attributes=None):
@@ -94,6 +102,17 @@ cdef class SpanStack:
         while not self.open.empty() and self.open.back() not in (TRAINING, EPOCH, native.kBatch):
             pop(self, status, 0, None)
         self.spoiled = find(self, native.kBatch) >= 0
+
+
+def with_fast_spans(type cls not None):
+    """As with_fast_calls(), for a subclass of SpanStack."""
+    if not issubclass(cls, SpanStack):
+        raise TypeError("not a SpanStack")
+    for name, method in vars(SpanStack).items():
+        if type(method) is MethodDescriptorType and name not in vars(cls):
+            setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls,
+                                                 (<PyMethodDescrObject*>method).d_method))
+    return cls
 
 
 cdef NameId number_of(SpanStack stack, object name) except? 0:
@@ -113,6 +132,13 @@ cdef inline Py_ssize_t find(SpanStack stack, NameId name) noexcept:
 
 cdef inline bint in_phase(SpanStack stack) noexcept:
     return not stack.open.empty() and FORWARD <= stack.open.back() <= OPTIMIZER
+
+
+cdef inline bint end_phase(SpanStack stack, int status) except -1:
+    if not in_phase(stack):
+        return False
+    pop(stack, FAILED if status == OK and stack.open.back() == BACKWARD else status, 0, None)
+    return True
 
 
 cdef bint push(SpanStack stack, NameId name, object step, object global_step, dict attributes,

@@ -193,6 +193,19 @@ def test_a_missing_method_gives_one_warning_and_the_rest_is_recorded(case):
     assert steps(result["spans"]) == [0, 1, 2, 3, 4]
 
 
+def test_before_version_3_7_pytorchs_input_is_still_timed(case, backend):
+    if backend != "torch":
+        pytest.skip("the stand-in for the older iterator is PyTorch's")
+    result = case("before_version_3_7")
+    assert steps(result["spans"]) == steps(result["spans"], "DATA") == [0, 1, 2, 3, 4]
+
+
+def test_no_line_of_a_hook_can_harm_training(case):
+    result = case("injected")
+    assert not result["problems"], "\n".join(result["problems"])
+    assert any(name.endswith("Batches._before_call") for name in result["tried"])
+
+
 def test_the_example_runs(case):
     assert "BATCH: 16 in" in case("example")["output"]
 

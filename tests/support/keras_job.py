@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,7 +22,7 @@ import stepring
 from stepring.adapters.keras import StepringCallback
 from stepring.recording import _warn
 from stepring.recording._current import current_recorder
-from support import journal
+from support import injection, journal
 
 X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -263,10 +264,66 @@ def other_version():
 
 
 @case
+def before_version_3_7():
+    if keras.backend.backend() != "torch":
+        return {}
+    from keras.src.backend.torch import trainer
+
+    class Older(trainer.TorchEpochIterator):
+        _enumerate_iterator = property()
+
+        def enumerate_epoch(self):
+            for step, batch in enumerate(self._get_iterator()):
+                yield step, step, [batch]
+
+        def __iter__(self):
+            return self.enumerate_epoch()
+
+    with mock.patch.object(trainer, "TorchEpochIterator", Older):
+        return record(new_model())
+
+
+@case
 def example():
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / "keras_fit.py"))
     return {"output": output.getvalue()}
+
+
+@case
+def injected():
+    """Last, as auto-instrumentation stays attached. It brings the callback."""
+
+    def build():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(optimizer="sgd", loss="mse")
+        return model
+
+    kept = build()
+    first = kept.get_weights()
+
+    def job(recorded, *others, **options):
+        # On JAX, Keras leaves a model unusable after an interrupt in a batch.
+        model = build() if keras.backend.backend() == "jax" else kept
+        model.set_weights(first)
+        data = {"x": X[:12], "y": Y[:12], "shuffle": False}
+        return lambda: fit(model, *others, **data, **options) or weights(model)
+
+    def saving(recorded):
+        saver = keras.callbacks.ModelCheckpoint("injected.weights.h5", save_weights_only=True)
+        return job(recorded, saver, validation_data=(X[:4], Y[:4]))
+
+    def failing(recorded):
+        return job(recorded, Raiser(0, 1, injection.ProgramError))
+
+    # All but a back end's own class is the same on each.
+    if own := {"jax": "_JaxBatches", "tensorflow": "_TensorFlowBatches"}.get(
+        keras.backend.backend()
+    ):
+        tried, problems = injection.survey(job, only=own)
+    else:
+        tried, problems = injection.survey(job, saving, failing)
+    return {"tried": tried, "problems": problems}
 
 
 def main():

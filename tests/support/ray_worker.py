@@ -39,7 +39,7 @@ class Worker:
     ):
         config = ray.train.RunConfig(name="tuning", callbacks=list(callbacks))
         self.run = context.TrainRunContext(config, None, ray.train.ScalingConfig(), None, None)
-        self.callbacks = pickle.loads(pickle.dumps(config.callbacks))
+        self.callbacks = self.send(config.callbacks)
         self.actor = RayTrainWorker()
         self.actor.init_train_context(
             self.run,
@@ -55,6 +55,9 @@ class Worker:
         self.reports = self.context.get_result_queue()
         self.reports.maxsize = 0  # there is no controller to take each in turn
         self.runner = self.context.execution_context.training_thread_runner
+
+    def send(self, callbacks):
+        return pickle.loads(pickle.dumps(callbacks))
 
     @property
     def path(self):

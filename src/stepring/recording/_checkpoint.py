@@ -91,16 +91,16 @@ def await_background(
 
 
 def _failure_of(future: Any) -> dict[str, object] | None:
-    try:
-        if getattr(future, "_log_traceback", False):
-            error = future._exception  # asyncio's exception() would silence its "never retrieved"
-        elif hasattr(future, "exception"):
-            error = future.exception()
-        else:
-            future.wait()  # PyTorch's: it is done, so this only raises what it holds
-            error = None
-        if not isinstance(error, BaseException):
-            return None
-    except BaseException as raised:  # cancelled, too
-        error = raised
-    return describe_exception(error)
+    error = None
+    if getattr(future, "_log_traceback", False):
+        error = future._exception  # asyncio's exception() would silence its "never retrieved"
+    elif hasattr(future, "exception") and not (hasattr(future, "cancelled") and future.cancelled()):
+        error = future.exception()
+    else:
+        try:  # it was cancelled, or is PyTorch's: it is done, so this only raises what it holds
+            (future.exception if hasattr(future, "exception") else future.wait)()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as raised:
+            error = raised
+    return describe_exception(error) if isinstance(error, BaseException) else None

@@ -10,7 +10,7 @@ from stepring.recording._barrier import machines
 from stepring.recording._checkpoint import await_background
 from stepring.recording._job import placed
 from stepring.recording._recorder import Recorder
-from stepring.recording._writer import SpanStack
+from stepring.recording._writer import SpanStack, with_fast_spans
 
 
 class _Save(SpanStack):
@@ -19,6 +19,7 @@ class _Save(SpanStack):
     step: int | None = None
 
 
+@with_fast_spans
 class StepMachine(SpanStack):
     """The open spans and the steps of one training. Until it is opened, its calls do nothing.
 
@@ -110,10 +111,6 @@ class StepMachine(SpanStack):
                 self._on_recovery()
 
     # Steps and epochs.
-
-    @property
-    def next_step(self) -> int:
-        return 0 if self.recorder is None else self.recorder.step
 
     def resume(self, step: int) -> None:
         """Give the next batch this number, which holds across restarts."""

@@ -9,6 +9,7 @@ from stepring.recording._device_timer import DeviceTimer
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type[Tracer])
+_Stack = TypeVar("_Stack", bound=type[SpanStack])
 
 LOSSES: tuple[str, ...]
 
@@ -97,6 +98,8 @@ class SpanStack:
     @property
     def recording(self) -> bool: ...
     @property
+    def next_step(self) -> int: ...
+    @property
     def in_batch(self) -> bool: ...
     @property
     def phase(self) -> str | None:
@@ -129,9 +132,10 @@ class SpanStack:
         attributes: dict[str, object] | None = None,
     ) -> None:
         """It ends the wait for input. A batch that is still open was `skipped`."""
-    def begin_phase(self, name: str, since_ns: int = 0) -> None:
-        """It ends the previous phase. Outside a batch, it does nothing."""
-    def end_phase(self, status: int = 0) -> None: ...
+    def begin_phase(self, name: str, since_ns: int = 0) -> bool:
+        """It ends the previous phase. Outside a batch: False, and no change."""
+    def end_phase(self, status: int = 0) -> bool:
+        """False if there is none. A BACKWARD that was not ended by name has raised, so it fails."""
     def end_batch(self, status: int = 0, at_ns: int = 0) -> None:
         """It ends the batch's phase too."""
     def end(
@@ -172,6 +176,7 @@ class Hook:
     def __getattr__(self, name: str) -> Any: ...
 
 def with_fast_calls(cls: _Class) -> _Class: ...
+def with_fast_spans(cls: _Stack) -> _Stack: ...
 def sweep(directory: bytes, keep: str, timeout: float) -> None:
     """Drain and remove the rings that have no writer or flusher, but those with key `keep`."""
 

@@ -42,7 +42,9 @@ class Batches:
         self._patches.wrap(callbacks, "on_train_batch_begin", self._before_batch)
         self._patches.watch(callbacks, "on_train_batch_end", self._interrupt)
         name = "enumerate_epoch" if self._gives_batches else "_enumerate_iterator"
-        self._patches.wrap(self._source, name, self._enumerate)
+        if self._patches.wrap(self._source, name, self._enumerate):
+            # A second try, as a whole epoch's waits depend on it.
+            self._patches.wrap(self._source, name, self._enumerate)
 
     def begin_epoch(self, epoch: int) -> None:
         if self._numbered is not None:
@@ -67,7 +69,7 @@ class Batches:
         calls, error = yield None
         self._epoch_is_new = True
         hook = self._next_batches if self._gives_batches else self._next_call
-        return None if error else map(around(next, hook), repeat(calls))
+        return None if error or type(calls) is map else map(around(next, hook), repeat(calls))
 
     def _next_call(self) -> Around:
         began = self._epoch_is_new and monotonic_ns()
@@ -109,7 +111,7 @@ class Batches:
         if "DATA" in self._steps:
             self._missed_fetch()
         self._steps.end_batch()
-        if self._size > 1:
+        if self._size > 1 and self._steps.recording:
             self._steps.resume(self._steps.next_step + self._size - 1)
 
     def _interrupt(self, error: BaseException) -> None:
@@ -269,6 +271,7 @@ class _TorchBatches(Batches):
 
     def _apply(self) -> Around:
         if self._steps.phase == "BACKWARD":
+            self._steps.end("BACKWARD")
             self._steps.begin_phase("OPTIMIZER")
             _, error = yield None
             if error is None:

@@ -49,7 +49,7 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         others = [
             each
             for each in trainer.callbacks
-            if isinstance(each, StepringCallback) and each != self
+            if isinstance(each, StepringCallback) and each is not self
         ]
         if stage != "fit" or (self._automatic and not all(each._automatic for each in others)):
             return
@@ -118,8 +118,6 @@ class StepringCallback(_Callback):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._fit.steps.phase is not None:
-            self._fit.leave_phase()
         self._fit.steps.end_batch()
 
     @guarded
@@ -132,8 +130,6 @@ class StepringCallback(_Callback):  # type: ignore[misc]
 
     @guarded
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._fit.steps.phase is not None:
-            self._fit.leave_phase()
         self._fit.steps.begin_phase("OPTIMIZER")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepring.adapters._fit import Fit
 from stepring.adapters._writes import Writes
-from stepring.recording import FAILED, OK, SKIPPED, Around, Flag
+from stepring.recording import SKIPPED, Around, Flag
 
 
 class LightningFit(Fit):
@@ -73,7 +73,7 @@ class LightningFit(Fit):
             self.close()
 
     def close(self, error: BaseException | None = None) -> None:
-        self._timing_input = False
+        self._timing_input = self._awaits_teardown = False
         super().close(self._error)
         self._error = self._trainer = self._module = self._callback = None
 
@@ -144,9 +144,7 @@ class LightningFit(Fit):
         self.steps.begin_batch(self._batches.processed, global_step)
 
     def begin_backward(self) -> None:
-        if self.steps.phase is not None:
-            self.leave_phase()
-        elif self._manual_since:
+        if self._manual_since and self.steps.phase is None:
             # In hindsight: only now is it known to be a forward pass, and an open one would cut
             # across any span that the program has around its `manual_backward`.
             self.steps.begin_phase("FORWARD", self._manual_since)
@@ -158,28 +156,20 @@ class LightningFit(Fit):
             self._manual_since = monotonic_ns()
 
     def _training_step(self) -> Around:
-        if self.steps.in_batch:
-            if self.steps.phase is not None:  # L-BFGS runs the step again from inside the optimizer
-                self.leave_phase()
-            if self._module.automatic_optimization:
-                self.steps.begin_phase("FORWARD")
-            else:
-                self._manual_since = monotonic_ns()
-            _, error = yield None
-            if error is None:
-                self.leave_phase()
-            self._manual_since = 0
+        """L-BFGS runs it again from inside the optimizer."""
+        if self._module is None or self._module.automatic_optimization:
+            self.steps.begin_phase("FORWARD")
+        else:
+            self._manual_since = monotonic_ns()
+        _, error = yield None
+        if error is None:
+            self.steps.end_phase()
+        self._manual_since = 0
 
     def _optimizer_step(self) -> Around:
         """This call holds the forward and backward passes too, so only its end is of use."""
         _, error = yield None
-        if error is None and self.steps.phase is not None:
-            self.leave_phase()
-
-    def leave_phase(self) -> None:
-        # A backward pass whose own hook never came has raised, and the program went on.
-        self.steps.end_phase(FAILED if self.steps.phase == "BACKWARD" else OK)
-        if self._manual_since:
+        if error is None and self.steps.end_phase() and self._manual_since:
             self._manual_since = monotonic_ns()
 
     # Checkpoints.

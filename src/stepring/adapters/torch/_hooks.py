@@ -42,7 +42,7 @@ class Hooks:
         torch: Any = sys.modules["torch"]
         if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
             warn_once(
-                "torch",
+                "torch._dynamo",  # the topic of what else such a version would warn of
                 f"plain PyTorch loops are not recorded with PyTorch {torch.__version__}. Upgrade to"
                 f" {_OLDEST[0]}.{_OLDEST[1]} or later, or give the loop spans. Training goes on.",
             )

@@ -60,6 +60,9 @@ class Loop:
 
     def _recover(self) -> None:
         self._forget_calls()
+        if self._learned:  # a fetch may have been missed, so the next forward pass ends the batch
+            self._fetched.clear()
+        self._learned = True  # and so does any fetch
         if self._steps.recording and not (self.resting or self._retired):
             self.watch()
 
@@ -258,7 +261,7 @@ class Loop:
         if self._begin_learning("BACKWARD"):
             _, error = yield self._busy
             if error is None:
-                self._steps.end_phase()
+                self._steps.end("BACKWARD")
             self._last = monotonic_ns()
             if error is not None:
                 self._end_batch(self._steps.status_after(error))

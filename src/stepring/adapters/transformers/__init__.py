@@ -52,7 +52,7 @@ class StepringCallback(TrainerCallback):  # type: ignore[misc]
             ranks=args.world_size,
             device=gpu_index(args.device) if args.n_gpu == 1 else None,  # else it uses them all
         ) and not any(each._fit.steps.recording for each in ours if each is not self):
-            others = [each for each in callbacks if each not in ours]
+            others = [each for each in callbacks if not isinstance(each, StepringCallback)]
             fit.set_up(trainer, kwargs.get("train_dataloader"), others)
         else:
             fit.close()

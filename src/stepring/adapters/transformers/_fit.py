@@ -30,6 +30,8 @@ class TrainerFit(Fit):
         self._timed_next = around(next, self._next)
         self._next_epoch = self._next_step = self._next_fetch = 0
         self._exhausted = False
+        self._source: object = None
+        self._timed: object = None
 
     def _hook(self, *parts: Any) -> None:
         trainer, loader, other_callbacks = parts
@@ -87,7 +89,7 @@ class TrainerFit(Fit):
 
     def close(self, error: BaseException | None = None) -> None:
         super().close(error)
-        self._trainer = None
+        self._trainer = self._source = self._timed = None
 
     # Spans around batches.
 
@@ -131,8 +133,12 @@ class TrainerFit(Fit):
 
     def _fetch(self, /, *args: Any, **kwargs: Any) -> object:
         """This call also counts tokens across ranks, which is no wait for input."""
+        if not args:
+            return None
         self._next_fetch = self._next_step
-        return ((map(self._timed_next, repeat(args[0])), *args[1:]), kwargs) if args else None
+        if args[0] is not self._source:
+            self._source, self._timed = args[0], map(self._timed_next, repeat(args[0]))
+        return (self._timed, *args[1:]), kwargs
 
     def _next(self) -> Around:
         if not self._exhausted:  # a loader of unknown length is asked for each step that is left
@@ -170,8 +176,8 @@ class TrainerFit(Fit):
             self.begin_optimizer()
 
     def begin_optimizer(self) -> None:
-        if self.steps.in_batch:
-            self.steps.begin("OPTIMIZER")
+        if self.steps.phase is None:
+            self.steps.begin_phase("OPTIMIZER")
 
 
 def _position(trainer: Any, loader: Any) -> tuple[int, int]:
