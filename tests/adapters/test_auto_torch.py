@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 import stepring
 from stepring.adapters.torch._hooks import Hooks
-from stepring.recording import after_import
 from support import lightning_job as job
 from support.journal import own_events, spans
 from support.processes import run_command, torchrun, warnings_in, write_script
@@ -258,14 +257,14 @@ def test_a_pytorch_that_is_too_old_or_lacks_a_name_gets_no_hook_and_one_warning(
 
     before = hooked()
     monkeypatch.setattr(sys.modules[module], name, value)
-    after_import("torch", Hooks(lambda: None).install)
+    Hooks(lambda: None).attach()
     (warning,) = warnings_in(capsys.readouterr().err)
     assert said in warning
     assert hooked() == before
 
 
 JOB = """
-    import os, torch
+    import os, safetensors.torch, torch
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 2))
     if "RANK" in os.environ:
@@ -277,6 +276,7 @@ JOB = """
         optimizer.step()
     if os.environ.get("RANK", "0") == "0":
         torch.save(model.state_dict(), "model.pt")
+        safetensors.torch.save_file(model.state_dict(), "model.safetensors")
         print([each.tolist() for each in model.parameters()])
     if "RANK" in os.environ:
         torch.distributed.destroy_process_group()
@@ -295,4 +295,4 @@ def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
     assert (report["state"], report["attempts"]) == ("finished", 1)
     expected = {(rank, name): 4 for rank in range(ranks) for name in PHASES}
     found = {(row["rank"], row["name"]): row["count"] for row in report["spans"]}
-    assert found == expected | {(0, "CHECKPOINT"): 1}
+    assert found == expected | {(0, "CHECKPOINT"): 2}

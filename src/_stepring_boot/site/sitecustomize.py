@@ -6,7 +6,10 @@ That may be any Python 3, with or without stepring, so nothing is imported until
 import os
 import sys
 
-_FRAMEWORKS = ("torch", "keras", "transformers", "lightning", "pytorch_lightning")
+_FRAMEWORKS = (
+    *("torch", "keras", "transformers", "lightning", "pytorch_lightning"),
+    *("lightning_fabric", "safetensors.torch"),  # or these would be half imported when PyTorch is
+)
 
 
 class _FirstFramework:

@@ -24,7 +24,7 @@ _CALLBACKS_POSITION = 6  # among the arguments of Keras's fit, after the model
 @functools.cache
 def attach() -> None:
     """Hook each framework, now or once it is imported. Hooks act only while the option is on."""
-    after_import("torch", _hooks.install)
+    _hooks.attach()
     for module, method, hook in (
         ("keras", "Model.fit", _add_to_keras),
         ("transformers.trainer", "Trainer.train", _add_to_transformers),

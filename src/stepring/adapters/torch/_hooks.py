@@ -38,7 +38,13 @@ class Hooks:
         self._undo = ExitStack()
         self._installed = False
 
-    def install(self) -> None:
+    def attach(self) -> None:
+        """Hook each module now, or once it is imported."""
+        after_import("torch", self._install)
+        for module, *rest in _SAVES:  # not later: one of these may be what is importing PyTorch
+            after_import(module, partial(self._hook_save, module, *rest))
+
+    def _install(self) -> None:
         torch: Any = sys.modules["torch"]
         if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
             warn_once(
@@ -51,10 +57,8 @@ class Hooks:
             self._hook_training(torch)
         os.register_at_fork(after_in_child=guarded(self.loop.forget))
         after_import("torch._dynamo", self._hook_compiler)
-        for module, *rest in _SAVES:
-            after_import(module, partial(self._hook_save, module, *rest))
 
-    def uninstall(self) -> None:
+    def _uninstall(self) -> None:
         self._installed = False
         self.loop.forget()
         self.loop.watch = lambda: None
@@ -68,7 +72,7 @@ class Hooks:
             if self._patches.missing:
                 raise LookupError(f"it has no {', '.join(self._patches.missing)}")
         except BaseException:
-            self.uninstall()
+            self._uninstall()
             raise
         self._installed = True
 
