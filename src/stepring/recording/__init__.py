@@ -8,14 +8,6 @@ from typing import TYPE_CHECKING
 
 from stepring.model import ABORTED, FAILED, OK, SKIPPED
 from stepring.recording._after_import import after_import
-from stepring.recording._barrier import (
-    Around,
-    Method,
-    around,
-    guarded,
-    guarded_and_retried,
-    on_error,
-)
 from stepring.recording._current import current_options, current_recorder
 from stepring.recording._identity import distributed_rank, distributed_size
 from stepring.recording._job import placed
@@ -28,6 +20,14 @@ from stepring.recording._writer import Flag
 
 if TYPE_CHECKING:
     from stepring.recording._attachment import Attachment, export_token
+    from stepring.recording._barrier import (
+        Around,
+        Method,
+        around,
+        guarded,
+        guarded_and_retried,
+        on_error,
+    )
     from stepring.recording._steps import StepMachine
 else:
 
@@ -39,7 +39,7 @@ else:
         return next(vars(home)[name] for home in homes if name in vars(home))
 
 
-_FOR_ADAPTERS = ("_attachment", "_steps")
+_FOR_ADAPTERS = ("_barrier", "_attachment", "_steps")
 
 __all__ = [  # noqa: RUF022
     "Around", "Flag", "Method", "around", "guarded", "guarded_and_retried", "on_error",

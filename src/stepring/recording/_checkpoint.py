@@ -5,7 +5,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from stepring.model import FAILED, OK
-from stepring.recording._barrier import guarded
 from stepring.recording._exceptions import describe_exception
 from stepring.recording._warn import warn_once
 
@@ -84,6 +83,8 @@ def await_background(
                 on_success()
 
     for future in futures:
+        from stepring.recording._barrier import guarded  # which most programs never load
+
         try:
             future.add_done_callback(guarded(done))
         except Exception as error:
