@@ -60,6 +60,8 @@ SLOW = {
     r"\btorchrun ": "each of eight ranks imports PyTorch",
     r"^import (lightning|transformers)$|adapters\.keras": "the framework takes seconds to import",
 }
+# Blocks that another test runs, by their page and section. They are parts of the package.
+RUN_ELSEWHERE = {("architecture.md", "Adding a finding"): "tests/diagnosis/test_new_finding.py"}
 
 
 class Block(NamedTuple):
@@ -79,11 +81,17 @@ def matches(patterns, code):
     return any(re.search(pattern, code, re.M) for pattern in patterns)
 
 
+def is_run_elsewhere(block):
+    before = FENCE.sub("", text_of(block.page).partition(block.code)[0])
+    section = before.rpartition("\n## ")[2].partition("\n")[0]
+    return (block.page, section) in RUN_ELSEWHERE
+
+
 def blocks_of(language):
     return [
         pytest.param(each, id=each.page, marks=[pytest.mark.stress] * matches(SLOW, each.code))
         for each in BLOCKS
-        if each.language == language
+        if each.language == language and not is_run_elsewhere(each)
     ]
 
 
@@ -108,6 +116,9 @@ def test_no_block_is_left_without_a_runner():
     assert [each for each in BLOCKS if each.language not in known] == []
     fences = sum(len(re.findall(r"```|~~~", text_of(page))) for page in PAGES)
     assert fences == 2 * len(BLOCKS)
+    assert [each.language for each in BLOCKS if is_run_elsewhere(each)] == ["python", "yaml"]
+    for (_, section), test in RUN_ELSEWHERE.items():
+        assert f"## {section}" in (ROOT / test).read_text()
 
 
 # Shell
@@ -141,7 +152,7 @@ def write_named_files(code):
     for alias, name in (("RUN", "NAME"), ("baseline", "before"), ("candidate", "after")):
         os.symlink(f"stepring-runs/{name}", alias)
     Path("train.py").write_text(TRAIN_UNCHANGED if "torchrun" in code else TRAIN)
-    Path("rules.yaml").write_text(next(each.code for each in BLOCKS if each.language == "yaml"))
+    Path("rules.yaml").write_text(next(each.code for each in BLOCKS if each.page == "rules.md"))
     Path("token").write_text("a-token-of-some-length\n")
     Path("rank0.jsonl").write_text('{"time_ns": 1700000000000000000, "event": "X"}\n')
     line = b'{"time_ns": 1700000000000000000, "event": "X", "rank": 1}\n'
