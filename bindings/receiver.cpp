@@ -43,12 +43,12 @@ py::tuple record_of(const receive::Request& self, size_t place) {
                         dict_of_pairs(self.pairs(record.attributes)), event.track, event.span_id);
 }
 
-uint64_t store_parcels(
+uint64_t store_batches(
     const receive::Request& self,
     const std::vector<std::pair<receive::Stream*, std::vector<receive::Range>>>& given) {
-  std::vector<receive::Parcel> parcels;
-  for (const auto& [stream, ranges] : given) parcels.push_back({stream, ranges});
-  return without_gil([&] { return receive::store(self, parcels); });
+  std::vector<receive::StreamBatch> batches;
+  for (const auto& [stream, ranges] : given) batches.push_back({stream, ranges});
+  return without_gil([&] { return receive::store(self, batches); });
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ void bind_receiver(py::module_& module) {
       .def("stretches", stretches_of)
       .def("resource", resource_of)
       .def("record", record_of)
-      .def("store", store_parcels);
+      .def("store", store_batches);
 }
 
 }  // namespace stepring::bindings

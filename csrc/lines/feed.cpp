@@ -67,7 +67,7 @@ void Feed::on_chunk() {
     state.rank = samples_->rank;
     state.flags |= kChild;
   }
-  news_.on_chunk(state);
+  state_changes_.on_chunk(state);
   identity_ = ", \"rank\": ";
   add_number(identity_, state.rank);
   identity_ += ", \"process\": ";
@@ -107,7 +107,7 @@ void Feed::on_event(const Event& event, const spans::Span* span) {
     add_number(out_ += ", \"missing_before\": ", event.sequence - expected_.value_or(0));
   }
   if (!std::exchange(expected_, event.sequence + 1)) add_process();
-  if (const journal::State* state = news_.take()) add_state(*state);
+  if (const journal::State* state = state_changes_.take()) add_state(*state);
   out_ += "}\n";
 }
 

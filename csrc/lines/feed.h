@@ -2,8 +2,8 @@
 #pragma once
 
 #include "samples/origin.h"
-#include "spans/news.h"
 #include "spans/pass.h"
+#include "spans/state_changes.h"
 
 namespace stepring::lines {
 
@@ -30,7 +30,7 @@ class Feed {
   spans::Pass<Feed> pass_;
   std::string identity_;  // the keys that every line of the chunk has
   std::string out_;
-  spans::News news_;
+  spans::StateChanges state_changes_;
   std::optional<samples::Origin> samples_;
   std::optional<uint64_t> expected_;  // the next event's number, if none is missing
 };

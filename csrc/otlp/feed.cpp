@@ -55,7 +55,7 @@ uint64_t Feed::take_skipped() {
 
 void Feed::on_chunk() {
   const journal::State& state = pass_.reader().state();
-  news_.on_chunk(state);
+  state_changes_.on_chunk(state);
   if (state_ && state_->rank == state.rank && state_->flags == state.flags) return;
   if (items_ > 0) seal(pass_.reader().cursor());
   if (!state_) hyperpod_ = HyperPodWire::of(pass_.reader());
@@ -77,9 +77,10 @@ void Feed::on_sample(const Event& event) { on_event(event, nullptr); }
 
 [[gnu::noinline]] void Feed::add_log_record(Event event, const spans::Span* span) {
   if (hyperpod_) return add_hyperpod_record(event, span);
-  const journal::State* const news = news_.take();
+  const journal::State* const new_state = state_changes_.take();
   if (event.sequence < first_) return;
-  out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step), news);
+  out_ = put_log_record(room(), source_, event, span, pass_.pairer().global_step(event.step),
+                        new_state);
 }
 
 [[gnu::noinline]] void Feed::add_hyperpod_record(const Event& event, const spans::Span* span) {

@@ -5,7 +5,7 @@
 
 #include "otlp/hyperpod.h"
 #include "otlp/items.h"
-#include "spans/news.h"
+#include "spans/state_changes.h"
 
 namespace stepring::otlp {
 
@@ -66,7 +66,7 @@ class Feed {
   uint64_t covered_;
   uint64_t accounted_ = 0;  // events from `first_` on that were read, or reported as skipped
   std::optional<journal::State> state_;
-  spans::News news_;
+  spans::StateChanges state_changes_;
   std::string resource_;
   std::optional<HyperPodWire> hyperpod_;
   Buffer buffer_;          // only while there are items, so an idle feed is small

@@ -100,11 +100,11 @@ char* put_error(char* out, Status status);  // if it is one
 
 }  // namespace detail
 
-// `span` is as Pairer gives it; `global_step` is for an event that is not a span's; `news` is as
-// News gives it.
+// `span` is as Pairer gives it; `global_step` is for an event that is not a span's; `new_state` is
+// as StateChanges gives it.
 inline char* put_log_record(char* start, Source& source, const Event& event,
                             const spans::Span* span, int64_t global_step,
-                            const journal::State* news) {
+                            const journal::State* new_state) {
   using namespace detail;
   const int64_t step = spans::step_of(event, span);
   if (span != nullptr && event.kind != Kind::kInstant) global_step = span->global_step;
@@ -122,7 +122,7 @@ inline char* put_log_record(char* start, Source& source, const Event& event,
     if (event.status != Status::kOk) out = put_status(out, kLogAttributes, event.status);
     out = put_integer_pair(out, kLogAttributes, "stepring.sequence",
                            static_cast<int64_t>(event.sequence));
-    if (news != nullptr) out = put_state(out, *news);
+    if (new_state != nullptr) out = put_state(out, *new_state);
     if (source.synthetic) out = put_flag(out, kLogAttributes, "stepring.synthetic");
 
     // A single event belongs to its step's trace, and to the span around it if that is there too.

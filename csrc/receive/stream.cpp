@@ -125,11 +125,11 @@ void Stream::sync_new_files() {
   synced_segment_ = numbers.back();
 }
 
-uint64_t store(const Request& request, std::span<const Parcel> parcels) {
+uint64_t store(const Request& request, std::span<const StreamBatch> batches) {
   // All are on their way to the disk before any is waited for, so that they share the wait.
   uint64_t too_late = 0;
-  for (const Parcel& parcel : parcels) too_late += parcel.stream->write(request, parcel.ranges);
-  for (const Parcel& parcel : parcels) parcel.stream->sync();
+  for (const StreamBatch& batch : batches) too_late += batch.stream->write(request, batch.ranges);
+  for (const StreamBatch& batch : batches) batch.stream->sync();
   return too_late;
 }
 

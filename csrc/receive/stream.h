@@ -44,12 +44,12 @@ class Stream {
   std::deque<std::pair<uint64_t, uint64_t>> holes_;  // passed over, so not resends if they come
 };
 
-struct Parcel {
+struct StreamBatch {
   Stream* stream;
   std::vector<Range> ranges;
 };
 
 // Returns, once all are on disk, how many records came too late to be stored.
-uint64_t store(const Request& request, std::span<const Parcel> parcels);
+uint64_t store(const Request& request, std::span<const StreamBatch> batches);
 
 }  // namespace stepring::receive

@@ -40,9 +40,9 @@ uint64_t send(std::vector<Stream*> streams, std::vector<uint64_t> numbers) {
   std::string records;
   for (const uint64_t number : numbers) records += log_record("NOTE", number);
   const std::string bytes = logs_request(records);
-  std::vector<Parcel> parcels;
-  for (Stream* stream : streams) parcels.push_back({stream, {{0, numbers.size()}}});
-  return store(Request(bytes, 100), parcels);
+  std::vector<StreamBatch> batches;
+  for (Stream* stream : streams) batches.push_back({stream, {{0, numbers.size()}}});
+  return store(Request(bytes, 100), batches);
 }
 
 TEST(records_are_stored_once_and_in_order_and_late_ones_are_counted) {

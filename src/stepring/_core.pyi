@@ -271,7 +271,7 @@ class LogsRequest:
         """Its rank, and its other attributes."""
     def record(self, number: int) -> tuple[int, str, int | None, dict[str, object], int, int]:
         """Its time, name, step, attributes, track and span id."""
-    def store(self, parcels: list[tuple[ReceivedStream, list[tuple[int, int]]]]) -> int:
+    def store(self, batches: list[tuple[ReceivedStream, list[tuple[int, int]]]]) -> int:
         """Add ranges of records to streams, and sync those. Returns how many came too late.
 
         Numbered records are sorted, and resent ones left out. Others are stored as they are given.

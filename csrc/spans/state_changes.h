@@ -8,7 +8,7 @@
 namespace stepring::spans {
 
 // It goes with the first event after each change, which is the same event at every reading.
-class News {
+class StateChanges {
  public:
   void on_chunk(const journal::State& state) {
     pending_ |= state.flags != state_.flags || state.losses != state_.losses;
