@@ -24,9 +24,8 @@ import stepring
 from stepring import _core
 from stepring.live._follower import Follower
 from stepring.live._series import RunSeries
-from stepring.otlp._encoding import nested
 from stepring.otlp._metrics import encode_metrics
-from support.serving import fetch, serve_process
+from support.serving import fetch, nested, serve_process
 
 NODES, RANKS_ON_A_NODE = 128, 8
 RANKS = NODES * RANKS_ON_A_NODE

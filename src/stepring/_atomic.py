@@ -2,10 +2,15 @@
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from typing import BinaryIO
+
+
+def replace_file(path: str, content: bytes, mode: int | None = None) -> None:
+    """In one step, so that no reader sees half of it. `mode` holds whatever the umask."""
+    with _replacing(path, mode) as file:
+        file.write(content)
 
 
 @contextlib.contextmanager
@@ -21,19 +26,15 @@ def whole_or_nothing(path: str) -> Iterator[BinaryIO]:
         return
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise FileNotFoundError(f"cannot write {path}: its directory does not exist")
-    partial = f"{target}.{os.getpid()}.partial"
-    try:
-        with open(partial, "wb") as file:
-            yield file
-        os.replace(partial, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+    with _replacing(target) as file:
+        yield file
 
 
 @contextlib.contextmanager
 def new_directory(path: str) -> Iterator[str]:
     """A directory to fill, which becomes `path` only if the block succeeds."""
+    import shutil  # slow, and a flusher needs only the rest of this module
+
     path = os.path.abspath(path)
     if os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path)):
         raise FileExistsError(f"{path} exists, and is never overwritten: give -o a new path")
@@ -44,3 +45,20 @@ def new_directory(path: str) -> Iterator[str]:
         os.rename(scratch, path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _replacing(path: str, mode: int | None = None) -> Iterator[BinaryIO]:
+    partial = f"{path}.{os.urandom(4).hex()}.partial"  # another node may be writing it too
+    # Made with the mode, so that a secret's file is never open to others.
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666)
+    try:
+        with open(descriptor, "wb") as file:
+            if mode is not None:
+                os.fchmod(descriptor, mode)
+            yield file
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise

@@ -79,6 +79,8 @@ class HttpClient:
             self._pool = self._pool or self._open_pool()
             response = self._pool.urlopen(
                 *(method, self._target, body, headers),
+                retries=_NO_RETRIES,
+                timeout=self._timeout,
                 redirect=False,
                 assert_same_host=False,
                 preload_content=False,
@@ -107,15 +109,13 @@ class HttpClient:
         return bytes(content)
 
     def _open_pool(self) -> urllib3.HTTPConnectionPool:
-        options: dict[str, Any] = {"timeout": self._timeout, "retries": _NO_RETRIES}
-        if self._url.scheme == "https":
-            options["ssl_context"] = self._tls()
+        tls = self._tls() if self._url.scheme == "https" else None
         if self._proxy is None:
-            pools = urllib3.PoolManager(**options)
+            pools = urllib3.PoolManager(ssl_context=tls)
         else:
             address, login = split_login(self._proxy)
             headers = urllib3.make_headers(proxy_basic_auth=login)
-            pools = urllib3.ProxyManager(address.geturl(), proxy_headers=headers, **options)
+            pools = urllib3.ProxyManager(address.geturl(), proxy_headers=headers, ssl_context=tls)
         pool, client = pools.connection_from_url(self._url.geturl()), self
 
         class Connection(pool.ConnectionCls):  # type: ignore[name-defined, misc]

@@ -10,7 +10,7 @@ import pytest
 
 import stepring
 from stepring import _core
-from stepring.otlp import _wire
+from stepring.otlp import _messages
 from stepring.otlp._delivery import Delivery, ExportError, send_run
 from stepring.recording._destinations import resolve_destinations
 from support.collector import (
@@ -236,7 +236,7 @@ def test_cursors_that_cannot_be_stored_neither_stop_nor_repeat_export(http, deli
 def test_an_unexpected_exception_is_reported_and_loses_nothing(http, deliver, monkeypatch):
     run = record()
     with monkeypatch.context() as patch:
-        patch.setattr(_wire, "partial_success", lambda _: 1 / 0)
+        patch.setattr(_messages, "partial_success", lambda _: 1 / 0)
         delivery, reports = deliver(run, http, OTEL_LOGS_EXPORTER="none")
         http.wait_for(lambda: "ZeroDivisionError" in reports.errors)
     http.wait_for(lambda: delivery.wake() or not reports.errors)
@@ -273,7 +273,7 @@ def test_send_run_stops_at_a_wrong_token_and_later_carries_on(collector):
 def test_send_run_gives_up_on_a_dead_collector(collector):
     collector.stop()
     with pytest.raises(ExportError, match=f"cannot send logs to {collector.endpoint}.*gave up"):
-        send_run(record(), destinations(collector), Reports(), patience=0.1)
+        send_run(record(), destinations(collector), Reports(), retry_for=0.1)
 
 
 def test_send_run_needs_some_signal_to_be_served():

@@ -50,11 +50,11 @@ def connect():
 
 
 class GaveUp(Exception):
-    """Carries the first setback."""
+    """Carries the first failure."""
 
 
-def give_up(setback):
-    raise GaveUp(setback)
+def give_up(failure):
+    raise GaveUp(failure)
 
 
 def logs_request(names, resource="r", padding=0):
@@ -71,7 +71,7 @@ def send(senders, pause=give_up):
     return senders[0].send(logs_request("abc"), 3, pause)
 
 
-def first_setback(senders):
+def first_failure(senders):
     with pytest.raises(GaveUp) as raised:
         send(senders)
     return raised.value.args[0]
@@ -110,8 +110,8 @@ def test_gzip_is_used_when_asked_for(protocol, connect, compression, accept_gzip
 def test_tls_works_and_fails_without_its_certificates(protocol, connect, certificates, mutual):
     with Collector(protocol, tls=certificates, mutual_tls=mutual) as collector:
         missing = ["CLIENT_CERTIFICATE", "CLIENT_KEY"] if mutual else ["CERTIFICATE"]
-        setback = first_setback(connect(collector.environ, **dict.fromkeys(missing, "")))
-        assert f"cannot send logs to {collector.endpoint}" in setback.error
+        failure = first_failure(connect(collector.environ, **dict.fromkeys(missing, "")))
+        assert f"cannot send logs to {collector.endpoint}" in failure.error
         assert collector.logs == []
         send(connect(collector.environ))
         assert len(collector.logs) == 3
@@ -121,10 +121,10 @@ def test_retryable_failures_are_retried_with_growing_waits(collector, connect):
     collector.script(
         Disconnect(), Unavailable(), Fail(502, "ABORTED"), Fail(504, "DATA_LOSS"), Throttle(0)
     )
-    setbacks = []
-    assert send(connect(collector.environ), setbacks.append).rejected == 0
+    failures = []
+    assert send(connect(collector.environ), failures.append).rejected == 0
     assert len(collector.logs) == 3
-    waits = [setback.backoff for setback in setbacks]
+    waits = [failure.backoff for failure in failures]
     assert len(waits) == 5
     assert waits == sorted(set(waits))
 
@@ -141,41 +141,41 @@ def test_retryable_failures_are_retried_with_growing_waits(collector, connect):
 )
 def test_other_failures_are_counted_and_not_retried(collector, connect, reply, refusal):
     collector.script(reply)
-    receipt = send(connect(collector.environ))
-    assert (receipt.rejected, receipt.refusal) == (3, refusal)
-    assert "scripted failure" in receipt.message
+    result = send(connect(collector.environ))
+    assert (result.rejected, result.refusal) == (3, refusal)
+    assert "scripted failure" in result.message
     assert len(collector.requests) == 1
 
 
 @pytest.mark.parametrize(("claimed", "rejected"), [(2, 2), (0, 0), (99, 3), (-1, 0)])
 def test_partial_success_is_counted_and_not_retried(collector, connect, claimed, rejected):
     collector.script(Accept(claimed, "too old"))
-    receipt = send(connect(collector.environ))
-    assert receipt.rejected == rejected
-    assert receipt.message.endswith("too old")
+    result = send(connect(collector.environ))
+    assert result.rejected == rejected
+    assert result.message.endswith("too old")
     assert len(collector.requests) == 1
 
 
 @pytest.mark.parametrize("bare", [False, True])
 def test_the_servers_wait_is_passed_on(collector, connect, bare):
     collector.script(Throttle(7.5, bare_retry_info=bare))
-    assert first_setback(connect(collector.environ)).retry_after == 7.5
+    assert first_failure(connect(collector.environ)).retry_after == 7.5
 
 
 def test_retry_after_may_be_a_date_or_nonsense(connect):
     date = email.utils.formatdate(time.time() + 60, usegmt=True)
     with Collector() as collector:
         collector.script(Throttle(date), Throttle("soon"), Throttle("inf"))
-        waits = [first_setback(connect(collector.environ)).retry_after for _ in range(3)]
+        waits = [first_failure(connect(collector.environ)).retry_after for _ in range(3)]
     assert waits == [pytest.approx(55, abs=5), 0, 3600]
 
 
 def test_a_request_that_hangs_times_out_and_is_retried(collector, connect):
     senders = connect(collector.environ, TIMEOUT="500")
     collector.script(Hang())
-    setbacks = []
-    send(senders, setbacks.append)
-    assert setbacks[0].failing_for >= 0.45
+    failures = []
+    send(senders, failures.append)
+    assert failures[0].failing_for >= 0.45
     assert [log.name for log in collector.logs][:3] == ["a", "b", "c"]
 
 
@@ -183,9 +183,9 @@ def test_a_restarted_collector_is_found_again_quickly(collector, connect):
     senders = connect(collector.environ)
     send(senders)
     collector.stop()
-    first_setback(senders)
+    first_failure(senders)
     collector.start()
-    send(senders, lambda setback: give_up(setback) if setback.failing_for > 5 else time.sleep(0.02))
+    send(senders, lambda failure: give_up(failure) if failure.failing_for > 5 else time.sleep(0.02))
     assert len(collector.logs) == 6
 
 
@@ -218,8 +218,8 @@ def test_a_request_over_a_quotas_burst_is_split_for_a_while(collector, connect, 
     sender = connect(collector.environ)[0]
     waits = []
 
-    def pause(setback):
-        waits.append(setback.backoff)
+    def pause(failure):
+        waits.append(failure.backoff)
         assert len(waits) < 10
 
     assert sender.send(request, 400, pause) == (0, "", None)
@@ -235,7 +235,7 @@ def test_a_request_over_a_quotas_burst_is_split_for_a_while(collector, connect, 
 
 def test_an_outage_splits_nothing(collector, connect):
     collector.script(*[Unavailable()] * 4)
-    connect(collector.environ)[0].send(logs_request("abcd", padding=2000), 4, lambda setback: None)
+    connect(collector.environ)[0].send(logs_request("abcd", padding=2000), 4, lambda failure: None)
     assert [len(request.items) for request in collector.requests] == [4] * 5
 
 
@@ -290,7 +290,7 @@ def test_an_https_proxy_is_spoken_to_over_tls_once_it_is_trusted(
     with Collector(tls=certificates) as proxy:
         monkeypatch.setenv("http_proxy", proxy.endpoint.replace("//", "//u:%C3%A9@"))
         endpoint = "http://collector.invalid:4318"
-        error = first_setback(connect({}, ENDPOINT=endpoint)).error
+        error = first_failure(connect({}, ENDPOINT=endpoint)).error
         assert "TLS through the proxy failed: [SSL: CERTIFICATE_VERIFY_FAILED]" in error
         monkeypatch.setenv("SSL_CERT_FILE", certificates.authority)
         send(connect({}, ENDPOINT=endpoint))
@@ -314,7 +314,7 @@ def test_tls_is_tunnelled_and_closing_ends_a_request_that_hangs(
         collector.script(Accept(), Hang())
         send(senders)
         assert "proxy-authorization" not in collector.requests[0].headers
-        hung = pool.submit(first_setback, senders)
+        hung = pool.submit(first_failure, senders)
         collector.wait_for(lambda: len(collector.requests) == 2)
         senders[0].close()
         assert "closed" in hung.result(20).error
@@ -329,7 +329,7 @@ def test_a_proxy_of_another_scheme_is_named_and_gets_no_password(
 ):
     with Collector() as proxy:
         monkeypatch.setenv("http_proxy", f"{scheme}://u:hunter2@127.0.0.1:{proxy.port}")
-        error = first_setback(connect({}, ENDPOINT="http://collector.invalid:4318")).error
+        error = first_failure(connect({}, ENDPOINT="http://collector.invalid:4318")).error
         assert words in error
         assert "hunter2" not in error
         assert proxy.requests == []
@@ -364,6 +364,21 @@ def test_only_an_inline_flusher_that_sends_over_http_loads_urllib3_in_the_traine
         assert run_script(script, collector.endpoint).stdout.split() == ["False", "False", "True"]
 
 
+def test_protobuf_is_loaded_only_for_an_answer_that_says_something(protocol):
+    script = """
+        import os, sys
+        from stepring.otlp import open_senders
+        from stepring.recording._destinations import resolve_destinations
+
+        sender = open_senders(resolve_destinations(None, None, os.environ))[0]
+        for _ in range(2):
+            print(sender.send(b"", 1, None).rejected, "google.protobuf.message" in sys.modules)
+    """
+    with Collector(protocol) as collector:
+        collector.script(Accept(), Accept(rejected=1, message="too old"))
+        assert run_script(script, env=collector.environ).stdout == "0 False\n1 True\n"
+
+
 def test_a_web_page_is_not_taken_for_success(connect):
     class SignInPage(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -372,5 +387,5 @@ def test_a_web_page_is_not_taken_for_success(connect):
 
     with HTTPServer(("127.0.0.1", 0), SignInPage) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
-        receipt = send(connect({}, ENDPOINT=f"http://127.0.0.1:{server.server_port}"))
-    assert (receipt.rejected, receipt.refusal) == (3, Verdict.UNSERVED)
+        result = send(connect({}, ENDPOINT=f"http://127.0.0.1:{server.server_port}"))
+    assert (result.rejected, result.refusal) == (3, Verdict.UNSERVED)

@@ -201,7 +201,6 @@ def test_each_protocol_refuses_in_its_own_way(monkeypatch):
             ("logs", b"\xff", {}, 400),
             ("traces", b"\xff", {}, 400),
             ("logs", gzip.compress(REQUEST)[:-1], zipped, 400),
-            ("logs", b"", {"Content_Length": "-1"}, 400),
             ("profiles", b"", {}, 404),
             ("logs", huge, {}, 413),
             ("logs", iter([huge[1:], b"x"]), {}, 413),

@@ -9,12 +9,11 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from stepring import _core
-from stepring.otlp._encoding import nested
 from stepring.recording._identity import digest
+from stepring.serve._batches import read_request
 from stepring.serve._limits import RefusalError
-from stepring.serve._parcels import read_request
 from support.jobs import T0
-from support.serving import hyperpod_request
+from support.serving import hyperpod_request, nested
 
 SIGNALS = pytest.mark.parametrize("kind", [ExportLogsServiceRequest, ExportTraceServiceRequest])
 

@@ -88,7 +88,7 @@ def write_run(name, start=0):
 
 def test_only_runs_that_are_written_to_are_read_and_old_windows_are_not_repeated(monkeypatch):
     write_run("old")
-    write_run("recent")
+    write_run("deduplicator")
     for path in Path("served/old").rglob("*"):
         os.utime(path, (time.time() - 7200,) * 2)
     reads, heard, read = [], [], Follower.read
@@ -104,7 +104,7 @@ def test_only_runs_that_are_written_to_are_read_and_old_windows_are_not_repeated
             watch.look()
         return reads
 
-    assert settle() == ["served/recent"] * 2
+    assert settle() == ["served/deduplicator"] * 2
     assert heard == []
     write_run("new")
     assert settle() == ["served/new"] * 2

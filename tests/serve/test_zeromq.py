@@ -151,7 +151,7 @@ def test_with_no_consumer_envelopes_are_dropped_counted_and_told(capsys):
 
 
 def test_a_consumer_that_never_reads_does_not_hold_up_the_server(socket_of, monkeypatch):
-    monkeypatch.setattr(_zeromq, "_PARTING_S", 0)
+    monkeypatch.setattr(_zeromq, "_LINGER_S", 0)
     window, facts = windows()[0]
     consumer = socket_of(zmq.PULL)
     consumer.rcvhwm, consumer.rcvbuf = 1, 4096

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+from google.protobuf.internal.encoder import TagBytes, _VarintBytes
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -63,6 +64,11 @@ def hyperpod_request(*events, job="job", life="a" * 32, resource=None):
         record = records.add(time_unix_nano=T0 + round(at * 1e9), body={"string_value": name})
         _put(record.attributes, {"job_name": job, "trace_id": life} | attributes)
     return request.SerializeToString()
+
+
+def nested(field, content):
+    """A length-delimited field around any bytes."""
+    return TagBytes(field, 2) + _VarintBytes(len(content)) + content
 
 
 def _put(pairs, values):

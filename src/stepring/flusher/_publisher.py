@@ -10,8 +10,8 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stepring._atomic import replace_file
 from stepring._periodic import PeriodicTask
-from stepring._replace import replace_file
 from stepring._words import clause
 from stepring.flusher._warning_file import WarningFile
 from stepring.live import INTERVAL_S, Follower, LiveFindings, RunSeries, format_points, rest_after

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 
-from stepring._replace import replace_file
+from stepring._atomic import replace_file
 from stepring.recording._metrics_plan import note_path
 
 _MOST_PROBLEMS = 40

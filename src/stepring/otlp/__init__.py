@@ -1,7 +1,6 @@
 """Sends a run, its metrics and its findings as OTLP: encoding, transports and delivery."""
 
 from stepring.otlp._delivery import Delivery, ExportError, send_run
-from stepring.otlp._encoding import nested
 from stepring.otlp._finding_log import FindingLog
 from stepring.otlp._metrics import encode_metrics
 from stepring.otlp._sender import open_senders
@@ -18,7 +17,6 @@ __all__ = [
     "StdoutExporter",
     "Verdict",
     "encode_metrics",
-    "nested",
     "open_senders",
     "send_run",
 ]

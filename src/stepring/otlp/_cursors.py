@@ -21,7 +21,7 @@ import json
 import os
 from typing import NamedTuple
 
-from stepring._replace import replace_file
+from stepring._atomic import replace_file
 from stepring.recording._destinations import Destination, describe
 
 _VERSION = 1

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from stepring import _core
 from stepring.otlp._cursors import Position
+from stepring.otlp._exporter import Signal, SignalExporter
 from stepring.otlp._progress import OnProgress, Progress
-from stepring.otlp._pump import Pump, Signal
 from stepring.otlp._sample_offer import SampleOffer, configured_choice
-from stepring.otlp._sender import Setback, open_senders
+from stepring.otlp._sender import FailedAttempt, open_senders
 from stepring.otlp._transport import Verdict
 from stepring.recording._destinations import Destination
 from stepring.recording._identity import stream_prefix
@@ -61,18 +61,20 @@ class Delivery:
         self._pid = os.getpid()
         self._created = time.monotonic()
         self._progress = Progress(on_progress)
-        self._pumps = _open_pumps(run_path, destinations, self._progress)
-        self._offer = _offer_samples(run_path, self._pumps, configured_choice())
+        self._exporters = _open_exporters(run_path, destinations, self._progress)
+        self._offer = _offer_samples(run_path, self._exporters, configured_choice())
         self._prefixes: tuple[str, ...] = ()
         self._changed = threading.Condition()
         self._wakes = 0
-        self._served = {pump.signal: 0 for pump in self._pumps}  # the last wake fully dealt with
+        self._served = {
+            exporter.signal: 0 for exporter in self._exporters
+        }  # the last wake fully dealt with
         self._stopping = False
         self._threads = [
             threading.Thread(
-                target=self._run, args=(pump,), name=f"stepring-{pump.signal}", daemon=True
+                target=self._run, args=(exporter,), name=f"stepring-{exporter.signal}", daemon=True
             )
-            for pump in self._pumps
+            for exporter in self._exporters
         ]
         for thread in self._threads:
             thread.start()
@@ -80,12 +82,14 @@ class Delivery:
     @property
     def last_success(self) -> float:
         """The `time.monotonic()` of the last accepted request, or of construction."""
-        return max((pump.sender.last_success for pump in self._pumps), default=self._created)
+        return max(
+            (exporter.sender.last_success for exporter in self._exporters), default=self._created
+        )
 
     def follow(self, stream: str) -> None:
         """Send `stream` from its stored cursors on, unless that is already done or under way."""
         self._prefixes = tuple({*self._prefixes, stream_prefix(stream)})
-        if _begin(stream, self._pumps, self._progress, again=False):
+        if _begin(stream, self._exporters, self._progress, again=False):
             self.wake()
 
     def wake(self) -> None:
@@ -112,57 +116,58 @@ class Delivery:
             self._stopping = True
             self._changed.notify_all()
         self._progress.close(_STOP_GRACE_S)
-        for pump in self._pumps:
-            pump.close(_STOP_GRACE_S)
+        for exporter in self._exporters:
+            exporter.close(_STOP_GRACE_S)
         deadline = time.monotonic() + _STOP_GRACE_S
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _run(self, pump: Pump) -> None:
+    def _run(self, exporter: SignalExporter) -> None:
         with contextlib.suppress(_Stopped):
             while not self._stopping:
                 try:
-                    self._cycle(pump)
+                    self._cycle(exporter)
                 except Exception as error:
                     if self._stopping:
                         break
-                    text = pump.sender.explain_exception(error)
-                    warn_once(f"export of {pump.signal}", f"{text}; trying again")
-                    pump.rewind()
-                    pump.obstruct(text)
-                    self._pause(Setback(text, 0.0, _PAUSE_AFTER_EXCEPTION_S, 0.0))
-        pump.save()
-        pump.rewind()  # closes the journal's files
+                    text = exporter.sender.explain_exception(error)
+                    warn_once(f"export of {exporter.signal}", f"{text}; trying again")
+                    exporter.rewind()
+                    exporter.set_error(text)
+                    self._pause(FailedAttempt(text, 0.0, _PAUSE_AFTER_EXCEPTION_S, 0.0))
+        exporter.save()
+        exporter.rewind()  # closes the journal's files
 
-    def _cycle(self, pump: Pump) -> None:
+    def _cycle(self, exporter: SignalExporter) -> None:
         wakes = self._wakes  # before reading, so that the read covers what this wake was for
-        if self._offer and pump is self._offer.pump:
+        if self._offer and exporter is self._offer.exporter:
             for stream in self._offer.new_streams(self._prefixes, self._pause):
-                _begin(stream, [pump], self._progress, again=False)
-        batch = pump.read()
+                _begin(stream, [exporter], self._progress, again=False)
+        batch = exporter.read()
         if self._stopping:
             raise _Stopped
-        receipt = pump.send(batch, self._pause)
-        awaited = self._served[pump.signal] != self._wakes
-        pump.commit(batch, receipt, save=awaited and not batch.full)
+        result = exporter.send(batch, self._pause)
+        awaited = self._served[exporter.signal] != self._wakes
+        exporter.commit(batch, result, save=awaited and not batch.full)
         if batch.full:
             return
         with self._changed:
             if not batch.read_error:
-                self._served[pump.signal] = wakes
+                self._served[exporter.signal] = wakes
                 self._changed.notify_all()
             self._changed.wait_for(
-                lambda: self._stopping or self._wakes != wakes, None if pump.idle else _INTERVAL_S
+                lambda: self._stopping or self._wakes != wakes,
+                None if exporter.idle else _INTERVAL_S,
             )
 
-    def _pause(self, setback: Setback) -> None:
-        firm = max(setback.retry_after, _SHORTEST_PAUSE_S)
+    def _pause(self, failure: FailedAttempt) -> None:
+        firm = max(failure.retry_after, _SHORTEST_PAUSE_S)
         with self._changed:
             wakes = self._wakes
             self._changed.wait_for(lambda: self._stopping, firm)
             self._changed.wait_for(
-                lambda: self._stopping or self._wakes != wakes, max(0.0, setback.backoff - firm)
+                lambda: self._stopping or self._wakes != wakes, max(0.0, failure.backoff - firm)
             )
             if self._stopping:
                 raise _Stopped
@@ -175,12 +180,12 @@ def send_run(
     *,
     again: bool = False,
     samples: bool | None = None,
-    patience: float = 15.0,
+    retry_for: float = 15.0,
 ) -> Totals:
     """Send what the destinations have not yet had of a run; with `again`, all of it.
 
     `samples` is whether those go too. By default the environment says, or else the destination.
-    Raises ExportError, once all that can be sent has been, if a request has failed for `patience`
+    Raises ExportError, once all that can be sent has been, if a request has failed for `retry_for`
     seconds, the credentials are refused, no signal is served, or a stream cannot be read.
     """
     try:
@@ -190,18 +195,18 @@ def send_run(
     if not streams:
         raise ExportError(f"{run_path} is not a run directory: it has no journal")
     progress = Progress(on_progress)
-    pumps = _open_pumps(run_path, destinations, progress)
-    if not pumps:
+    exporters = _open_exporters(run_path, destinations, progress)
+    if not exporters:
         raise ExportError("nothing to send: neither logs nor traces have a destination")
-    uploads = [_Upload(pump, patience) for pump in pumps]
-    offer = _offer_samples(run_path, pumps, configured_choice() if samples is None else samples)
+    uploads = [_Upload(exporter, retry_for) for exporter in exporters]
+    offer = _offer_samples(run_path, exporters, configured_choice() if samples is None else samples)
 
     def send(streams: list[str], uploads: list[_Upload]) -> None:
         for start in range(0, len(streams), _STREAMS_AT_ONCE):
             if all(upload.halted for upload in uploads):
                 break
             for stream in streams[start : start + _STREAMS_AT_ONCE]:
-                _begin(stream, [upload.pump for upload in uploads], progress, again=again)
+                _begin(stream, [upload.exporter for upload in uploads], progress, again=again)
             for upload in uploads:
                 upload.send_streams()
 
@@ -210,8 +215,8 @@ def send_run(
         if offer and not (logs := uploads[0]).halted:
             send(offer.new_streams(("",), logs.pause), [logs])
     finally:
-        for pump in pumps:
-            pump.close(0)
+        for exporter in exporters:
+            exporter.close(0)
     delivered = sum(upload.delivered for upload in uploads)
     errors = [upload.error for upload in uploads if upload.error]
     messages = [upload.message for upload in uploads if upload.message]
@@ -229,9 +234,9 @@ class _Upload:
     cursors in place, where `Delivery` would count the data as rejected and move on.
     """
 
-    def __init__(self, pump: Pump, patience: float) -> None:
-        self.pump = pump
-        self._patience = patience
+    def __init__(self, exporter: SignalExporter, retry_for: float) -> None:
+        self.exporter = exporter
+        self._retry_for = retry_for
         self.delivered = 0
         self.rejected = 0
         self.message = ""
@@ -239,67 +244,78 @@ class _Upload:
         self.halted = False
 
     def send_streams(self) -> None:
-        """Send the streams that the pump has, then let go of them."""
+        """Send the streams that the exporter has, then let go of them."""
         try:
             while not self.halted and self._send_batch():
                 pass
         except ExportError as error:
             self.error, self.halted = str(error), True
         finally:
-            self.pump.drop_streams()
+            self.exporter.drop_streams()
 
     def _send_batch(self) -> bool:
-        batch = self.pump.read()
-        receipt = self.pump.send(batch, self.pause)
-        if receipt.refusal is Verdict.DENIED:
-            raise ExportError(receipt.message)
-        if receipt.refusal or receipt.rejected or not self.message:
-            self.message = receipt.message
-        if receipt.refusal:
+        batch = self.exporter.read()
+        result = self.exporter.send(batch, self.pause)
+        if result.refusal is Verdict.DENIED:
+            raise ExportError(result.message)
+        if result.refusal or result.rejected or not self.message:
+            self.message = result.message
+        if result.refusal:
             self.halted = True
             return False
-        self.pump.commit(batch, receipt, save=False)
-        self.delivered += batch.items - receipt.rejected
-        self.rejected += receipt.rejected
+        self.exporter.commit(batch, result, save=False)
+        self.delivered += batch.items - result.rejected
+        self.rejected += result.rejected
         if not batch.full:  # the last pass, which has tried every stream
             self.error = self.error or batch.read_error
         return batch.full
 
-    def pause(self, setback: Setback) -> None:
-        if setback.retry_after > _LONGEST_THROTTLE_S:
-            raise ExportError(f"{setback.error} (it asks for {setback.retry_after:.0f} s of rest)")
-        remaining = self._patience - setback.failing_for
+    def pause(self, failure: FailedAttempt) -> None:
+        if failure.retry_after > _LONGEST_THROTTLE_S:
+            raise ExportError(f"{failure.error} (it asks for {failure.retry_after:.0f} s of rest)")
+        remaining = self._retry_for - failure.failing_for
         if remaining <= 0:
-            raise ExportError(f"{setback.error} (gave up after {setback.failing_for:.0f} s)")
-        time.sleep(max(setback.retry_after, min(setback.backoff, remaining)))
+            raise ExportError(f"{failure.error} (gave up after {failure.failing_for:.0f} s)")
+        time.sleep(max(failure.retry_after, min(failure.backoff, remaining)))
 
 
-def _open_pumps(
+def _open_exporters(
     run_path: str, destinations: Mapping[str, Destination], progress: Progress
-) -> list[Pump]:
+) -> list[SignalExporter]:
     signals = [signal for signal in _SIGNALS if signal in destinations]
     senders = open_senders({signal: destinations[signal] for signal in signals})
-    pumps = [
-        Pump(run_path, signal, sender, progress)
+    exporters = [
+        SignalExporter(run_path, signal, sender, progress)
         for signal, sender in zip(signals, senders, strict=True)
     ]
-    if pumps:
-        pumps[0].counts_skipped = True
-    return pumps
+    if exporters:
+        exporters[0].counts_skipped = True
+    return exporters
 
 
-def _offer_samples(run_path: str, pumps: list[Pump], wanted: bool | None) -> SampleOffer | None:
-    return SampleOffer(run_path, pumps[0], wanted) if pumps and pumps[0].signal == "logs" else None
+def _offer_samples(
+    run_path: str, exporters: list[SignalExporter], wanted: bool | None
+) -> SampleOffer | None:
+    return (
+        SampleOffer(run_path, exporters[0], wanted)
+        if exporters and exporters[0].signal == "logs"
+        else None
+    )
 
 
-def _begin(stream: str, pumps: list[Pump], progress: Progress, *, again: bool) -> bool:
-    """Hand a stream to each pump that has yet to send it, and say whether there was one."""
+def _begin(
+    stream: str, exporters: list[SignalExporter], progress: Progress, *, again: bool
+) -> bool:
+    """Hand a stream to each exporter that has yet to send it, and say whether there was one."""
 
     def load() -> dict[str, Position]:
-        return {pump.signal: Position() if again else pump.cursors.load(stream) for pump in pumps}
+        return {
+            exporter.signal: Position() if again else exporter.cursors.load(stream)
+            for exporter in exporters
+        }
 
     unfinished = progress.begin(stream, load)
-    for pump in pumps:
-        if pump.signal in unfinished:
-            pump.add(stream, unfinished[pump.signal])
+    for exporter in exporters:
+        if exporter.signal in unfinished:
+            exporter.add(stream, unfinished[exporter.signal])
     return bool(unfinished)

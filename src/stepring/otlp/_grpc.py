@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from stepring.otlp import _wire
+from stepring.otlp import _messages
 from stepring.otlp._transport import MAX_RESPONSE_BYTES, Reply, Verdict, is_loopback, user_agent
 from stepring.recording._destinations import Destination
 
@@ -102,7 +102,7 @@ class GrpcTransport:
             return _failure(error)
         except (OSError, ValueError) as error:  # an unreadable TLS file, or a closed channel
             return Reply(Verdict.RETRY, "no connection", str(error))
-        rejected, message = _wire.partial_success(response)
+        rejected, message = _messages.partial_success(response)
         return Reply(Verdict.ACCEPTED, detail=message, rejected=rejected)
 
     def close(self) -> None:
@@ -147,7 +147,7 @@ def _failure(error: grpc.RpcError) -> Reply:
 def _retry_delay(error: grpc.RpcError) -> float | None:
     trailers: dict[str, object] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
     if isinstance(info := trailers.get("google.rpc.retryinfo-bin"), bytes):
-        return _wire.retry_delay(info)
+        return _messages.retry_delay(info)
     if isinstance(status := trailers.get("grpc-status-details-bin"), bytes):
-        return _wire.status_retry_delay(status)
+        return _messages.status_retry_delay(status)
     return None

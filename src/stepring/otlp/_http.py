@@ -12,7 +12,7 @@ from functools import partial
 from urllib.parse import SplitResult, urlsplit
 
 from stepring._http_client import HttpClient, Response
-from stepring.otlp import _wire
+from stepring.otlp import _messages
 from stepring.otlp._transport import MAX_RESPONSE_BYTES, Reply, Verdict, is_loopback, user_agent
 from stepring.recording._destinations import Destination
 
@@ -94,9 +94,9 @@ def _interpret(response: Response, content: bytes) -> Reply:
     if 200 <= response.status < 300:
         if is_page:  # a dashboard or a sign-in page, which has thrown the data away
             return Reply(Verdict.UNSERVED, f"{status} with a web page")
-        rejected, message = (0, "") if is_text else _wire.partial_success(content)
+        rejected, message = (0, "") if is_text else _messages.partial_success(content)
         return Reply(Verdict.ACCEPTED, detail=message, rejected=rejected)
-    message = content.decode(errors="replace") if is_text else _wire.status_message(content)
+    message = content.decode(errors="replace") if is_text else _messages.status_message(content)
     return Reply(
         _VERDICTS.get(response.status, Verdict.INVALID),
         status,

@@ -1,56 +1,47 @@
-"""Encodes metrics as an OTLP export request, with no protobuf runtime.
-
-The field numbers are those of opentelemetry/proto/metrics/v1/metrics.proto.
-"""
+"""Encodes metrics as an OTLP export request."""
 
 import os
-import struct
-from collections import defaultdict
 from itertools import pairwise
 
-from stepring.model import BOUNDS_S, Collection, Histogram, Point
-from stepring.otlp._encoding import attributes, fixed, nested, number, request, text
-
-_CUMULATIVE = number(2, 2)
-_MONOTONIC = number(3, 1)
-# For each kind: its field in Metric, and what follows its points.
-_KINDS = {
-    "gauge": (5, b""),
-    "counter": (7, _CUMULATIVE + _MONOTONIC),
-    "histogram": (9, _CUMULATIVE),
-}
+from stepring.model import BOUNDS_S, Collection, Histogram
+from stepring.otlp._messages import add_attributes, set_scope, utf8
 
 
 def encode_metrics(collection: Collection, now_ns: int) -> tuple[bytes, int]:
-    """The request, and how many metrics it has."""
-    by_name: dict[str, list[Point]] = defaultdict(list)
-    for point in collection.points:
-        by_name[point.name].append(point)
-    now = fixed(3, "Q", now_ns)
-    since = fixed(2, "Q", min(max(collection.start_ns, 0), now_ns))
+    """The request, and how many metrics it has. Requests may be concatenated."""
+    from opentelemetry.proto.metrics.v1 import metrics_pb2
 
-    metrics = []
-    for name, points in by_name.items():
-        kind, description = points[0].kind_and_help
-        field, properties = _KINDS[kind]
-        times = now if kind == "gauge" else since + now
-        data = b"".join(nested(1, times + _point(point)) for point in points)
-        # No unit: Prometheus's translation would add it to the name.
-        metrics.append(text(1, name) + text(2, description) + nested(field, data + properties))
+    request = metrics_pb2.MetricsData()  # the same fields as an export request
+    group = request.resource_metrics.add()
     # Prometheus makes `instance` of this. A process's id would start new series at each restart.
     instance = {"service.instance.id": collection.resource.get("host.name") or os.uname().nodename}
-    return request(collection.resource | instance, metrics), len(metrics)
+    add_attributes(group.resource.attributes, collection.resource | instance)
+    scope = group.scope_metrics.add()
+    set_scope(scope.scope)
 
-
-def _point(point: Point) -> bytes:
-    value = point.value
-    if not isinstance(value, Histogram):
-        return fixed(4, "d", value) + attributes(7, point.labels)
-    counts = [high - low for low, high in pairwise([0, *value.up_to])]
-    return (
-        fixed(4, "Q", value.up_to[-1])
-        + fixed(5, "d", value.total_s)
-        + nested(6, struct.pack(f"<{len(counts)}Q", *counts))
-        + nested(7, struct.pack(f"<{len(BOUNDS_S)}d", *BOUNDS_S))
-        + attributes(9, point.labels)
-    )
+    cumulative = metrics_pb2.AGGREGATION_TEMPORALITY_CUMULATIVE
+    start_ns = min(max(collection.start_ns, 0), now_ns)
+    metrics: dict[str, metrics_pb2.Metric] = {}
+    for point in collection.points:
+        kind, description = point.kind_and_help
+        if point.name not in metrics:  # no unit: Prometheus's translation would add it to the name
+            metrics[point.name] = scope.metrics.add(name=point.name, description=utf8(description))
+        metric, value = metrics[point.name], point.value
+        added: metrics_pb2.HistogramDataPoint | metrics_pb2.NumberDataPoint
+        if isinstance(value, Histogram):
+            metric.histogram.aggregation_temporality = cumulative
+            added = metric.histogram.data_points.add(
+                start_time_unix_nano=start_ns,
+                count=value.up_to[-1],
+                sum=value.total_s,
+                bucket_counts=[high - low for low, high in pairwise([0, *value.up_to])],
+                explicit_bounds=BOUNDS_S,
+            )
+        elif kind == "counter":
+            metric.sum.aggregation_temporality, metric.sum.is_monotonic = cumulative, True
+            added = metric.sum.data_points.add(start_time_unix_nano=start_ns, as_double=value)
+        else:
+            added = metric.gauge.data_points.add(as_double=value)
+        added.time_unix_nano = now_ns
+        add_attributes(added.attributes, point.labels)
+    return request.SerializeToString(), len(metrics)

@@ -18,8 +18,8 @@ class _Entry:
     def __init__(self, positions: Mapping[str, Position]) -> None:
         self.positions = dict(positions)
         self.unfinished = {signal for signal, at in positions.items() if not at.complete}
-        self.obstacles: dict[str, str] = {}  # by signal; each lasts until it is overcome
-        self.remark = ""  # why items were rejected, or the server's warning
+        self.errors: dict[str, str] = {}  # by signal; each lasts until it is overcome
+        self.message = ""  # why items were rejected, or the server's warning
         self.reported: tuple[int, int, str] | None = None
 
 
@@ -42,24 +42,24 @@ class Progress:
             return {} if known else {signal: entry.positions[signal] for signal in entry.unfinished}
 
     def advance(
-        self, stream: str, signal: str, position: Position, remark: str, obstacle: str
+        self, stream: str, signal: str, position: Position, message: str, error: str
     ) -> None:
-        """Record a signal's position, the server's remark, and what still holds it up, if any."""
+        """Record a signal's position, the server's message, and what still holds it up, if any."""
         with self._lock:
             entry = self._entries[stream]
             before, entry.positions[signal] = entry.positions[signal], position
-            if position.rejected > before.rejected or not entry.remark:
-                entry.remark = remark
-            self.obstruct(stream, signal, obstacle)
+            if position.rejected > before.rejected or not entry.message:
+                entry.message = message
+            self.set_error(stream, signal, error)
 
-    def obstruct(self, stream: str, signal: str, error: str) -> None:
+    def set_error(self, stream: str, signal: str, error: str) -> None:
         """Say what holds a signal up, or with "" that nothing does."""
         with self._lock:
             entry = self._entries[stream]
             if error:
-                entry.obstacles[signal] = error
+                entry.errors[signal] = error
             else:
-                entry.obstacles.pop(signal, None)
+                entry.errors.pop(signal, None)
             self._report(stream, entry)
 
     def finish(self, stream: str, signal: str) -> None:
@@ -82,12 +82,12 @@ class Progress:
         report = (
             min((position.cursor for position in positions), default=NOTHING_TO_SEND),
             sum(position.rejected for position in positions),
-            next(reversed(entry.obstacles.values()), entry.remark),
+            next(reversed(entry.errors.values()), entry.message),
         )
         if report == entry.reported or self._closed or stream.startswith(SAMPLES):
             return
         entry.reported = report
         try:
             self._on_progress(stream, *report)
-        except Exception as error:  # the data matters more than the news of it
+        except Exception as error:  # the data matters more than the report of it
             warn_once("export progress", f"cannot report the progress of export: {error!r}")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from stepring import _core
 from stepring.model import OFFER, WELCOME, samples_path
+from stepring.otlp._exporter import Batch, SignalExporter
 from stepring.otlp._progress import SAMPLES
-from stepring.otlp._pump import Batch, Pump
-from stepring.otlp._sender import Setback
+from stepring.otlp._sender import FailedAttempt
 from stepring.recording._warn import warn_once
 
 VARIABLE = "STEPRING_SEND_SAMPLES"
@@ -24,24 +24,26 @@ def configured_choice() -> bool | None:
 
 
 class SampleOffer:
-    """For the thread of `pump`, which sends logs."""
+    """For the thread of `exporter`, which sends logs."""
 
-    def __init__(self, run_path: str, pump: Pump, wanted: bool | None) -> None:
-        self.pump = pump
+    def __init__(self, run_path: str, exporter: SignalExporter, wanted: bool | None) -> None:
+        self.exporter = exporter
         self.declined = False
         self._path = samples_path(run_path)
         self._wanted = wanted
         self.taken: set[str] = set()
 
-    def new_streams(self, prefixes: tuple[str, ...], pause: Callable[[Setback], None]) -> list[str]:
-        """Those to begin sending, as a pump names them. At the first, the destination is asked."""
+    def new_streams(
+        self, prefixes: tuple[str, ...], pause: Callable[[FailedAttempt], None]
+    ) -> list[str]:
+        """Those to begin sending, by the exporter's names. The first one prompts the offer."""
         if self._wanted is False:
             return []
         found: set[str] = set()
         with contextlib.suppress(OSError):  # the events must go on
             found = {name for name in _core.list_streams(self._path) if name.startswith(prefixes)}
         if found and self._wanted is None:
-            self._wanted = WELCOME in self.pump.send(Batch([OFFER], items=1), pause).message
+            self._wanted = WELCOME in self.exporter.send(Batch([OFFER], items=1), pause).message
             self.declined = not self._wanted
         new = found - self.taken if self._wanted else set()
         self.taken |= new

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from stepring.otlp import _wire
+from stepring.otlp import _messages
 from stepring.otlp._redaction import Redactor
 from stepring.otlp._transport import Reply, Transport, Verdict
 from stepring.recording._destinations import Destination, describe, require_transport
@@ -21,7 +21,7 @@ _SMALLEST_SPLIT_BYTES = 2048
 _THROTTLED_LIMIT_S = 60.0
 
 
-class Setback(NamedTuple):
+class FailedAttempt(NamedTuple):
     """A failed attempt that is worth another."""
 
     error: str
@@ -30,7 +30,7 @@ class Setback(NamedTuple):
     retry_after: float  # the wait that the server demands, or 0
 
 
-class Receipt(NamedTuple):
+class ExportResult(NamedTuple):
     """What became of a request in the end."""
 
     rejected: int
@@ -49,7 +49,9 @@ class Sender:
         self._size_limit = self._throttled_limit = math.inf
         self._throttled_at = -math.inf
 
-    def send(self, request: bytes, items: int, pause: Callable[[Setback], None]) -> Receipt:
+    def send(
+        self, request: bytes, items: int, pause: Callable[[FailedAttempt], None]
+    ) -> ExportResult:
         """Send until each item is accepted or rejected. `pause` waits, or raises to give up."""
         rejected, message, refusal = 0, "", None
         pieces = [(request, items)]
@@ -58,14 +60,14 @@ class Sender:
             request, items = pieces.pop()
             splittable = items > 1 and len(request) > _SMALLEST_SPLIT_BYTES
             if splittable and len(request) > self._limit():
-                first, second = _wire.split_request(request, items // 2)
+                first, second = _messages.split_request(self.signal, request, items // 2)
                 if first and second:
                     pieces += [(second, items - items // 2), (first, items // 2)]
                     continue
                 splittable = False
             reply = self._transport.send(request)
             if reply.verdict is Verdict.RETRY:
-                pause(self._setback(reply, began, backoff))
+                pause(self._failure(reply, began, backoff))
                 if throttled and reply.throttled and splittable:
                     self._throttled_limit = len(request) * 3 // 4
                     self._throttled_at = time.monotonic()
@@ -87,7 +89,7 @@ class Sender:
             if lost or (reply.detail and not rejected):
                 message = self._explain(reply)
             rejected += lost
-        return Receipt(rejected, message, refusal)
+        return ExportResult(rejected, message, refusal)
 
     def probe(self) -> tuple[Verdict, str]:
         """The answer to one request with nothing in it, and that answer in words."""
@@ -105,8 +107,8 @@ class Sender:
         lately = time.monotonic() - self._throttled_at < _THROTTLED_LIMIT_S
         return min(self._size_limit, self._throttled_limit if lately else math.inf)
 
-    def _setback(self, reply: Reply, began: float, backoff: float) -> Setback:
-        return Setback(
+    def _failure(self, reply: Reply, began: float, backoff: float) -> FailedAttempt:
+        return FailedAttempt(
             self._explain(reply),
             time.monotonic() - began,
             backoff * self._random.uniform(0.8, 1.2),

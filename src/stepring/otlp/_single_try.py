@@ -3,7 +3,7 @@
 import threading
 import time
 
-from stepring.otlp._sender import Receipt, Sender, Setback, open_senders
+from stepring.otlp._sender import ExportResult, FailedAttempt, Sender, open_senders
 from stepring.recording._destinations import Destination
 
 
@@ -25,7 +25,7 @@ class SingleTrySender:
         """What is left of the wait that the server asked for."""
         return max(self._throttled_until - time.monotonic(), 0.0)
 
-    def send(self, request: bytes, items: int) -> Receipt:
+    def send(self, request: bytes, items: int) -> ExportResult:
         with self._lock:
             if self._closed:
                 raise NotSentError("the exporter has stopped")
@@ -39,6 +39,6 @@ class SingleTrySender:
             if self._sender is not None:
                 self._sender.close()
 
-    def _give_up(self, setback: Setback) -> None:
-        self._throttled_until = time.monotonic() + setback.retry_after
-        raise NotSentError(setback.error)
+    def _give_up(self, failure: FailedAttempt) -> None:
+        self._throttled_until = time.monotonic() + failure.retry_after
+        raise NotSentError(failure.error)

@@ -49,6 +49,7 @@ def envelope_frames(run: str, window: Window | None, facts: Sequence[Fact]) -> l
 
 
 def _fact(run: str, view: str, window: Window | None, fact: Fact) -> dict[str, Any]:
+    """As JSON."""
     rule, subject = fact.rule, fact.subject
     attempt = None if window is None else _whole(window.table.attempt)
     index = None if window is None else _whole(window.table.index)

@@ -14,7 +14,7 @@ from stepring.recording._metrics_plan import export_interval
 from stepring.recording._warn import warn_once
 
 _RETRY_S = 5.0
-_LAST_ROUND_S = 1.0
+_LAST_EXPORT_S = 1.0
 
 
 @contextlib.contextmanager
@@ -38,49 +38,49 @@ class Forwarder:
         self._interval = interval
         self._lock = threading.Lock()
         self._unsent: dict[str, Collection] = {}  # of each run that has been diagnosed since
-        self._courier: SingleTrySender | None = None
-        self._rounds = PeriodicTask("metrics", self._send, interval)
+        self._sender: SingleTrySender | None = None
+        self._task = PeriodicTask("metrics", self._send, interval)
         if "metrics" in destinations:
-            self._courier = SingleTrySender("metrics", destinations["metrics"])
-        self.log = FindingLog(destinations["logs"], _complain) if "logs" in destinations else None
+            self._sender = SingleTrySender("metrics", destinations["metrics"])
+        self.log = FindingLog(destinations["logs"], _warn) if "logs" in destinations else None
 
-    def note(self, origin: Origin, points: list[Point], *, urgent: bool) -> None:
+    def add(self, origin: Origin, points: list[Point], *, urgent: bool) -> None:
         with self._lock:
             self._unsent[origin.run] = Collection(points, self._started_ns, dict(origin.resource))
         if urgent:
-            self._rounds.wake(at_once=True)
+            self._task.wake(at_once=True)
 
     def close(self) -> None:
-        self._rounds.wake(at_once=True)
+        self._task.wake(at_once=True)
         if self.log is not None:
             self.log.rounds.wake(at_once=True)
-            self.log.rounds.wait(_LAST_ROUND_S)
+            self.log.rounds.wait(_LAST_EXPORT_S)
             self.log.stop()
-        self._rounds.wait(_LAST_ROUND_S)
-        self._rounds.stop()
-        if self._courier is not None:
-            self._courier.close()
+        self._task.wait(_LAST_EXPORT_S)
+        self._task.stop()
+        if self._sender is not None:
+            self._sender.close()
 
     def _send(self) -> float | None:
-        if self._courier and (remaining := self._courier.throttled_for()):
+        if self._sender and (remaining := self._sender.throttled_for()):
             return remaining
         with self._lock:
             runs, self._unsent = self._unsent, {}
-        if not (runs and self._courier):
+        if not (runs and self._sender):
             return None
         try:
             requests = [encode_metrics(each, time.time_ns()) for each in runs.values()]
             joined = b"".join(request for request, _ in requests)
-            receipt = self._courier.send(joined, sum(items for _, items in requests))
+            result = self._sender.send(joined, sum(items for _, items in requests))
         except Exception as error:
-            _complain(str(error) if isinstance(error, NotSentError) else type(error).__name__)
+            _warn(str(error) if isinstance(error, NotSentError) else type(error).__name__)
             with self._lock:
                 self._unsent = runs | self._unsent
             return min(self._interval, _RETRY_S)
-        if receipt.rejected:
-            _complain(receipt.message)
+        if result.rejected:
+            _warn(result.message)
         return None
 
 
-def _complain(problem: str) -> None:
+def _warn(problem: str) -> None:
     warn_once(f"serve: forward {problem.partition(': ')[0]}", f"--forward: {problem}")

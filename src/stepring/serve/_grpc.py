@@ -30,11 +30,11 @@ class _Services(grpc.GenericRpcHandler):
         self._store = store
         self._access = access
 
-    def service(self, details: Any) -> "grpc.RpcMethodHandler[Any, Any] | None":
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         if (signal := _SIGNALS.get(details.method)) is None:
             return None
         try:
-            self._access.check(dict(details.invocation_metadata).get("authorization", ""))
+            self._access.check(str(dict(details.invocation_metadata).get("authorization", "")))
         except RefusalError as error:
             denial = error
             # As a stream, so that the request is never read.

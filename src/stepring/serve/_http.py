@@ -1,18 +1,20 @@
 """OTLP over HTTP, and /metrics."""
 
+import asyncio
+import asyncio.sslproto
 import contextlib
-import re
+import logging
 import socket
-import socketserver
-import sys
 import threading
-import time
 import zlib
 from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from stepring.live import CONTENT_TYPE
+from stepring.recording._warn import warn_once
 from stepring.serve import _limits
 from stepring.serve._access import Access
 from stepring.serve._limits import MAX_REQUEST_BYTES, RefusalError, Why, too_large
@@ -23,135 +25,122 @@ _SIGNALS = {f"/v1/{signal}": signal for signal in ("logs", "traces", "metrics")}
 _PROTOBUF = "application/x-protobuf"
 _QUEUE_S = 5
 _BODY_S = 15  # a stalled sender must not keep one of the few workers
-_LINGER_S = 2
+_IDLE_S = 60
+_LINGER_S = 2  # closing with a refused body unread would reset the connection, and lose the answer
+_BACKLOG = 1024
+_BUFFER_BYTES = 16 << 10
 _MAX_GZIP_MEMBERS = 64
 
+# Otherwise each TLS connection, however idle, takes 256 KiB.
+asyncio.sslproto.SSLProtocol.max_size = _BUFFER_BYTES
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 1024
+# Each sender is told of its own errors.
+_SENDERS_ERRORS = (HttpProcessingError, web.RequestPayloadError, OSError)
+_log = logging.getLogger("stepring.serve")
+_log.addFilter(lambda entry: not isinstance(entry.exc_info and entry.exc_info[1], _SENDERS_ERRORS))
 
-    def __init__(self, host: str, port: int, store: Store, scrape: Scrape, access: Access) -> None:
-        self.store, self.scrape, self.access = store, scrape, access
-        self.workers = threading.Semaphore(_limits.WORKERS)
-        self.stopped = False
-        self._connections = threading.Semaphore(_limits.MAX_CONNECTIONS)
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, port), _Handler)
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._connections.acquire(blocking=False)  # a sender retries if it is hung up on
+class _Listener(socket.socket):
+    """Limits connections, of which aiohttp sees only those that are through the TLS handshake."""
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
+    def __init__(self, host: str, port: int) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__(family)
+        self._open: list[socket.socket] = []
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections inherit this, which ends one whose peer does not read its answer.
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _IDLE_S * 1000)
         try:
-            request.settimeout(_Handler.timeout)
-            if self.access.tls is not None:
-                request = self.access.tls.context.wrap_socket(request, server_side=True)
-            with request:
-                super().finish_request(request, client_address)
-        finally:
-            self._connections.release()
+            self.bind((host, port))
+        except OSError as error:
+            self.close()
+            raise OSError(
+                f"cannot listen on port {port} of {host} ({error.strerror}):"
+                " choose another --http-port or --host"
+            ) from None
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # which is a client that went away
-            super().handle_error(request, client_address)
+    def accept(self) -> tuple[socket.socket, object]:
+        connection, address = super().accept()
+        if len(self._open) >= _limits.MAX_CONNECTIONS:
+            self._open = [each for each in self._open if each.fileno() >= 0]
+        if len(self._open) >= _limits.MAX_CONNECTIONS:
+            connection.close()  # the sender will retry
+            raise ConnectionAbortedError
+        self._open.append(connection)
+        return connection, address
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    protocol_version = "HTTP/1.1"
-    timeout = 60
-    disable_nagle_algorithm = True
+class _Routes:
+    def __init__(self, store: Store, scrape: Scrape, access: Access) -> None:
+        self._store, self._scrape, self._access = store, scrape, access
+        self._slots = asyncio.Semaphore(_limits.WORKERS)
+        self.workers = ThreadPoolExecutor(_limits.WORKERS, "stepring-http")
 
-    def do_GET(self) -> None:
+    async def get(self, request: web.Request) -> web.Response:
         try:
-            if self._admit() != "/metrics":
+            self._access.check(request.headers.get("Authorization", ""))
+            if request.path != "/metrics":
                 raise RefusalError(Why.NO_SUCH_PATH, "only /metrics can be read")
-            self._reply(200, self.server.scrape.text(), CONTENT_TYPE)
+            text = await asyncio.to_thread(self._scrape.text)
         except RefusalError as refusal:
-            self._reply(refusal.http_status, f"{refusal}\n".encode(), "text/plain")
-        except ImportError as error:
-            self._reply(501, f"{error}\n".encode(), "text/plain")
+            return _refused(refusal, f"{refusal}\n".encode(), "text/plain")
+        except (ImportError, OSError) as error:
+            status = 501 if isinstance(error, ImportError) else 500
+            return web.Response(status=status, body=f"{error}\n".encode(errors="replace"))
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
 
-    def do_POST(self) -> None:
+    async def post(self, request: web.Request) -> web.Response:
         try:
-            self._reply(200, self._export(), _PROTOBUF)
+            return web.Response(body=await self._export(request), content_type=_PROTOBUF)
         except RefusalError as refusal:
-            self._reply(refusal.http_status, refusal.encode(), _PROTOBUF, refusal.retry)
-            # Closing with the body unread would reset the connection, and lose the reply.
-            deadline = time.monotonic() + _LINGER_S
-            self.connection.settimeout(_LINGER_S)
-            while time.monotonic() < deadline and self.connection.recv(1 << 16):
-                pass
+            return _refused(refusal, refusal.encode(), _PROTOBUF)
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Each sender is told of its own errors."""
-
-    def _admit(self) -> str:
-        self.server.access.check(self.headers.get("Authorization", ""))
-        return self.path.partition("?")[0]
-
-    def _export(self) -> bytes:
-        if (signal := _SIGNALS.get(self._admit())) is None:
+    async def _export(self, request: web.Request) -> bytes:
+        self._access.check(request.headers.get("Authorization", ""))
+        if (signal := _SIGNALS.get(request.path)) is None:
             raise RefusalError(Why.NO_SUCH_PATH, f"post to one of {', '.join(_SIGNALS)}")
-        encoding = self.headers.get("Content-Encoding", "identity").strip().lower()
-        if self.headers.get_content_type() != _PROTOBUF or encoding not in ("identity", "gzip"):
+        encoding = request.headers.get("Content-Encoding", "identity").lower()
+        if request.content_type != _PROTOBUF or encoding not in ("identity", "gzip"):
             raise RefusalError(Why.UNSUPPORTED, f"send {_PROTOBUF}, plain or with gzip")
-        if self.server.stopped or not self.server.workers.acquire(timeout=_QUEUE_S):
-            raise RefusalError(Why.UNAVAILABLE, "the server is busy")
-        try:
-            self._deadline = time.monotonic() + _BODY_S
-            self.connection.settimeout(_BODY_S)
-            body = self._body()
-            self.connection.settimeout(self.timeout)
-            return self.server.store.export(signal, _gunzip(body) if encoding == "gzip" else body)
-        finally:
-            self.server.workers.release()
-
-    def _body(self) -> bytes:
-        if self.headers.get("Transfer-Encoding", "").strip().lower() != "chunked":
-            length = self.headers.get("Content-Length", "").strip()
-            if not re.fullmatch(r"[0-9]{1,20}", length):
-                raise RefusalError(Why.MALFORMED, "the request needs a Content-Length")
-            return self._read(int(length), MAX_REQUEST_BYTES)
-        body = bytearray()
-        while head := re.fullmatch(rb"([0-9a-fA-F]{1,16})(;.*)?\r\n", self.rfile.readline(256)):
-            size = int(head[1], 16)
-            body += self._read(size, MAX_REQUEST_BYTES - len(body))
-            if self.rfile.read(2) != b"\r\n":
-                break
-            if size == 0:
-                return bytes(body)
-        raise RefusalError(Why.MALFORMED, "the request's chunks are malformed")
-
-    def _read(self, size: int, room: int) -> bytes:
-        if size > room:
+        if request.content_length is None and "Transfer-Encoding" not in request.headers:
+            raise RefusalError(Why.MALFORMED, "the request needs a Content-Length")
+        if (request.content_length or 0) > MAX_REQUEST_BYTES:
             raise too_large()
-        data = bytearray()
-        while len(data) < size:
-            if time.monotonic() > self._deadline:
-                raise RefusalError(Why.UNAVAILABLE, f"the request took over {_BODY_S} s to arrive")
-            if not (piece := self.rfile.read1(size - len(data))):
-                raise RefusalError(Why.MALFORMED, "the request is shorter than it says")
-            data += piece
-        return bytes(data)
+        try:
+            async with asyncio.timeout(_QUEUE_S):
+                await self._slots.acquire()
+        except TimeoutError:
+            raise RefusalError(Why.UNAVAILABLE, "the server is busy") from None
+        try:
+            body = await _read(request)
+            return await asyncio.get_running_loop().run_in_executor(
+                self.workers,
+                lambda: self._store.export(signal, _gunzip(body) if encoding == "gzip" else body),
+            )
+        finally:
+            self._slots.release()
 
-    def _reply(self, status: int, body: bytes, kind: str, retry: bool = False) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body)))
-        if status != 200:
-            self.send_header("Connection", "close")
-        if status == 401:
-            self.send_header("WWW-Authenticate", "Bearer")
-        if retry:
-            self.send_header("Retry-After", str(_limits.RETRY_AFTER_S))
-        self.end_headers()
-        self.wfile.write(body)
+
+async def _read(request: web.Request) -> bytes:
+    """Not `request.read()`, which keeps the body for as long as the connection is idle."""
+    pieces, size = [], 0
+    try:
+        async with asyncio.timeout(_BODY_S):
+            async for piece in request.content.iter_any():
+                if (size := size + len(piece)) > MAX_REQUEST_BYTES:
+                    raise too_large()
+                pieces.append(piece)
+    except TimeoutError:
+        raise RefusalError(
+            Why.UNAVAILABLE, f"the request took over {_BODY_S} s to arrive"
+        ) from None
+    except _SENDERS_ERRORS:
+        raise RefusalError(Why.MALFORMED, "the request is cut short or malformed") from None
+    return b"".join(pieces)
 
 
 def _gunzip(data: bytes) -> bytes:
+    """Not left to aiohttp, which takes a stream that is cut short for whole."""
     plain = b""
     with contextlib.suppress(zlib.error):
         for _ in range(_MAX_GZIP_MEMBERS):
@@ -166,25 +155,47 @@ def _gunzip(data: bytes) -> bytes:
     raise RefusalError(Why.MALFORMED, "the request is not valid gzip")
 
 
+def _refused(refusal: RefusalError, body: bytes, content_type: str) -> web.Response:
+    response = web.Response(status=refusal.http_status, body=body, content_type=content_type)
+    response.force_close()
+    if refusal.http_status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if refusal.retry:
+        response.headers["Retry-After"] = str(_limits.RETRY_AFTER_S)
+    return response
+
+
 @contextlib.contextmanager
 def serving_http(
     host: str, port: int, store: Store, scrape: Scrape, access: Access
 ) -> Iterator[int]:
     """Gives the port."""
-    try:
-        server = _Server(host, port, store, scrape, access)
-    except OSError as error:
-        raise OSError(
-            f"cannot listen on port {port} of {host} ({error.strerror}):"
-            " choose another --http-port or --host"
-        ) from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+    routes, app = _Routes(store, scrape, access), web.Application()
+    app.add_routes([web.get("/{path:.*}", routes.get), web.post("/{path:.*}", routes.post)])
+    runner = web.AppRunner(
+        app,
+        logger=_log,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_S,
+        lingering_time=_LINGER_S,
+        read_bufsize=_BUFFER_BYTES,
+        shutdown_timeout=_QUEUE_S,
+    )
+    # With a factory, the loop is not made the calling thread's own.
+    events = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    with _Listener(host, port) as listener, routes.workers, events:
+        loop, tls = events.get_loop(), access.tls.context if access.tls else None
+        loop.set_exception_handler(
+            lambda _, error: warn_once("serve: http", f"the HTTP port: {error['message']}")
+        )
+        events.run(runner.setup())
+        events.run(web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start())
+        thread = threading.Thread(target=loop.run_forever, name="stepring-http", daemon=True)
+        thread.start()
         try:
-            yield server.server_address[1]
+            yield listener.getsockname()[1]
         finally:
-            server.stopped = True
-            server.shutdown()
-            deadline = time.monotonic() + _QUEUE_S
-            for _ in range(_limits.WORKERS):  # lets the requests under way finish
-                server.workers.acquire(timeout=max(deadline - time.monotonic(), 0))
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            events.run(runner.cleanup())  # lets the requests under way finish

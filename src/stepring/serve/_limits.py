@@ -2,7 +2,7 @@
 
 import enum
 
-from stepring.otlp import nested
+from google.rpc import error_details_pb2, status_pb2
 
 MAX_REQUEST_BYTES = 4 << 20  # after decompression
 MAX_REQUEST_RECORDS = 100_000
@@ -35,12 +35,13 @@ class RefusalError(Exception):
         self.retry = why in (Why.FULL, Why.UNAVAILABLE)
 
     def encode(self) -> bytes:
-        """As a google.rpc.Status, whose package the `otlp` extra does not bring."""
-        status = bytes([8, self.grpc_code]) + nested(2, str(self).encode(errors="replace"))
-        if not self.retry:
-            return status
-        kind = nested(1, b"type.googleapis.com/google.rpc.RetryInfo")
-        return status + nested(3, kind + nested(2, nested(1, bytes([8, RETRY_AFTER_S]))))
+        """As a google.rpc.Status."""
+        message = str(self).encode(errors="replace").decode()
+        status = status_pb2.Status(code=self.grpc_code, message=message)
+        if self.retry:
+            delay = {"seconds": RETRY_AFTER_S}
+            status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=delay))
+        return bytes(status.SerializeToString())
 
 
 def too_large(limit: str = f"{MAX_REQUEST_BYTES >> 20} MiB, uncompressed") -> RefusalError:

@@ -8,7 +8,7 @@ import time
 from stepring._words import counted, plain
 from stepring.model.report import FindingChange, Origin
 
-_PATIENCE_S = 0.2
+_WRITE_TIMEOUT_S = 0.2
 
 
 class FindingPrinter:
@@ -33,7 +33,9 @@ class FindingPrinter:
         # A pipe that has any room has this much.
         text = "\n".join(map(plain, lines)).encode()[: select.PIPE_BUF - 1].decode(errors="ignore")
         with contextlib.suppress(OSError):
-            if select.select([], [self._descriptor], [], 0 if self._missed else _PATIENCE_S)[1]:
+            if select.select([], [self._descriptor], [], 0 if self._missed else _WRITE_TIMEOUT_S)[
+                1
+            ]:
                 os.write(self._descriptor, f"{text}\n".encode())
                 return True
         return False

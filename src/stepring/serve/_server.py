@@ -9,18 +9,16 @@ from typing import NamedTuple
 
 from stepring.recording._warn import warn_once
 from stepring.serve._access import TOKEN_VARIABLE, Access
+from stepring.serve._store import Store
+from stepring.serve._watch import Watch
 
 try:
     from stepring.serve._grpc import serving_grpc
     from stepring.serve._http import serving_http
-    from stepring.serve._store import Store
-    from stepring.serve._watch import Watch
 except ModuleNotFoundError as error:
     raise ImportError(
-        f"serve needs stepring's `otlp` extra ({error}): pip install grpcio opentelemetry-proto"
+        f"serve needs stepring's `otlp` extra ({error}): pip install aiohttp grpcio"
     ) from error
-
-__all__ = ["Urls", "Watch", "serving"]
 
 
 class Urls(NamedTuple):

@@ -11,9 +11,9 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from stepring import _core
 from stepring.model import OFFER, WELCOME
 from stepring.recording._warn import warn_once
+from stepring.serve._batches import StreamBatch, read_request, split_by_stream
+from stepring.serve._deduplication import Deduplicator, Record
 from stepring.serve._limits import RefusalError, Why
-from stepring.serve._parcels import Parcel, read_request, sort_into_parcels
-from stepring.serve._recent import Recent, Record
 from stepring.serve._streams import Streams
 
 _TOO_OLD = "a record is older than those kept for spotting duplicates"
@@ -32,7 +32,7 @@ class Store:
         if signal == "logs" and body == OFFER:
             response = ExportLogsServiceResponse()
             response.partial_success.error_message = WELCOME
-            return bytes(response.SerializeToString())
+            return response.SerializeToString()
         if signal == "logs":
             return _response(self._store(read_request(body)))
         if not (_core.is_traces_request if signal == "traces" else _is_metrics_request)(body):
@@ -42,18 +42,18 @@ class Store:
     def _store(self, request: _core.LogsRequest) -> Counter[str]:
         """How many records were rejected, by reason."""
         rejected: Counter[str] = Counter()
-        parcels = sort_into_parcels(request, rejected)
+        batches = split_by_stream(request, rejected)
         full = []
         try:
-            for group in _groups(parcels):
-                with self._streams.borrow([parcel.key for parcel in group]) as streams:
-                    for parcel in group:
+            for group in _groups(batches):
+                with self._streams.borrow([batch.key for batch in group]) as streams:
+                    for batch in group:
                         try:
-                            if parcel.key not in streams:
-                                streams[parcel.key] = self._streams.open(parcel)
+                            if batch.key not in streams:
+                                streams[batch.key] = self._streams.open(batch)
                         except RefusalError as refusal:
                             full.append(refusal)
-                            rejected[str(refusal)] += parcel.size
+                            rejected[str(refusal)] += batch.size
                     taken = [(streams[each.key], each) for each in group if each.key in streams]
                     if taken and not group[0].numbered:
                         rejected[_TOO_OLD] += self._store_unnumbered(request, *taken[0])
@@ -64,35 +64,37 @@ class Store:
             reason = getattr(error, "strerror", None) or error
             raise RefusalError(Why.UNAVAILABLE, f"cannot store records: {reason}") from error
         # The sender can keep these until there is room, if that holds up no other job's.
-        if full and len(full) == len(parcels):
+        if full and len(full) == len(batches):
             raise full[0]
         return +rejected
 
     def _store_unnumbered(
-        self, request: _core.LogsRequest, stream: _core.ReceivedStream, parcel: Parcel
+        self, request: _core.LogsRequest, stream: _core.ReceivedStream, batch: StreamBatch
     ) -> int:
         """Returns how many records came too late to be stored."""
         if not stream.ours:
             return 0
-        run, name = parcel.key
+        run, name = batch.key
         path = os.path.join(self._directory, run, "received", name)
-        recent = Recent(path, stream.cursor, stream.latest_ns)
-        numbers = (number for bounds in parcel.ranges for number in range(*bounds))
-        new, too_old = recent.sift([Record(number, *request.record(number)) for number in numbers])
+        deduplicator = Deduplicator(path, stream.cursor, stream.latest_ns)
+        numbers = (number for bounds in batch.ranges for number in range(*bounds))
+        new, too_old = deduplicator.filter(
+            [Record(number, *request.record(number)) for number in numbers]
+        )
         too_old += request.store([(stream, [(each.number, each.number + 1) for each in new])])
         if new:
-            recent.save(stream.cursor)
+            deduplicator.save(stream.cursor)
         return too_old
 
 
-def _groups(parcels: list[Parcel]) -> Iterator[list[Parcel]]:
-    """One that is not numbered goes alone, so that no other's failure parts it from its marks."""
-    group: list[Parcel] = []
-    for parcel in parcels:
-        if group and not (parcel.numbered and group[0].numbered and len(group) < _SYNCED_TOGETHER):
+def _groups(batches: list[StreamBatch]) -> Iterator[list[StreamBatch]]:
+    """One that is not numbered goes alone, so that no other's failure parts it from its hashes."""
+    group: list[StreamBatch] = []
+    for batch in batches:
+        if group and not (batch.numbered and group[0].numbered and len(group) < _SYNCED_TOGETHER):
             yield group
             group = []
-        group.append(parcel)
+        group.append(batch)
     if group:
         yield group
 

@@ -9,8 +9,8 @@ from stepring import _core
 from stepring.recording._warn import warn_once
 from stepring.run import is_run
 from stepring.serve import _limits
+from stepring.serve._batches import Key, StreamBatch
 from stepring.serve._limits import RefusalError, Why
-from stepring.serve._parcels import Key, Parcel
 
 
 def list_runs(directory: str) -> list[str]:
@@ -53,7 +53,7 @@ class Streams:
                 self._lent.difference_update(keys)
                 self._returned.notify_all()
 
-    def open(self, first: Parcel) -> _core.ReceivedStream:
+    def open(self, first: StreamBatch) -> _core.ReceivedStream:
         """Raises RefusalError if it is new and there is no room for it."""
         within, stream = first.key
         folder = os.path.join(self._directory, within)

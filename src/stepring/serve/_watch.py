@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from stepring.steps import Window
 
 _RECENT_NS = 3600 * SECOND  # a run that was written this lately may be in a hang
-_SWEEP_S = 0.01  # of each round, for looking at runs that rest
+_SWEEP_S = 0.01  # of each pass, for looking at runs that rest
 _STOP_GRACE_S = 2.0
 
 
@@ -67,17 +67,17 @@ class Watch:
     ) -> Iterator[None]:
         """Diagnose, on another thread, until the block ends."""
         self._printer, self._forwarder = printer, forwarder
-        rounds = PeriodicTask("watch", self.look, INTERVAL_S)
+        task = PeriodicTask("watch", self.look, INTERVAL_S)
         try:
             yield
         finally:
             self._stopping = True
-            rounds.stop()
-            if self._lock.acquire(timeout=_STOP_GRACE_S):  # see `Pump.close`
+            task.stop()
+            if self._lock.acquire(timeout=_STOP_GRACE_S):  # see `SignalExporter.close`
                 self._lock.release()
 
     def look(self) -> None:
-        """One round: diagnose each run that is awake and has had its rest."""
+        """One pass: diagnose each run that is awake and has had its rest."""
         with self._lock:
             try:
                 self._list()
@@ -114,7 +114,7 @@ class Watch:
             series,
             since_ns=self._started_ns if old else 0,
             log=self._forwarder.log if self._forwarder else None,
-            complain=partial(_complain, path),
+            complain=partial(_warn, path),
             on_window=pass_on,
         )
         recently_ns = self._started_ns - _RECENT_NS
@@ -135,11 +135,11 @@ class Watch:
         update = run.findings.update()
         if (origin := run.findings.origin) is not None:
             if self._forwarder is not None:
-                self._forwarder.note(origin, run.series.finding_points, urgent=update.urgent)
+                self._forwarder.add(origin, run.series.finding_points, urgent=update.urgent)
             if self._printer is not None:
                 self._printer.show(origin, update.changes)
         if update.over:
-            # It rests once a whole round has come after the last write.
+            # It rests once a whole pass has come after the last write.
             before, run.written_ns = run.written_ns, _written_ns(run.series.follower.path)
             run.awake, run.listed_ns = (
                 run.written_ns != before,
@@ -155,7 +155,7 @@ class Watch:
                 warn_once("serve: listener", f"cannot pass on the facts of {name}: {error!r}")
 
 
-def _complain(path: str, problem: str) -> None:
+def _warn(path: str, problem: str) -> None:
     warn_once(f"serve: diagnosis of {path}", f"{path}: {problem}")
 
 

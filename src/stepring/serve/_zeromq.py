@@ -29,11 +29,11 @@ MAX_RANKS = 100_000
 QUEUED_ENVELOPES = 1000
 _QUEUED_FRAMES = 8  # from each sender; the rest wait with the sender
 _SAVE_EVERY_S = 0.25
-_PARTING_S = 1.0  # at the end, for frames that have come and for envelopes that have not gone
+_LINGER_S = 1.0  # at the end, for frames that have come and for envelopes that have not gone
 _LOOPBACK = re.compile(r"ipc://|tcp://(127\.[0-9.]+|\[::1\]|lo):")
 
 
-class Streams:
+class ZeroMqStreams:
     """Call it with each window's facts, from any thread. It never waits."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Streams:
         import zmq
 
         with context.socket(zmq.PUSH) as socket:
-            socket.sndhwm, socket.linger = QUEUED_ENVELOPES, round(_PARTING_S * 1000)
+            socket.sndhwm, socket.linger = QUEUED_ENVELOPES, round(_LINGER_S * 1000)
             socket.immediate = True  # what nobody is there for is counted, and not left to go stale
             with _explained("--zmq-out", endpoint, socket):
                 socket.connect(endpoint)
@@ -87,12 +87,12 @@ def serving_zeromq(
     run: str | None,
     ranks: int | None,
     max_journal_bytes: int,
-) -> Iterator[Streams]:
+) -> Iterator[ZeroMqStreams]:
     """Bind `pull` and connect to `push`, until the block ends. With neither, it does nothing.
 
     What it gives is a listener for a `Watch`. The caller holds the lock on `directory`.
     """
-    streams = Streams()
+    streams = ZeroMqStreams()
     if pull is None and (run is not None or ranks is not None):
         raise ValueError("--zmq-run and --zmq-ranks describe what --zmq-in receives: give it too")
     if ranks is not None and not 1 <= ranks <= MAX_RANKS:
@@ -152,14 +152,14 @@ class _Receiver(threading.Thread):
         import zmq
 
         super().__init__(name="stepring-zeromq")
-        self._socket, self._terms = socket, (run_path, ranks, max_bytes)
-        self._store: TraceStore | None = TraceStore(*self._terms)
+        self._socket, self._store_arguments = socket, (run_path, ranks, max_bytes)
+        self._store: TraceStore | None = TraceStore(*self._store_arguments)
         self._hang_ups = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._hung_up = 0
         self._deadline = float("inf")
 
     def stop(self) -> None:
-        self._deadline = time.monotonic() + _PARTING_S
+        self._deadline = time.monotonic() + _LINGER_S
         self.join()
         self._socket.disable_monitor()
         self._hang_ups.close()
@@ -169,7 +169,7 @@ class _Receiver(threading.Thread):
         while not last:
             stopping = self._deadline != float("inf")
             try:
-                store = self._store = self._store or TraceStore(*self._terms)
+                store = self._store = self._store or TraceStore(*self._store_arguments)
                 idle = self._receive(store, wait=not stopping)
                 last = stopping and (idle or time.monotonic() > self._deadline)
                 store.save(time.monotonic(), everything=last)

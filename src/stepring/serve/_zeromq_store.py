@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from stepring import _core
+from stepring._atomic import replace_file
 from stepring.files import (
     YEAR_NS,
     BadLine,
@@ -90,8 +91,8 @@ class TraceStore:
         self._earlier: dict[str, _Earlier] = {}
         self._unsaved: set[_core.Appender] = set()
         self._held_bytes = self._streams = self._numbered = 0
-        self._noted = Counter(import_notes(run_path))  # an earlier server's
-        self._flaws = self._noted.copy()
+        self._saved_counts = Counter(import_notes(run_path))  # an earlier server's
+        self._counts = self._saved_counts.copy()
         self.ended = 0  # how many traces have come to their end
         if is_run(run_path):
             for stream in _core.list_streams(run_path):
@@ -106,7 +107,7 @@ class TraceStore:
             except (ValueError, RecursionError) as error:
                 line = BadLine(str(error), True)
             if isinstance(line, BadLine):
-                self._flaws["bad_records"] += 1
+                self._counts["bad_records"] += 1
                 message = f"a trace line was left out: {line.cause}. The report counts any more."
                 warn_once("zeromq: bad line", message)
 
@@ -118,13 +119,10 @@ class TraceStore:
         while self._unsaved:
             appender = self._unsaved.pop()
             appender.commit(alive_ns=0 if appender.ended else appender.latest_ns)
-        if self._flaws != self._noted:
+        if self._counts != self._saved_counts:
             os.makedirs(self._path, exist_ok=True)
-            notes = os.path.join(self._path, IMPORT_NOTES)
-            with open(f"{notes}.partial", "w", encoding="utf-8") as file:
-                json.dump(self._flaws, file)
-            os.replace(f"{notes}.partial", notes)
-            self._noted = self._flaws.copy()
+            replace_file(os.path.join(self._path, IMPORT_NOTES), json.dumps(self._counts).encode())
+            self._saved_counts = self._counts.copy()
 
     def _recall(self, stream: str) -> None:
         summary = _core.Summary(self._path, stream)
@@ -145,7 +143,7 @@ class TraceStore:
         if (span := sender.note(line)) is not None:
             self._hold(sender, span, size, now)
         elif sender.end is not None:
-            self._let_go(sender, now)
+            self._close(sender, now)
             self.ended += 1
         if self._held_bytes > _MAX_HELD_BYTES:
             self.save(now, everything=True)
@@ -153,13 +151,13 @@ class TraceStore:
     def _sender(self, line: TraceLine, now: float) -> _Sender:
         sender = self._senders.get(line.process)
         if sender is not None and sender.is_over_at(line):
-            self._let_go(sender, now)
+            self._close(sender, now)
         elif sender is None and len(self._senders) >= _limits.MAX_OPEN_STREAMS:
             # Loader workers are often killed, and never send an end.
             workers = (each for each in self._senders.values() if not each.trains)
             if (idlest := next(workers, None)) is None:
                 raise ValueError(f"{_limits.MAX_OPEN_STREAMS:,} ranks are sending already")
-            self._let_go(idlest, now)
+            self._close(idlest, now)
         sender = self._senders.pop(line.process, None) or _Sender(line.process)
         self._senders[line.process] = sender
         return sender
@@ -177,7 +175,7 @@ class TraceStore:
         sender.held.append((span, size))
         self._held_bytes += size
 
-    def _let_go(self, sender: _Sender, now: float) -> None:
+    def _close(self, sender: _Sender, now: float) -> None:
         self._release(sender, sender.held_ns(), now)
         del self._senders[sender.key]
         if (appender := sender.appender) is not None and not appender.ended:
@@ -194,7 +192,7 @@ class TraceStore:
         if spans and sender.appender is None:
             sender.appender = self._open(sender, min(span.start_ns for span in spans))
         if (appender := sender.appender) is None or appender.ended:
-            self._flaws["bad_records" if appender is None else "doubled"] += len(spans)
+            self._counts["bad_records" if appender is None else "doubled"] += len(spans)
             return
         self._describe(sender, appender)
         for span in spans:

@@ -11,7 +11,7 @@ from stepring import _core
 from stepring.model import samples_path
 from stepring.otlp._cursors import CursorStore, Position
 from stepring.otlp._progress import SAMPLES, Progress
-from stepring.otlp._sender import Receipt, Sender, Setback
+from stepring.otlp._sender import ExportResult, FailedAttempt, Sender
 
 Signal = Literal["logs", "traces"]
 
@@ -31,7 +31,7 @@ class _Source:
 
 
 @dataclass
-class _Share:
+class _Part:
     """One stream's part of a request."""
 
     source: _Source
@@ -44,7 +44,7 @@ class _Share:
 @dataclass
 class Batch:
     chunks: list[bytes] = field(default_factory=list)
-    shares: list[_Share] = field(default_factory=list)
+    parts: list[_Part] = field(default_factory=list)
     size: int = 0
     items: int = 0
     read_error: str = ""
@@ -55,13 +55,13 @@ class Batch:
         return self.size >= _FULL_REQUEST_BYTES
 
 
-class Pump:
+class SignalExporter:
     """The cycle is `read`, `send`, `commit`, on one thread. `add` and `close` are for any."""
 
     def __init__(self, run_path: str, signal: Signal, sender: Sender, progress: Progress) -> None:
         self.signal: Signal = signal
         self.sender = sender
-        self.counts_skipped = False  # one pump does, so that each event counts once
+        self.counts_skipped = False  # one exporter does, so that each event counts once
         self.cursors = CursorStore(run_path, signal, sender.destination)
         self._run_path = run_path
         self._progress = progress
@@ -90,44 +90,44 @@ class Pump:
                 self._read_source(source, batch)
         return batch
 
-    def send(self, batch: Batch, pause: Callable[[Setback], None]) -> Receipt:
+    def send(self, batch: Batch, pause: Callable[[FailedAttempt], None]) -> ExportResult:
         """Send a batch, if it has any items. `pause` waits between attempts, or raises."""
 
-        def report_and_pause(setback: Setback) -> None:
+        def report_and_pause(failure: FailedAttempt) -> None:
             self.save()
-            self.obstruct(setback.error)
-            pause(setback)
+            self.set_error(failure.error)
+            pause(failure)
 
         if not batch.items:
-            return Receipt(0, "", None)
+            return ExportResult(0, "", None)
         return self.sender.send(b"".join(batch.chunks), batch.items, report_and_pause)
 
-    def commit(self, batch: Batch, receipt: Receipt, *, save: bool) -> None:
+    def commit(self, batch: Batch, result: ExportResult, *, save: bool) -> None:
         """Move the cursors past a batch that has been dealt with."""
         # A server does not say which items it rejected, so only the sum over streams is exact.
-        unassigned = receipt.rejected
-        remarks = {}
-        for share in batch.shares:
-            rejected = min(unassigned, share.items)
+        unassigned = result.rejected
+        messages = {}
+        for part in batch.parts:
+            rejected = min(unassigned, part.items)
             unassigned -= rejected
-            before = share.source.position
-            share.source.position = Position(
-                share.cursor,
-                before.delivered + share.items - rejected,
-                before.rejected + rejected + share.skipped,
-                share.ended,
+            before = part.source.position
+            part.source.position = Position(
+                part.cursor,
+                before.delivered + part.items - rejected,
+                before.rejected + rejected + part.skipped,
+                part.ended,
             )
-            if rejected or not receipt.rejected:
-                remarks[share.source.stream] = receipt.message
-            if share.skipped:
-                remarks[share.source.stream] = "they had left the journal before they were sent"
+            if rejected or not result.rejected:
+                messages[part.source.stream] = result.message
+            if part.skipped:
+                messages[part.source.stream] = "they had left the journal before they were sent"
         if save or time.monotonic() - self._saved_at >= _SAVE_INTERVAL_S:
             self.save()
         for stream, source in list(self._sources.items()):
             # Stored before it is reported, since a rank may exit as soon as it hears.
             stored = source.position.complete and self._save_source(source)
-            remark = remarks.get(stream, "")
-            self._progress.advance(stream, self.signal, source.position, remark, source.read_error)
+            message = messages.get(stream, "")
+            self._progress.advance(stream, self.signal, source.position, message, source.read_error)
             if source.position.complete:
                 del self._sources[stream]
             if stored:  # otherwise only memory can keep the stream from being sent again
@@ -138,10 +138,10 @@ class Pump:
         for source in self._sources.values():
             self._save_source(source)
 
-    def obstruct(self, error: str) -> None:
+    def set_error(self, error: str) -> None:
         self._admit()
         for stream in self._sources:
-            self._progress.obstruct(stream, self.signal, error)
+            self._progress.set_error(stream, self.signal, error)
 
     def rewind(self) -> None:
         """Read again whatever has not been committed."""
@@ -172,24 +172,24 @@ class Pump:
             self._sources[source.stream] = source
 
     def _read_source(self, source: _Source, batch: Batch) -> None:
-        share = _Share(source, source.position.cursor)
-        batch.shares.append(share)
+        part = _Part(source, source.position.cursor)
+        batch.parts.append(part)
         source.read_error = ""
         try:
             if source.feed is None:
                 name = source.stream.removeprefix(SAMPLES)
                 folder = self._run_path if name == source.stream else samples_path(self._run_path)
-                source.feed = _core.OtlpFeed(folder, name, self.signal, share.cursor)
+                source.feed = _core.OtlpFeed(folder, name, self.signal, part.cursor)
             while not (batch.full or self._closed):
                 if (piece := source.feed.next()) is not None:
-                    request, items, share.cursor = piece
-                    share.items += items
+                    request, items, part.cursor = piece
+                    part.items += items
                     batch.chunks.append(request)
                     batch.size += len(request)
                     batch.items += items
-                    share.skipped += source.feed.take_skipped() * self.counts_skipped
+                    part.skipped += source.feed.take_skipped() * self.counts_skipped
                 if source.feed.caught_up:
-                    share.ended = source.feed.ended
+                    part.ended = source.feed.ended
                     break
         except Exception as error:  # one bad stream must not hold up the rest
             if not isinstance(error, OSError):  # after which a feed is not known to be sound

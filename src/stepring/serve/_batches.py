@@ -22,7 +22,7 @@ Key = tuple[str, str]  # a run's directory or its samples', within the server's;
 
 
 @dataclass
-class Parcel:
+class StreamBatch:
     """The records of one process in one request."""
 
     key: Key
@@ -51,10 +51,10 @@ def read_request(body: bytes) -> _core.LogsRequest:
         raise _limits.too_large(f"{_limits.MAX_REQUEST_RECORDS:,} records") from None
 
 
-def sort_into_parcels(request: _core.LogsRequest, rejected: Counter[str]) -> list[Parcel]:
+def split_by_stream(request: _core.LogsRequest, rejected: Counter[str]) -> list[StreamBatch]:
     """Counts in `rejected`, by reason, the records that are no events of a job."""
     rejected["a record needs an event's name as its body, and a time"] += request.unusable
-    parcels: dict[Key, Parcel] = {}
+    batches: dict[Key, StreamBatch] = {}
     resource = None
     for number, numbered, job, trace, own_trace, (first, end) in request.stretches():
         if resource is None or resource.number != number:
@@ -64,10 +64,10 @@ def sort_into_parcels(request: _core.LogsRequest, rejected: Counter[str]) -> lis
             continue
         life = None if numbered else str(trace or own_trace.hex() or resource.process).lower()
         try:
-            resource.parcel(parcels, job, life).ranges.append((first, end))
+            resource.batch(batches, job, life).ranges.append((first, end))
         except _UnusableError as error:
             rejected[str(error)] += end - first
-    return list(parcels.values())
+    return list(batches.values())
 
 
 class _Resource:
@@ -80,9 +80,9 @@ class _Resource:
         self.process = about.get("service.instance.id", "")
         self.size = len("".join([*about, *about.values()]).encode()) + 4 * len(about)
         self._rank = rank
-        self._known: dict[tuple[str, str | None], Parcel] = {}
+        self._known: dict[tuple[str, str | None], StreamBatch] = {}
 
-    def parcel(self, parcels: dict[Key, Parcel], job: object, life: str | None) -> Parcel:
+    def batch(self, batches: dict[Key, StreamBatch], job: object, life: str | None) -> StreamBatch:
         """`life` marks one life of a process that does not number its records."""
         run = self._about.get("stepring.run") or job or self._about.get("job_name")
         if not isinstance(run, str) or not 0 < len(run) <= 1024:
@@ -103,12 +103,12 @@ class _Resource:
         if about.get(GAP_KEY):
             folder, about = samples_path(folder), stored_about(about)
         key = folder, stream
-        if key not in parcels:
-            if len(parcels) == _limits.MAX_REQUEST_STREAMS:
+        if key not in batches:
+            if len(batches) == _limits.MAX_REQUEST_STREAMS:
                 raise _limits.too_large(f"{_limits.MAX_REQUEST_STREAMS:,} processes' records")
-            parcels[key] = Parcel(key, about)
-        self._known[run, life] = parcels[key]
-        return parcels[key]
+            batches[key] = StreamBatch(key, about)
+        self._known[run, life] = batches[key]
+        return batches[key]
 
 
 def _span_id(attribute: object) -> int:

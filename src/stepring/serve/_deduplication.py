@@ -6,6 +6,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from stepring._atomic import replace_file
 from stepring.serve import _limits
 
 _PAIR = struct.Struct("<qq")
@@ -21,7 +22,7 @@ class Record(NamedTuple):
     span_id: int
 
 
-class Recent:
+class Deduplicator:
     """The times and hashes of a stream's latest records.
 
     They are kept in a file, so that they take no memory between requests and outlive the server.
@@ -30,40 +31,38 @@ class Recent:
 
     def __init__(self, path: str, cursor: int, latest_ns: int) -> None:
         self._path = path
-        self._marks: set[tuple[int, int]] = set()
-        self._forgotten_ns = latest_ns  # records up to this time may be stored but have no mark
+        self._seen: set[tuple[int, int]] = set()
+        self._forgotten_ns = latest_ns  # records up to this time may be stored but have no hash
         with contextlib.suppress(FileNotFoundError, struct.error, ValueError):
             with open(path, "rb") as file:
-                (written_at, forgotten_ns), *marks = _PAIR.iter_unpack(file.read())
+                (written_at, forgotten_ns), *seen = _PAIR.iter_unpack(file.read())
             if written_at == cursor:
-                self._marks, self._forgotten_ns = set(marks), forgotten_ns
+                self._seen, self._forgotten_ns = set(seen), forgotten_ns
 
-    def sift(self, records: list[Record]) -> tuple[list[Record], int]:
+    def filter(self, records: list[Record]) -> tuple[list[Record], int]:
         """The new ones in order, and how many are too old for anyone to tell."""
         new, too_old = [], 0
         for record in _in_order(records):
             facts = (record.name, record.step, record.track, record.span_id)
             text = ascii((facts, sorted(record.attributes.items()))).encode()
             hashed = hashlib.blake2b(text, digest_size=8).digest()
-            mark = record.time_ns, int.from_bytes(hashed, signed=True)
-            if mark in self._marks:
+            entry = record.time_ns, int.from_bytes(hashed, signed=True)
+            if entry in self._seen:
                 continue
             if record.time_ns <= self._forgotten_ns:
                 too_old += 1
             else:
-                self._marks.add(mark)
+                self._seen.add(entry)
                 new.append(record)
         return new, too_old
 
     def save(self, cursor: int) -> None:
-        marks = sorted(self._marks)
-        excess = max(len(marks) - _limits.REMEMBERED_RECORDS, 0)
-        forgotten_ns = marks[excess - 1][0] if excess else self._forgotten_ns
-        pairs = [(cursor, max(forgotten_ns, self._forgotten_ns)), *marks[excess:]]
+        seen = sorted(self._seen)
+        excess = max(len(seen) - _limits.REMEMBERED_RECORDS, 0)
+        forgotten_ns = seen[excess - 1][0] if excess else self._forgotten_ns
+        pairs = [(cursor, max(forgotten_ns, self._forgotten_ns)), *seen[excess:]]
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        with open(f"{self._path}.new", "wb") as file:
-            file.write(b"".join(_PAIR.pack(*pair) for pair in pairs))
-        os.replace(file.name, self._path)
+        replace_file(self._path, b"".join(_PAIR.pack(*pair) for pair in pairs))
 
 
 def _in_order(records: list[Record]) -> list[Record]:
