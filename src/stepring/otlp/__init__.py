@@ -5,7 +5,6 @@ from stepring.otlp._finding_log import FindingLog
 from stepring.otlp._metrics import encode_metrics
 from stepring.otlp._sender import open_senders
 from stepring.otlp._single_try import NotSentError, SingleTrySender
-from stepring.otlp._stdout import StdoutExporter
 from stepring.otlp._transport import Verdict
 
 __all__ = [
@@ -14,7 +13,6 @@ __all__ = [
     "FindingLog",
     "NotSentError",
     "SingleTrySender",
-    "StdoutExporter",
     "Verdict",
     "encode_metrics",
     "open_senders",

@@ -25,7 +25,7 @@ from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
     from stepring.flusher import InlineHost
-    from stepring.otlp import StdoutExporter
+    from stepring.recording._stdout import StdoutExporter
 
 # In a process's About, this asks for HyperPod's wire format, from the "first" rank or from "all".
 HYPERPOD_RANKS = ".hyperpod.ranks"
@@ -79,7 +79,7 @@ class Link:
         return self._has_exporter and (first or not only_first)
 
     def _print_events(self) -> None:
-        from stepring.otlp import StdoutExporter
+        from stepring.recording._stdout import StdoutExporter
 
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
