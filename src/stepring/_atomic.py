@@ -50,9 +50,9 @@ def new_directory(path: str) -> Iterator[str]:
 @contextlib.contextmanager
 def _replacing(path: str, mode: int | None = None) -> Iterator[BinaryIO]:
     partial = f"{path}.{os.urandom(4).hex()}.partial"  # another node may be writing it too
-    # Made with the mode, so that a secret's file is never open to others.
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666)
     try:
+        # Made with the mode, so that a secret's file is never open to others.
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666)
         with open(descriptor, "wb") as file:
             if mode is not None:
                 os.fchmod(descriptor, mode)

@@ -389,3 +389,13 @@ def test_a_web_page_is_not_taken_for_success(connect):
         threading.Thread(target=server.handle_request, daemon=True).start()
         result = send(connect({}, ENDPOINT=f"http://127.0.0.1:{server.server_port}"))
     assert (result.rejected, result.refusal) == (3, Verdict.UNSERVED)
+
+
+def test_the_stdout_exporter_loads_nothing_of_otlp():
+    script = """
+        import sys, stepring
+
+        stepring.start(exporters=["stdout"]).close()
+        assert "stepring.otlp" not in sys.modules
+    """
+    assert "PROCESS_START" in run_script(script).stdout
