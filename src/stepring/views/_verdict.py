@@ -112,7 +112,9 @@ def _recovery(report: Report) -> str:
 def _about_the_end(report: Report) -> Iterator[str]:
     hung = any(f.type == HANG and f.attempt == report.attempts for f in report.findings)
     if report.state == "failed" and not hung:  # after a hang, the fault is only the timeout
-        fault = report.faults[-1]
+        if not report.faults or (fault := report.faults[-1]).attempt != report.attempts:
+            yield "No rank recorded the failure: look in the output of the command that ran them."
+            return
         where = f"rank {fault.rank}" + (f" on {fault.host}" if fault.host else "")
         if fault.kind == "exception":
             yield f"Start with the exception on {where}; --json has its traceback."
