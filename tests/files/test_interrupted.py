@@ -21,7 +21,7 @@ SIGNALLED_WHILE_WRITING = """
     def audit(event, arguments):
         if event == "os.rename" and "partial" in str(arguments[0]):
             signal.raise_signal(signal.SIGTERM)
-        if event in ("os.remove", "shutil.rmtree"):
+        if event in ("os.remove", "shutil.rmtree") and "partial" in str(arguments[0]):
             signal.raise_signal(signal.SIGHUP)
 
     sys.addaudithook(audit)
