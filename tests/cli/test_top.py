@@ -13,7 +13,7 @@ from rich.console import Console
 
 import stepring
 from stepring.live._follower import follow
-from stepring.views._top import Choice, parse_ranks, top_frame
+from stepring.views._top import Selection, parse_ranks, top_frame
 from support.jobs import Script
 from support.processes import run_stepring, wait_until
 
@@ -34,9 +34,11 @@ def crowd(tmp_path_factory):
     return path
 
 
-def frame(report, choice=None, *, live=True, size=(80, 24)):
+def frame(report, selection=None, *, live=True, size=(80, 24)):
     console = Console(width=size[0], height=size[1])
-    return [line.plain for line in top_frame(console, report, choice or Choice(), live=live).lines]
+    return [
+        line.plain for line in top_frame(console, report, selection or Selection(), live=live).lines
+    ]
 
 
 def ranks_in(lines):
@@ -94,7 +96,7 @@ def test_the_telling_ranks_come_first_and_a_line_sums_up_the_rest(crowd):
 def test_a_frame_fits_the_terminal_and_paging_reaches_every_rank(crowd, size):
     report, seen = follow(crowd).report(), []
     while len(seen) < 100:
-        lines = frame(report, Choice(first=len(seen)), size=size)
+        lines = frame(report, Selection(first=len(seen)), size=size)
         assert len(lines) == size[1]
         assert max(map(cell_len, lines)) <= size[0]
         seen += ranks_in(lines)

@@ -11,7 +11,7 @@ import pytest
 
 from stepring.devices._dcgm import Dcgm
 from stepring.devices._dcgm_counters import MAX_FIELDS, read_counters
-from stepring.devices._exporter_page import MAX_BYTES
+from stepring.devices._scraper import MAX_BYTES
 from stepring.model._device_metrics import Metric
 from support.nvml import StandInGpus, uuid_of
 from support.processes import run_script
@@ -146,7 +146,7 @@ def test_a_hung_nvml_does_not_stop_the_exporters_readings_and_is_heeded_once_it_
         from stepring.devices._sources import source_openers
         from stepring.recording._metrics_plan import SamplingPlan
 
-        state, _job_gpus.PATIENCE_S = os.environ["NVML_STAND_IN"], 0.05
+        state, _job_gpus.TIMEOUT_S = os.environ["NVML_STAND_IN"], 0.05
         os.mkfifo("hung")  # the stand-in's first call waits to open this
         os.environ["NVML_STAND_IN"] = "hung"
         plan = SamplingPlan(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)

@@ -15,8 +15,8 @@ from stepring.live._follower import follow
 from stepring.model.report._json import to_json
 from stepring.model.report._report import Raised
 from stepring.report._charts import Charts
+from stepring.views.html._data import PageData
 from stepring.views.html._page import render_page, write_html
-from stepring.views.html._sources import Sources
 from support.browser import chromium, visit
 from support.jobs import T0, Script
 from support.windows import window
@@ -252,7 +252,7 @@ def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show
     step_s[1234], late_s[1234, 1500] = 90, 89
     charts.add(window(10**9, step_s, late_s, phases=[f"{i}{text}" for i in range(100)]))
 
-    size = Path("large.html").write_bytes(render_page(Sources(report, charts)).encode())
+    size = Path("large.html").write_bytes(render_page(PageData(report, charts)).encode())
     page = show("large.html")
 
     assert size < 5_000_000

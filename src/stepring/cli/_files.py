@@ -23,7 +23,7 @@ from stepring.run import split_uses
 _WRITERS = {"parquet": write_parquet, "dftracer": write_dftracer}
 _FORMATS = ("jsonl", "parquet", "perfetto", "dftracer")
 _SUFFIXES = {"pftrace": "perfetto", "perfetto-trace": "perfetto"}
-_MOST_COMPLAINTS = 50
+_MOST_WARNINGS = 50
 _FLAWS = {
     "bad_records": "bad records left out",
     "other_lines": "lines that are not events",
@@ -64,18 +64,18 @@ def export_file(
 
 
 def import_files(paths: list[str], output: str) -> None:
-    complaints = 0
+    warnings = 0
 
-    def complain(message: str) -> None:
-        nonlocal complaints
-        if (complaints := complaints + 1) <= _MOST_COMPLAINTS:
+    def warn(message: str) -> None:
+        nonlocal warnings
+        if (warnings := warnings + 1) <= _MOST_WARNINGS:
             print(plain(message), file=sys.stderr)
 
     paths = list_files(paths)
     with progress_bar() as bar:
         size = sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
         task = bar.add_task("Reading", total=size)
-        counts = import_run(paths, output, complain, lambda n: bar.update(task, completed=n))
+        counts = import_run(paths, output, warn, lambda n: bar.update(task, completed=n))
     flaws = "".join(f"; {counts[key]:,} {words}" for key, words in _FLAWS.items() if counts[key])
     imported = counted(counts["events"], "event")
     if counts["samples"]:

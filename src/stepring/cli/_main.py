@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import resource
 import sys
 from pathlib import Path
@@ -15,10 +14,8 @@ from stepring._version import VERSION
 from stepring._words import plain
 from stepring.cli._arguments import RulesOption, RunArgument, WindowOption
 from stepring.cli._cluster_config import cluster_config
-from stepring.cli._compare import compare
 from stepring.cli._serve import serve
 from stepring.cli._signals import unwinding_on_signals
-from stepring.cli._top import top
 
 app = typer.Typer(
     help="A flight recorder for machine-learning training.",
@@ -68,29 +65,58 @@ def report(
     window: WindowOption = None,
 ) -> None:
     """Say what happened in a run."""
+    from stepring.cli._reports import print_report
+
+    print_report(run, use, rules, window, as_json=as_json, html=html)
+
+
+@app.command()
+def top(
+    run: RunArgument = None,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame, and exit.")] = False,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time between frames.")
+    ] = 1.0,
+    ranks: Annotated[
+        str | None, typer.Option(metavar="0-7,12", help="Show only these ranks.")
+    ] = None,
+    rules: RulesOption = None,
+    window: WindowOption = None,
+) -> None:
+    """Watch a running job: a row a rank, with goodput and findings."""
     from stepring.cli._progress import reading_bar
-    from stepring.live import follow
-    from stepring.model.report import to_json
-    from stepring.views import render_report
+    from stepring.views import watch
 
-    opened = follow(run, use=use, rules=rules, window=window)
-    with reading_bar():
-        if html is None:
-            content = opened.report()
-        else:
-            from stepring.views.html import write_html
-
-            content = write_html(opened, html)
-    if as_json:
-        print(json.dumps(to_json(content), indent=2))
-    else:
-        Console(highlight=False).print(render_report(content))
-        if html is not None:
-            print(plain(f"The page is in {html}."))
+    watch(
+        run, rules=rules, window=window, ranks=ranks, interval=interval, once=once, bar=reading_bar
+    )
 
 
-app.command()(top)
-app.command()(compare)
+def _percentage(text: str) -> float:
+    return float(text.strip().removesuffix("%"))
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(help="The run to compare against.", show_default=False)],
+    b: Annotated[Path, typer.Argument(help="The run to judge.", show_default=False)],
+    fail_over: Annotated[
+        float | None,
+        typer.Option(
+            parser=_percentage,
+            metavar="PERCENT",
+            help="Exit 1 if B's mean step takes more than this much longer than A's.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    rules: RulesOption = None,
+    window: WindowOption = None,
+) -> None:
+    """Say what changed from run A to run B. Exits 2 if they cannot be judged."""
+    from stepring.cli._reports import print_comparison
+
+    if status := print_comparison(a, b, fail_over, rules, window, as_json):
+        raise typer.Exit(status)
 
 
 @app.command()

@@ -1,5 +1,7 @@
 """Prometheus alert rules. A device's may come from a job, or from the node's exporters."""
 
+from typing import NamedTuple
+
 from stepring.cluster._documents import Document, as_yaml
 from stepring.model import DCGM_NVLINK_ERRORS
 
@@ -24,31 +26,43 @@ _LINK_ERRORS = (
 _APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 
 
+class _Rule(NamedTuple):
+    name: str
+    expression: str
+    summary: str
+    lasting: str = "0s"
+    severity: str = "warning"
+
+
 def alert_rules() -> Document:
-    groups = [
-        {"name": "stepring-jobs", "rules": _job_rules()},
-        {"name": "stepring-nodes", "rules": _node_rules()},
-    ]
+    groups = []
+    for group, rules in (("stepring-jobs", _job_rules()), ("stepring-nodes", _node_rules())):
+        entries = [
+            {"alert": rule.name, "expr": rule.expression, "for": rule.lasting}
+            | {"labels": {"severity": rule.severity}, "annotations": {"summary": rule.summary}}
+            for rule in rules
+        ]
+        groups.append({"name": group, "rules": entries})
     text = as_yaml("For the server that receives the remote writes.", {"groups": groups})
     return Document("alerts.yaml", "Alert rules", text)
 
 
-def _job_rules() -> list[dict[str, object]]:
+def _job_rules() -> list[_Rule]:
     lost = _changed('stepring_events_lost_total{reason!="trimmed"}')
     return [
-        _rule(
+        _Rule(
             "StepringHang",
             "max by (job_name) (stepring_hang_seconds) > 60",
             f"{_JOB} has not moved for {{{{ $value | humanizeDuration }}}}.",
             severity="critical",
         ),
-        _rule(
+        _Rule(
             "StepringStraggler",
             'max by (job_name, rank) (stepring_finding_active{type="straggler"}) == 1',
             f"{_JOB} is held up by a straggler{_RANK}.",
             lasting="10m",
         ),
-        _rule(
+        _Rule(
             "StepringLowGoodput",
             "max by (job_name) (stepring_goodput_ratio) < 0.5"
             " and on (job_name) stepring_running == 1"
@@ -56,12 +70,12 @@ def _job_rules() -> list[dict[str, object]]:
             f"{_JOB} has a goodput of {{{{ $value | humanizePercentage }}}}.",
             lasting="15m",
         ),
-        _rule(
+        _Rule(
             "StepringEventsLost",
             f"max by (job_name, reason) ({lost})",
             f"{_JOB} has {{{{ $labels.reason }}}} events, so its report is incomplete.",
         ),
-        _rule(
+        _Rule(
             "StepringExportLag",
             "max by (job_name, instance) (stepring_export_lag_events) > 100000",
             f"{_JOB} on {_NODE} has {{{{ $value | humanize }}}} events yet to send.",
@@ -70,10 +84,10 @@ def _job_rules() -> list[dict[str, object]]:
     ]
 
 
-def _node_rules() -> list[dict[str, object]]:
+def _node_rules() -> list[_Rule]:
     hardware_xid = " != ".join(map(str, (_new_xid(), *_APPLICATION_XIDS)))
     return [
-        _rule(
+        _Rule(
             "StepringGpuHot",
             _by_gpu(
                 "nvidia_temperature > 85 or amd_temperature > 100", "DCGM_FI_DEV_GPU_TEMP > 85"
@@ -81,34 +95,34 @@ def _node_rules() -> list[dict[str, object]]:
             f"{_GPU} is at {{{{ $value }}}} C.",
             lasting="5m",
         ),
-        _rule(
+        _Rule(
             "StepringGpuXid",
             hardware_xid,
             f"{_GPU} reported XID {{{{ $value }}}}.",
             severity="critical",
         ),
-        _rule(
+        _Rule(
             "StepringGpuApplicationXid",
             f"{_new_xid()} unless {hardware_xid}",
             f"{_GPU} reported XID {{{{ $value }}}}, which is usually the program's error.",
         ),
-        _rule(
+        _Rule(
             "StepringNvlinkErrors",
             _by_gpu(_rising("nvidia_nvlink_errors"), _rising(*DCGM_NVLINK_ERRORS)),
             f"{_GPU} has NVLink errors.",
         ),
-        _rule(
+        _Rule(
             "StepringLinkErrors",
             f"max by (instance, device, port) ({_rising(*_LINK_ERRORS)})",
             f"{{{{ $labels.device }}}} of {_NODE} has errors or drops.",
         ),
-        _rule(
+        _Rule(
             "StepringExporterDown",
             'up{job=~"node|dcgm|efa|slurm"} == 0',  # a job's port is shut between jobs
             f"The {{{{ $labels.job }}}} exporter of {_NODE} does not answer.",
             lasting="5m",
         ),
-        _rule(
+        _Rule(
             "StepringNodeSilent",
             'max_over_time(up{job="node"}[1h]) unless up{job="node"}',
             f"{_NODE} has stopped sending metrics.",
@@ -123,7 +137,7 @@ def _changed(series: str) -> str:
 
 
 def _new_xid() -> str:
-    """A GPU keeps its last code, so a series that begins with one, as a new job's does, is no news.
+    """A GPU keeps its last code, so a series that begins with one, as a new job's does, is ignored.
 
     Jobs number their GPUs from 0, so the UUID tells them apart. An exporter may show no code until
     there is one: its temperature then stands for a code of 0.
@@ -145,15 +159,3 @@ def _by_gpu(from_jobs: str, from_dcgm: str) -> str:
 
 def _copy_label(series: str, source: str, target: str) -> str:
     return f'label_replace({series}, "{target}", "$1", "{source}", "(.*)")'
-
-
-def _rule(
-    name: str, expression: str, summary: str, lasting: str = "0s", severity: str = "warning"
-) -> dict[str, object]:
-    return {
-        "alert": name,
-        "expr": expression,
-        "for": lasting,
-        "labels": {"severity": severity},
-        "annotations": {"summary": summary},
-    }

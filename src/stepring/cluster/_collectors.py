@@ -3,13 +3,25 @@
 Both take the node's name from HOSTNAME, so that one file serves every node of a role.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
 
 from stepring.cluster._documents import Document, Quoted, as_yaml, unexpanded
 from stepring.cluster._endpoints import Endpoint
 from stepring.cluster._plan import LOOPBACK, Plan
 
 _COLLECTORS_HOST = "${env:HOSTNAME}"
+
+
+class _Client(TypedDict):
+    endpoint: str
+    headers: NotRequired[dict[str, str]]
+    auth: NotRequired[dict[str, str]]
+
+
+class _Scrape(TypedDict):
+    job_name: str
+    static_configs: list[dict[str, list[str] | dict[str, str]]]
 
 
 def collector_config(plan: Plan) -> Document:
@@ -29,31 +41,36 @@ def collector_config(plan: Plan) -> Document:
         "disable_scope_info": True,
         "target_info": {"enabled": False},
     }
-    sink, sink_settings = _sink(plan.forward)
-    passed_on = {"receivers": ["otlp"], "processors": ["memory_limiter"], "exporters": [sink]}
-    config: dict[str, Any] = {
-        "receivers": {
-            "otlp": {"protocols": protocols},
-            "prometheus": {"config": _scrapes(plan, {"labels": {"instance": _COLLECTORS_HOST}})},
+    # A failure goes back to the job, which retries from its journal, in order. A queue here would
+    # acknowledge events that it could still lose.
+    unbuffered = {"sending_queue": {"enabled": False}, "retry_on_failure": {"enabled": False}}
+    sink = {"otlp_http": {**_client(plan.forward), **unbuffered}} if plan.forward else {"nop": {}}
+    passed_on = {"receivers": ["otlp"], "processors": ["memory_limiter"], "exporters": [*sink]}
+    scraping = {
+        "global": {"scrape_interval": f"{plan.interval_s}s"},
+        "scrape_configs": _scrapes(plan, instance=_COLLECTORS_HOST),
+    }
+    service = {
+        "telemetry": {"metrics": {"level": "none"}},  # its port, 8888, is also Jupyter's
+        "pipelines": {
+            "metrics/scraped": _metrics_pipeline("prometheus"),
+            "metrics/pushed": _metrics_pipeline("otlp", "resource"),
+            "logs": passed_on,
+            "traces": passed_on,
         },
+    }
+    config = {
+        "receivers": {"otlp": {"protocols": protocols}, "prometheus": {"config": scraping}},
         "processors": {
             "memory_limiter": {"check_interval": "1s", "limit_mib": 512},
             "resource": {"attributes": identity},
         },
-        "exporters": {"prometheus_remote_write": remote_write, sink: sink_settings},
-        "service": {
-            "telemetry": {"metrics": {"level": "none"}},  # its port, 8888, is also Jupyter's
-            "pipelines": {
-                "metrics/scraped": _metrics_pipeline("prometheus"),
-                "metrics/pushed": _metrics_pipeline("otlp", "resource"),
-                "logs": passed_on,
-                "traces": passed_on,
-            },
-        },
+        "exporters": {"prometheus_remote_write": remote_write, **sink},
+        "service": service,
     }
     if plan.sigv4_region:
         config["extensions"] = {"sigv4auth": {"region": plan.sigv4_region, "service": "aps"}}
-        config["service"]["extensions"] = ["sigv4auth"]
+        config["service"] = {**service, "extensions": ["sigv4auth"]}
         client["auth"] = {"authenticator": "sigv4auth"}
     comment = f"For otelcol-contrib 0.158 or later, on {plan.role} nodes. It needs HOSTNAME set."
     secret = plan.write.secret or bool(plan.forward and plan.forward.secret)
@@ -62,26 +79,29 @@ def collector_config(plan: Plan) -> Document:
 
 
 def agent_config(plan: Plan) -> Document:
-    config = _scrapes(plan, {})
     # Prometheus expands variables in external labels alone, and those never replace `instance`.
-    config["global"]["external_labels"] = {"stepring_host": "${HOSTNAME}"}
-    remote_write: dict[str, Any] = {
-        "url": Quoted(plan.write.url),
-        "write_relabel_configs": [
-            {"source_labels": ["stepring_host"], "regex": "(.+)", "target_label": "instance"},
-            {"action": "labeldrop", "regex": "stepring_host"},
-        ],
-    }
+    labels = {"stepring_host": "${HOSTNAME}"}
+    relabelling = [
+        {"source_labels": ["stepring_host"], "regex": "(.+)", "target_label": "instance"},
+        {"action": "labeldrop", "regex": "stepring_host"},
+    ]
+    access: dict[str, Mapping[str, str]] = {}
     if plan.write.login:
         user, password = plan.write.login
-        remote_write["basic_auth"] = {"username": Quoted(user), "password": Quoted(password)}
+        access["basic_auth"] = {"username": Quoted(user), "password": Quoted(password)}
     if plan.sigv4_region:
-        remote_write["sigv4"] = {"region": plan.sigv4_region}
+        access["sigv4"] = {"region": plan.sigv4_region}
+    remote_write = {"url": Quoted(plan.write.url), "write_relabel_configs": relabelling, **access}
     comment = (
         f"For a Prometheus agent on {plan.role} nodes. HOSTNAME must be in its environment.\n"
         "Prometheus 2 needs --enable-feature=agent,expand-external-labels, and 3 needs --agent."
     )
-    text = as_yaml(comment, config | {"remote_write": [remote_write]})
+    config = {
+        "global": {"scrape_interval": f"{plan.interval_s}s", "external_labels": labels},
+        "scrape_configs": _scrapes(plan),
+        "remote_write": [remote_write],
+    }
+    text = as_yaml(comment, config)
     return Document("prometheus-agent.yaml", "Or a Prometheus agent", text, plan.write.secret)
 
 
@@ -108,19 +128,13 @@ def job_environments(plan: Plan) -> list[Document]:
     return documents
 
 
-def _scrapes(plan: Plan, of_each_target: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "global": {"scrape_interval": f"{plan.interval_s}s"},
-        "scrape_configs": [
-            {
-                "job_name": name,
-                "static_configs": [
-                    {"targets": [f"{LOOPBACK}:{plan.ports[name]}"], **of_each_target}
-                ],
-            }
-            for name in plan.exporters
-        ],
-    }
+def _scrapes(plan: Plan, **labels: str) -> list[_Scrape]:
+    given = {"labels": labels} if labels else {}
+    targets = {name: f"{LOOPBACK}:{plan.ports[name]}" for name in plan.exporters}
+    return [
+        {"job_name": name, "static_configs": [{"targets": [target], **given}]}
+        for name, target in targets.items()
+    ]
 
 
 def _metrics_pipeline(receiver: str, *processors: str) -> dict[str, list[str]]:
@@ -131,17 +145,8 @@ def _metrics_pipeline(receiver: str, *processors: str) -> dict[str, list[str]]:
     }
 
 
-def _sink(forward: Endpoint | None) -> tuple[str, dict[str, Any]]:
-    if forward is None:
-        return "nop", {}
-    # A failure goes back to the job, which retries from its journal, in order. A queue here would
-    # acknowledge events that it could still lose.
-    unbuffered = {"sending_queue": {"enabled": False}, "retry_on_failure": {"enabled": False}}
-    return "otlp_http", _client(forward) | unbuffered
-
-
-def _client(endpoint: Endpoint) -> dict[str, Any]:
-    settings: dict[str, Any] = {"endpoint": unexpanded(endpoint.url)}
+def _client(endpoint: Endpoint) -> _Client:
+    settings: _Client = {"endpoint": unexpanded(endpoint.url)}
     if endpoint.authorization:
         settings["headers"] = {"Authorization": unexpanded(endpoint.authorization)}
     return settings

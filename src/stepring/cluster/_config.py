@@ -25,7 +25,7 @@ def write_cluster_config(plan: Plan, directory: Path, force: bool = False) -> li
         *exporters.values(),
         *(alert_rules(), *grafana_provisioning(plan), _kubernetes.serve_manifest(plan.image)),
     ]
-    notes = [*write_documents(directory, documents, force), *_cautions(plan)]
+    notes = [*write_documents(directory, documents, force), *_warnings(plan)]
     width = max(len(each.path) for each in documents)
     return [
         f"Wrote {len(documents)} files to {directory}:",
@@ -47,8 +47,8 @@ def _steps(
     yield f"  mkdir -p {INSTALLED}"
     yield f"  cp --preserve=mode {' '.join(each.path for each in settings)} {INSTALLED}/"
     yield "  cp systemd/*.service /etc/systemd/system/ && systemctl daemon-reload"
-    for rival in _units.packaged_rivals(plan):
-        yield f"  systemctl disable --now {rival}  # if its package started it: it has our ports"
+    for other in _units.conflicting_services(plan):
+        yield f"  systemctl disable --now {other}  # if its package started it: it has our ports"
     yield f"  systemctl enable --now {' '.join([_units.COLLECTOR_UNIT, *exporters])}"
     yield "In each job's script:"
     yield f"  set -a; . {INSTALLED}/job.env; set +a"
@@ -65,7 +65,7 @@ def _steps(
     yield "  kubectl apply -f kubernetes/"
 
 
-def _cautions(plan: Plan) -> Iterator[str]:
+def _warnings(plan: Plan) -> Iterator[str]:
     if plan.query is None:
         yield (
             "Grafana has no data source yet: the remote-write URL does not tell where queries go."

@@ -4,7 +4,7 @@ from stepring.cluster._dashboards_panels import (
     ANY_IS_BAD,
     ANY_IS_ODD,
     Dashboard,
-    Levels,
+    Thresholds,
     bars,
     graph,
     stat,
@@ -18,7 +18,7 @@ _VARIABLES = {
     "job": "label_values(stepring_events_total, job_name)",
     "host": f"label_values(stepring_events_total{{{JOB}}}, instance)",
 }
-_GOODPUT: Levels = {None: "red", 0.7: "orange", 0.9: "green"}
+_GOODPUT: Thresholds = {None: "red", 0.7: "orange", 0.9: "green"}
 _BUCKETS = {  # as in the HTML report
     "productive": "#3886c9",
     "startup": "#86c3ea",
@@ -80,7 +80,7 @@ def _rise(name: str) -> str:
 _RUNNING = f"stepring_running{{{_RANKS}}}"
 _STEP = f"max by (rank) (stepring_step{{{_RANKS}}} and {_RUNNING} == 1)"
 _BATCHES = _span_rate("stepring_spans_total", "BATCH")
-_PACE = f"({_BATCHES} and on (rank) {_RUNNING} == 1)"
+_BATCH_RATE = f"({_BATCHES} and on (rank) {_RUNNING} == 1)"
 _BATCH_TIME = f"{_span_rate('stepring_span_seconds_total', 'BATCH')} / ({_BATCHES} > 0)"
 _INPUT = _span_rate("stepring_span_seconds_total", "DATA")
 # A span counts when it ends, so one that lasts for hours would be a spike.
@@ -100,7 +100,7 @@ PERFORMANCE = Dashboard(
             stat("Step", "none", "The highest step of a running rank, when one last ran.",
                  f"max({_STEP})"),
             stat("Batches a second", "short", "Of the median running rank.",
-                 f"quantile(0.5, {_PACE})", now=True),
+                 f"quantile(0.5, {_BATCH_RATE})", now=True),
             stat("Batch time", "s", "The recent mean, of the median rank.",
                  f"quantile(0.5, {_BATCH_TIME})", now=True),
             stat("Waiting for data", "percentunit", "The share of time in DATA, of the worst rank.",
@@ -114,7 +114,7 @@ PERFORMANCE = Dashboard(
                   "Of the running ranks. A flat line is a stall; a drop is a return to a"
                   " checkpoint.",
                   {"leading rank": f"max({_STEP})", "last rank": f"min({_STEP})"}),
-            graph("Batches a second", "short", "Across the running ranks.", spread(_PACE)),
+            graph("Batches a second", "short", "Across the running ranks.", spread(_BATCH_RATE)),
         ], [
             graph("Mean batch time", "s", "Each rank's mean, across the ranks.",
                   spread(_BATCH_TIME)),

@@ -6,7 +6,7 @@ from stepring.cluster._dashboards_panels import (
     ANY_IS_BAD,
     ANY_IS_ODD,
     Dashboard,
-    Levels,
+    Thresholds,
     graph,
     stat,
     table,
@@ -16,8 +16,8 @@ from stepring.model import LINK_COUNTERS, is_link_error
 
 _GPU = "{{instance}} GPU {{gpu_index}}"
 _NODE = "{{instance}}"
-_HEAT: Levels = {None: "green", 80: "orange", 87: "red"}
-_FULL: Levels = {None: "green", 0.9: "red"}
+_HEAT: Thresholds = {None: "green", 80: "orange", 87: "red"}
+_FULL: Thresholds = {None: "green", 0.9: "red"}
 
 
 def _on(name: str, *matchers: str) -> str:

@@ -1,26 +1,72 @@
-"""The four kinds of panel that the dashboards use, in Grafana's JSON."""
+"""The four kinds of panel that the dashboards use."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-Json = dict[str, Any]
-Levels = Mapping[float | None, str]  # the colour from each value up; None is the lowest
+Thresholds = Mapping[float | None, str]  # the colour from each value up; None is the lowest
 
 DATA_SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-PLAIN: Levels = {None: "text"}
-ANY_IS_BAD: Levels = {None: "green", 1: "red"}
-ANY_IS_ODD: Levels = {None: "green", 1: "orange"}
+PLAIN: Thresholds = {None: "text"}
+ANY_IS_BAD: Thresholds = {None: "green", 1: "red"}
+ANY_IS_ODD: Thresholds = {None: "green", 1: "orange"}
 
-_LAST = {"calcs": ["lastNotNull"], "fields": "", "values": False}
+_LAST = {"reduceOptions": {"calcs": ["lastNotNull"], "fields": "", "values": False}}
 _NO_DATA = {  # which would otherwise take the colour of the lowest level, and so might look well
     "type": "special",
     "options": {"match": "null+nan", "result": {"text": "no data", "color": "text"}},
 }
 
 
+class _Override(NamedTuple):
+    matcher: str
+    matched: str
+    setting: str
+    value: str | dict[str, str]
+
+
 class Panel(NamedTuple):
+    kind: str
     height: int
-    body: Json
+    title: str
+    about: str
+    queries: Mapping[str, str]  # by legend
+    options: Mapping[str, object]
+    defaults: Mapping[str, object]  # of its fields
+    overrides: Sequence[_Override] = ()
+    thresholds: Thresholds | None = None
+    instant: bool = False
+    column: str | None = None  # the heading of a table's values
+
+    def to_json(self) -> dict[str, object]:
+        """As Grafana has it, but for its id and place."""
+        target = {"datasource": DATA_SOURCE, "editorMode": "code"}
+        target |= {"format": "table"} if self.column else {}
+        targets = [
+            {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend, **target}
+            | {"instant": self.instant, "range": not self.instant}
+            for index, (legend, query) in enumerate(self.queries.items())
+        ]
+        defaults = dict(self.defaults)
+        if self.thresholds:
+            steps = [{"value": value, "color": colour} for value, colour in self.thresholds.items()]
+            defaults["thresholds"] = {"mode": "absolute", "steps": steps}
+        overrides = [
+            {
+                "matcher": {"id": each.matcher, "options": each.matched},
+                "properties": [{"id": each.setting, "value": each.value}],
+            }
+            for each in self.overrides
+        ]
+        columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": self.column}}
+        return {
+            "type": self.kind,
+            "title": self.title,
+            "description": self.about,
+            "datasource": DATA_SOURCE,
+            "targets": targets,
+            "options": self.options,
+            "fieldConfig": {"defaults": defaults, "overrides": overrides},
+        } | ({"transformations": [{"id": "organize", "options": columns}]} if self.column else {})
 
 
 class Dashboard(NamedTuple):
@@ -32,17 +78,12 @@ class Dashboard(NamedTuple):
 
 
 def stat(
-    title: str, unit: str, about: str, query: str, levels: Levels = PLAIN, *, now: bool = False
+    title: str, unit: str, about: str, query: str, levels: Thresholds = PLAIN, *, now: bool = False
 ) -> Panel:
     """The last value in the time range, which outlasts the job; or, with `now`, at its end."""
-    options = {
-        "reduceOptions": _LAST,
-        "graphMode": "none",
-        "colorMode": "value",
-        "textMode": "value",
-    }
-    field = {"unit": unit, "mappings": [_NO_DATA], **_coloured(levels)}
-    return Panel(4, _body("stat", title, about, _targets({title: query}, now), options, field))
+    options = {**_LAST, "graphMode": "none", "colorMode": "value", "textMode": "value"}
+    defaults = {"unit": unit, "mappings": [_NO_DATA], "color": {"mode": "thresholds"}}
+    return Panel("stat", 4, title, about, {title: query}, options, defaults, (), levels, now)
 
 
 def graph(
@@ -50,7 +91,7 @@ def graph(
     unit: str,
     about: str,
     queries: Mapping[str, str],
-    levels: Levels | None = None,
+    levels: Thresholds | None = None,
     *,
     stacked: bool = False,
     colours: Mapping[str, str] | None = None,
@@ -60,7 +101,7 @@ def graph(
         "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []},
         "tooltip": {"mode": "multi", "sort": "desc"},
     }
-    custom: Json = {
+    custom = {
         "fillOpacity": 70 if stacked else 0,
         "lineWidth": 0 if stacked else 2,
         "stacking": {"mode": "normal" if stacked else "none"},
@@ -68,80 +109,30 @@ def graph(
         "spanNulls": False,  # a job that is down leaves a gap
         "axisSoftMin": 0,
     }
-    field: Json = {"unit": unit, "color": {"mode": "palette-classic"}, "custom": custom}
     if levels:
-        field["thresholds"] = _coloured(levels)["thresholds"]
         custom["thresholdsStyle"] = {"mode": "dashed"}
-    body = _body("timeseries", title, about, _targets(queries, False), options, field)
-    body["fieldConfig"]["overrides"] = _fixed(colours or {})
-    return Panel(8, body)
+    defaults = {"unit": unit, "color": {"mode": "palette-classic"}, "custom": custom}
+    return Panel("timeseries", 8, title, about, queries, options, defaults, _fixed(colours), levels)
 
 
 def bars(title: str, unit: str, about: str, query: str, by: str, colours: dict[str, str]) -> Panel:
     """The last value in the time range, for each value of the label `by`."""
-    options = {"reduceOptions": _LAST, "orientation": "horizontal", "displayMode": "basic"}
-    targets = _targets({"{{" + by + "}}": query}, False)
-    body = _body("bargauge", title, about, targets, options, {"unit": unit, "min": 0})
-    body["fieldConfig"]["overrides"] = _fixed(colours)
-    return Panel(10, body)
+    options = {**_LAST, "orientation": "horizontal", "displayMode": "basic"}
+    queries, defaults = {"{{" + by + "}}": query}, {"unit": unit, "min": 0}
+    return Panel("bargauge", 10, title, about, queries, options, defaults, _fixed(colours))
 
 
 def table(title: str, unit: str, about: str, query: str, column: str, empty: str) -> Panel:
     """A row for each series at the end of the time range, the greatest first."""
-    targets = [each | {"format": "table"} for each in _targets({"": query}, True)]
     options = {"showHeader": True, "sortBy": [{"displayName": column, "desc": True}]}
-    body = _body("table", title, about, targets, options, {})
     # As a default, the unit would be put on labels that look like numbers, such as a rank.
-    body["fieldConfig"]["overrides"] = [_override("byType", "number", "unit", unit)]
-    body["description"] += f" Empty if {empty}."
-    columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": column}}
-    body["transformations"] = [{"id": "organize", "options": columns}]
-    return Panel(8, body)
+    units = [_Override("byType", "number", "unit", unit)]
+    panel = Panel("table", 8, title, f"{about} Empty if {empty}.", {"": query}, options, {}, units)
+    return panel._replace(instant=True, column=column)
 
 
-def _body(
-    kind: str, title: str, about: str, targets: list[Json], options: Json, field: Json
-) -> Json:
-    return {
-        "type": kind,
-        "title": title,
-        "description": about,
-        "datasource": DATA_SOURCE,
-        "targets": targets,
-        "options": options,
-        "fieldConfig": {"defaults": field, "overrides": []},
-    }
-
-
-def _targets(queries: Mapping[str, str], instant: bool) -> list[Json]:
+def _fixed(colours: Mapping[str, str] | None) -> list[_Override]:
     return [
-        {
-            "refId": chr(ord("A") + index),
-            "datasource": DATA_SOURCE,
-            "editorMode": "code",
-            "expr": query,
-            "legendFormat": legend,
-            "instant": instant,
-            "range": not instant,
-        }
-        for index, (legend, query) in enumerate(queries.items())
+        _Override("byName", name, "color", {"mode": "fixed", "fixedColor": colour})
+        for name, colour in (colours or {}).items()
     ]
-
-
-def _coloured(levels: Levels) -> Json:
-    steps = [{"value": value, "color": colour} for value, colour in levels.items()]
-    return {"color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": steps}}
-
-
-def _fixed(colours: Mapping[str, str]) -> list[Json]:
-    return [
-        _override("byName", name, "color", {"mode": "fixed", "fixedColor": colour})
-        for name, colour in colours.items()
-    ]
-
-
-def _override(matcher: str, matched: str, setting: str, value: object) -> Json:
-    return {
-        "matcher": {"id": matcher, "options": matched},
-        "properties": [{"id": setting, "value": value}],
-    }

@@ -1,6 +1,6 @@
 """A file to be written, and YAML as its readers need it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -13,7 +13,7 @@ class Document(NamedTuple):
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 

@@ -1,6 +1,6 @@
 """Grafana's provisioning: the data source, and the dashboards."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from stepring.cluster._dashboards import DATA_SOURCE_UID, dashboards
 from stepring.cluster._documents import Document, as_yaml, unexpanded
@@ -29,18 +29,17 @@ def grafana_provisioning(plan: Plan) -> list[Document]:
 
 
 def _data_source(plan: Plan, query: Endpoint) -> Document:
-    source: dict[str, Any] = {
+    settings: dict[str, str | bool] = {"httpMethod": "POST", "timeInterval": f"{plan.interval_s}s"}
+    if plan.sigv4_region:
+        settings.update(sigV4Auth=True, sigV4AuthType="default", sigV4Region=plan.sigv4_region)
+    source: dict[str, str | bool | Mapping[str, str | bool]] = {
         "name": "stepring",
         "uid": DATA_SOURCE_UID,
         "type": "prometheus",
         "access": "proxy",
         "url": unexpanded(query.url),
-        "jsonData": {"httpMethod": "POST", "timeInterval": f"{plan.interval_s}s"},
+        "jsonData": settings,
     }
-    if plan.sigv4_region:
-        source["jsonData"].update(
-            sigV4Auth=True, sigV4AuthType="default", sigV4Region=plan.sigv4_region
-        )
     if query.login:
         user, password = map(unexpanded, query.login)
         source.update(

@@ -23,7 +23,7 @@ def write_documents(directory: Path, documents: Sequence[Document], force: bool)
         for path in texts.keys() | recorded.keys()
         if (directory / path).is_file()
     }
-    digests: dict[str, object] = {path: _digest(text) for path, text in texts.items()}
+    digests = {path: _digest(text) for path, text in texts.items()}
     edited = {path for path in found if found[path] not in (recorded.get(path), digests.get(path))}
     if (at_risk := sorted(edited & texts.keys())) and not force:
         raise ValueError(
@@ -55,7 +55,7 @@ def _check_place(path: Path) -> None:
             raise ValueError(f"{parent} is not a directory; move it, or give another --output")
 
 
-def _read_record(directory: Path) -> dict[str, object]:
+def _read_record(directory: Path) -> dict[str, str]:
     """Without a sound record, any file that differs counts as edited."""
     try:
         record = json.loads((directory / _RECORD).read_bytes())
@@ -64,7 +64,8 @@ def _read_record(directory: Path) -> dict[str, object]:
     if not isinstance(record, dict):
         return {}
     inside = directory.resolve()
-    return {k: v for k, v in record.items() if (inside / k).parent.resolve().is_relative_to(inside)}
+    paths = (path for path in record if (inside / path).parent.resolve().is_relative_to(inside))
+    return {path: str(record[path]) for path in paths}
 
 
 def _digest(content: bytes) -> str:

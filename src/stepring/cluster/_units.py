@@ -44,7 +44,7 @@ def exporter_units(plan: Plan) -> dict[str, Document]:
     }
 
 
-def packaged_rivals(plan: Plan) -> list[str]:
+def conflicting_services(plan: Plan) -> list[str]:
     """The service that the Collector's package starts, if it would have one of our ports."""
     ours = {plan.ports["otlp-grpc"], plan.ports["otlp-http"]}
     return ["otelcol-contrib"] if ours & {4317, 4318} else []
@@ -54,7 +54,7 @@ def collector_unit(plan: Plan, config: Document) -> Document:
     access, path = _access_to(config)
     service = [_UNPRIVILEGED, _HOST, *access, f"ExecStart=otelcol-contrib --config={path}"]
     return _unit(
-        COLLECTOR_UNIT, "OpenTelemetry Collector", service, AGENT_UNIT, *packaged_rivals(plan)
+        COLLECTOR_UNIT, "OpenTelemetry Collector", service, AGENT_UNIT, *conflicting_services(plan)
     )
 
 
@@ -80,12 +80,12 @@ def _access_to(config: Document) -> tuple[list[str], str]:
     return [f"LoadCredential={config.path}:{path}"], f"${{CREDENTIALS_DIRECTORY}}/{config.path}"
 
 
-def _unit(name: str, what: str, service: list[str], *rivals: str) -> Document:
-    """`rivals` would write the same series, or take the same ports."""
+def _unit(name: str, what: str, service: list[str], *conflicts: str) -> Document:
+    """`conflicts` would write the same series, or take the same ports."""
     lines = [
         *("[Unit]", f"Description=stepring: {what}"),
         *("Wants=network-online.target", "After=network-online.target"),
-        *(f"Conflicts={rival}.service" for rival in rivals),
+        *(f"Conflicts={other}.service" for other in conflicts),
         *("", "[Service]", *service, "Restart=always", "RestartSec=5"),
         *("", "[Install]", "WantedBy=multi-user.target", ""),
     ]

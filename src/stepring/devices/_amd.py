@@ -2,21 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from stepring._words import clause
 from stepring.devices._fields import Fields, Query
-from stepring.devices._source import Complain, Device, Reading, gpu_device
-from stepring.model import Metric
+from stepring.devices._source import Device, Reading, Source, Warn, gpu_device
 
-_LASTING = (2, 3, 10)  # amdsmi_status_t: not supported, not implemented, no permission
+_PERMANENT = (2, 3, 10)  # amdsmi_status_t: not supported, not implemented, no permission
 # The bindings turn only some of the library's all-ones values into "N/A".
 _BLANK = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 _LIMITS = ("ppt", "prochot", "socket_thm", "vr_thm", "hbm_thm")  # power, and four of heat
 
 
-def open_amd(complain: Complain, _driver: str = "/dev/kfd") -> "Amd | None":
+def open_amd(warn: Warn, _driver: str = "/dev/kfd") -> "Amd | None":
     if not os.path.exists(_driver):
         return None
     try:
@@ -30,15 +28,15 @@ def open_amd(complain: Complain, _driver: str = "/dev/kfd") -> "Amd | None":
         )
     else:
         try:
-            return Amd(amdsmi, complain)
+            return Amd(amdsmi, warn)
         except amdsmi.AmdSmiException as error:
             problem = f"AMD SMI did not start ({clause(error)}). See whether amd-smi works"
-    complain(f"AMD GPUs are not sampled: {problem}")
+    warn(f"AMD GPUs are not sampled: {problem}")
     return None
 
 
-def _is_lasting(error: Exception) -> bool:
-    return getattr(error, "err_code", None) in _LASTING
+def _is_permanent(error: Exception) -> bool:
+    return getattr(error, "err_code", None) in _PERMANENT
 
 
 def _given(*candidates: object) -> float | None:
@@ -46,11 +44,8 @@ def _given(*candidates: object) -> float | None:
     return next((each for each in numbers if each not in _BLANK), None)
 
 
-class Amd:
-    name = "amdsmi"
-    units: Mapping[str, Metric] = {}
-
-    def __init__(self, smi: Any, complain: Complain) -> None:
+class Amd(Source):
+    def __init__(self, smi: Any, warn: Warn) -> None:
         self._smi = smi
         self._gpus: list[_Gpu] = []
         smi.amdsmi_init()
@@ -63,7 +58,7 @@ class Amd:
             try:
                 self._gpus.append(_Gpu(smi, handle, place))
             except smi.AmdSmiException as error:
-                complain(f"AMD GPU {place} is not sampled ({clause(error)}). See amd-smi")
+                warn(f"AMD GPU {place} is not sampled ({clause(error)}). See amd-smi")
 
     def read(self) -> list[Reading]:
         readings = (Reading(gpu.device, gpu.fields.read()[0]) for gpu in self._gpus)
@@ -99,7 +94,7 @@ class _Gpu:
             ),
             "amd_throttle_status": self._throttled,
         }
-        self.fields = Fields(queries, smi.AmdSmiException, _is_lasting)
+        self.fields = Fields(queries, smi.AmdSmiException, _is_permanent)
 
     def _power(self) -> float | None:
         power = self._smi.amdsmi_get_power_info(self._handle)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from stepring.devices._dcgm_counters import read_counters
-from stepring.devices._exporter_page import ExporterPage
 from stepring.devices._nvidia import CounterSum, throttle_status
-from stepring.devices._source import Complain, Device, Reading, gpu_device
+from stepring.devices._scraper import Scraper
+from stepring.devices._source import Device, Reading, Source, Warn, gpu_device
 from stepring.model import DCGM_NVLINK_ERRORS, METRICS, OLD_NAMES
 
 MAX_GPUS = 64
@@ -48,22 +48,20 @@ def _is_reading(value: float) -> bool:
     return math.isfinite(value) and not blank
 
 
-class Dcgm:
-    name = "dcgm"
-
+class Dcgm(Source):
     def __init__(
         self,
         url: str,
         counters: str | None,
         local: Callable[[], Mapping[str, Reading]],
-        complain: Complain,
+        warn: Warn,
         _timeout_s: float = 2.0,
     ) -> None:
         """`local` gives a reading of each GPU that NVML shows to this job, by UUID."""
-        self._page = ExporterPage(url, _timeout_s)
+        self._scraper = Scraper(url, _timeout_s)
         self._find_local = local
         self._local: Mapping[str, Reading] = {}
-        extras = read_counters(counters, _FIELDS, complain) if counters else {}
+        extras = read_counters(counters, _FIELDS, warn) if counters else {}
         self.units = {extra.name: extra.metric for extra in extras.values()}
         # Where two give one name, the later wins.
         self._fields: dict[str, tuple[str, float]] = {
@@ -80,15 +78,17 @@ class Dcgm:
         if (local := self._find_local()) != self._local:
             self._local, self._series = local, {}
         rows: dict[Device, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-        for series, value in self._rows(self._page.fetch()):
+        for series, value in self._rows(self._scraper.fetch()):
             rows[series.gpu][series.field][series.instance] = value
         if not rows:
-            raise OSError(f"{self._page.shown} shows no GPU. Is dcgm_url a DCGM exporter's page?")
+            raise OSError(
+                f"{self._scraper.shown} shows no GPU. Is dcgm_url a DCGM exporter's page?"
+            )
         # The exporter sees the whole node, of which the job may have been given a part.
         ours = {each.device: each.values for each in self._local.values() if each.device in rows}
         gpus = ours or {gpu: {} for gpu in rows}
         if len(gpus) > MAX_GPUS:
-            raise OSError(f"{self._page.shown} shows over {MAX_GPUS} GPUs. Give this node's own")
+            raise OSError(f"{self._scraper.shown} shows over {MAX_GPUS} GPUs. Give this node's own")
         self._nvlink = {gpu: self._nvlink.get(gpu) or CounterSum() for gpu in gpus}
         readings = []
         for gpu, from_nvml in gpus.items():
@@ -101,7 +101,7 @@ class Dcgm:
         return readings
 
     def close(self) -> None:
-        self._page.close()
+        self._scraper.close()
 
     def _rows(self, page: str) -> Iterator[tuple[_Series, float]]:
         # Labels are slow to parse and seldom change. Line by line, a bad one costs only itself.

@@ -5,34 +5,34 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-from stepring.devices._source import Complain
+from stepring.devices._source import Warn
 from stepring.model import METRICS, Metric
 
 MAX_BYTES = 1 << 20
 MAX_FIELDS = 128
-_MAX_COMPLAINTS = 10
+_MAX_WARNINGS = 10
 _SEPARATOR = re.compile(r"[ \t]*[,;][ \t]*|\t+")  # a spreadsheet may have saved it
 _PADDING = " \t\"'\u00a0\u200b\ufeff"
 
 
-class Extra(NamedTuple):
+class ExtraField(NamedTuple):
     name: str
     scale: float
     metric: Metric
 
 
-def read_counters(path: str, built_in: Container[str], complain: Complain) -> dict[str, Extra]:
+def read_counters(path: str, built_in: Container[str], warn: Warn) -> dict[str, ExtraField]:
     """By DCGM's name for each. A bad row is named and skipped."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        complain(f"dcgm_counters {path} cannot be read ({error.strerror}), so it adds no fields")
+        warn(f"dcgm_counters {path} cannot be read ({error.strerror}), so it adds no fields")
         return {}
     if len(data) > MAX_BYTES:
-        complain(f"dcgm_counters {path} is over 1 MiB, so it adds no fields. Is it the right file?")
+        warn(f"dcgm_counters {path} is over 1 MiB, so it adds no fields. Is it the right file?")
         return {}
-    extras: dict[str, Extra] = {}
+    extras: dict[str, ExtraField] = {}
     problems = []
     for number, line in enumerate(re.split(r"\r\n?|\n", _decode(data)), 1):
         try:
@@ -42,10 +42,10 @@ def read_counters(path: str, built_in: Container[str], complain: Complain) -> di
                 extras[row[0]] = row[1]
         except ValueError as error:
             problems.append(f"{path}, line {number}: {line.strip()[:60]!r} is skipped: {error}")
-    for problem in problems[:_MAX_COMPLAINTS]:
-        complain(problem)
-    if len(problems) > _MAX_COMPLAINTS:
-        complain(f"{path}: {len(problems) - _MAX_COMPLAINTS} more rows are skipped")
+    for problem in problems[:_MAX_WARNINGS]:
+        warn(problem)
+    if len(problems) > _MAX_WARNINGS:
+        warn(f"{path}: {len(problems) - _MAX_WARNINGS} more rows are skipped")
     return extras
 
 
@@ -58,7 +58,7 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def _row(line: str) -> tuple[str, Extra] | None:
+def _row(line: str) -> tuple[str, ExtraField] | None:
     line = " ".join(filter(None, line.split(" ")))[:1000].strip(_PADDING)
     if not line.strip(_PADDING + ",;") or line.startswith("#"):
         return None
@@ -78,10 +78,10 @@ def _row(line: str) -> tuple[str, Extra] | None:
     # DCGM counts violations in nanoseconds, though most copies of its file say otherwise.
     scale = 1e-3 if field.endswith("_VIOLATION") and unit.lower() in ("us", "µs") else 1
     metric = Metric(unit, text[:200] or field, "counter" if kind == "counter" else "gauge")
-    return field, Extra(name, scale, metric)
+    return field, ExtraField(name, scale, metric)
 
 
-def _check_room(extra: Extra, extras: dict[str, Extra]) -> None:
+def _check_room(extra: ExtraField, extras: dict[str, ExtraField]) -> None:
     if len(extras) == MAX_FIELDS:
         raise ValueError(f"a file may add {MAX_FIELDS} fields")
     if extra.name in METRICS or any(extra.name == each.name for each in extras.values()):

@@ -16,11 +16,11 @@ class Fields:
         self,
         queries: Mapping[str, Query | list[Query]],
         error: type[Exception],
-        is_lasting: Callable[[Exception], bool],
+        is_permanent: Callable[[Exception], bool],
     ) -> None:
         self._queries = {k: v if isinstance(v, list) else [v] for k, v in queries.items()}
         self._error = error
-        self._is_lasting = is_lasting
+        self._is_permanent = is_permanent
 
     def read(self) -> tuple[dict[str, float], Exception | None]:
         """The values, and the last failure that may pass."""
@@ -44,7 +44,7 @@ class Fields:
             except (AttributeError, KeyError):  # bindings older than the query
                 pass
             except self._error as error:
-                if not self._is_lasting(error):
+                if not self._is_permanent(error):
                     raise
             del queries[0]
         return None

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 from stepring.devices._source import Reading
 
-PATIENCE_S = 10.0  # a driver that is not in persistence mode takes seconds to start
+TIMEOUT_S = 10.0  # a driver that is not in persistence mode takes seconds to start
 
 
 class JobGpus:
     def __init__(self) -> None:
         self._gpus: dict[str, Reading] = {}
         self._answered = threading.Event()
-        self._deadline = time.monotonic() + PATIENCE_S
+        self._deadline = time.monotonic() + TIMEOUT_S
 
-    def note(self, readings: list[Reading]) -> None:
+    def update(self, readings: list[Reading]) -> None:
         """For NVML's thread."""
         for device, values in readings:
             uuid = dict(device.labels)["gpu_uuid"]

@@ -1,12 +1,11 @@
 """The counters of EFA and InfiniBand ports, from sysfs."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from stepring.devices._kernel_files import read_start
-from stepring.devices._source import Complain, Device, Reading, local_device
-from stepring.model import LINK_COUNTERS, Metric
+from stepring.devices._source import Device, Reading, Source, Warn, local_device
+from stepring.model import LINK_COUNTERS
 
 MAX_PORTS = 64
 _IN_WORDS = ("port_xmit_data", "port_rcv_data")  # of four bytes
@@ -15,7 +14,7 @@ _BLANK = 2**64 - 1
 _Files = dict[str, tuple[str, int]]  # a metric's path and scale
 
 
-def open_links(complain: Complain, _root: str = "/sys/class/infiniband") -> "Links | None":
+def open_links(warn: Warn, _root: str = "/sys/class/infiniband") -> "Links | None":
     ports: dict[Device, _Files] = {}
     for port in sorted(Path(_root).glob("*/ports/*")):
         card = port.parent.parent
@@ -29,7 +28,7 @@ def open_links(complain: Complain, _root: str = "/sys/class/infiniband") -> "Lin
         if not files:
             continue
         if len(ports) == MAX_PORTS:
-            complain(f"this host has over {MAX_PORTS} RDMA ports; the rest are not sampled")
+            warn(f"this host has over {MAX_PORTS} RDMA ports; the rest are not sampled")
             break
         ports[local_device("link", platform=platform, device=card.name, port=port.name)] = files
     return Links(ports) if ports else None
@@ -44,10 +43,7 @@ def _is_efa(card: Path, port: Path) -> bool:
     )
 
 
-class Links:
-    name = "links"
-    units: Mapping[str, Metric] = {}
-
+class Links(Source):
     def __init__(self, ports: dict[Device, _Files]) -> None:
         self._ports = ports
 
@@ -65,6 +61,3 @@ class Links:
             if values:
                 readings.append(Reading(device, values))
         return readings
-
-    def close(self) -> None:
-        pass

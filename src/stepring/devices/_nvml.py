@@ -4,16 +4,15 @@ import contextlib
 import ctypes
 import os
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from stepring.devices._fields import Fields, Query
 from stepring.devices._nvidia import CounterSum, throttle_status
-from stepring.devices._source import Complain, Device, Reading, gpu_device
-from stepring.model import Metric
+from stepring.devices._source import Device, Reading, Source, Warn, gpu_device
 
 # nvmlReturn_t: not supported, no permission, no such function, no such version, deprecated.
-_LASTING = (3, 4, 13, 25, 26)
+_PERMANENT = (3, 4, 13, 25, 26)
 _NO_DRIVER = 9
 _EVERY_LINK = 2**32 - 1  # as a field's scope
 _NVLINK_ERRORS: tuple[int | tuple[int, int], ...] = (
@@ -24,13 +23,13 @@ _NVLINK_ERRORS: tuple[int | tuple[int, int], ...] = (
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 
 
-Note = Callable[[list[Reading]], None]
+OnRead = Callable[[list[Reading]], None]
 
 
 def open_nvml(
-    complain: Complain, note: Note | None = None, _driver: str = "/dev/nvidiactl"
+    warn: Warn, on_read: OnRead | None = None, _driver: str = "/dev/nvidiactl"
 ) -> "Nvml | None":
-    """`note` is given each round's readings. Raises OSError for a failure that may pass."""
+    """`on_read` is given each round's readings. Raises OSError for a failure that may pass."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")  # first, as the bindings are slow to import
     except OSError:
@@ -45,29 +44,26 @@ def open_nvml(
             problem = "that needs stepring's `devices` extra: pip install nvidia-ml-py"
         else:
             try:
-                return Nvml(pynvml, complain, note)
+                return Nvml(pynvml, warn, on_read)
             except pynvml.NVMLError as error:
                 problem = f"NVML did not start ({error}). See whether nvidia-smi works"
                 absent = error.value == _NO_DRIVER and not os.path.exists(_driver)
-                if not absent and not _is_lasting(error):
+                if not absent and not _is_permanent(error):
                     raise OSError(problem) from None
     if os.path.exists(_driver):
-        complain(f"NVIDIA GPUs are not sampled: {problem}")
+        warn(f"NVIDIA GPUs are not sampled: {problem}")
     return None
 
 
-def _is_lasting(error: Exception) -> bool:
-    return getattr(error, "value", None) in _LASTING
+def _is_permanent(error: Exception) -> bool:
+    return getattr(error, "value", None) in _PERMANENT
 
 
-class Nvml:
-    name = "nvml"
-    units: Mapping[str, Metric] = {}
-
-    def __init__(self, nvml: Any, complain: Complain, note: Note | None = None) -> None:
+class Nvml(Source):
+    def __init__(self, nvml: Any, warn: Warn, on_read: OnRead | None = None) -> None:
         self._nvml = nvml
-        self._complain = complain
-        self._note = note
+        self._warn = warn
+        self._on_read = on_read
         self._gpus: dict[int, _Gpu] = {}
         self._failed: set[int] = set()
         nvml.nvmlInit()
@@ -84,7 +80,7 @@ class Nvml:
                 if index not in self._gpus:
                     self._gpus[index] = _Gpu(self._nvml, index)
             except self._nvml.NVMLError as error:
-                if not _is_lasting(error):  # or it is another job's
+                if not _is_permanent(error):  # or it is another job's
                     self._fail(index, error)
                 continue
             gpu = self._gpus[index]
@@ -93,8 +89,8 @@ class Nvml:
                 readings.append(Reading(gpu.device, values))
             elif failure:
                 self._fail(index, failure)
-        if self._note:
-            self._note(readings)
+        if self._on_read:
+            self._on_read(readings)
         return readings
 
     def close(self) -> None:
@@ -107,7 +103,7 @@ class Nvml:
     def _fail(self, index: int, error: Exception) -> None:
         if index not in self._failed:
             self._failed.add(index)
-            self._complain(f"NVIDIA GPU {index} gives no readings ({error}). See nvidia-smi")
+            self._warn(f"NVIDIA GPU {index} gives no readings ({error}). See nvidia-smi")
 
 
 class _Gpu:
@@ -145,7 +141,7 @@ class _Gpu:
             "nvlink_errors": lambda: self._nvlink.of(self._field_values(_NVLINK_ERRORS)),
         }
         named = {f"nvidia_{name}": query for name, query in queries.items()}
-        self.fields = Fields(named, nvml.NVMLError, _is_lasting)
+        self.fields = Fields(named, nvml.NVMLError, _is_permanent)
 
     def _energy(self) -> float | None:
         """0 is a failed reading, from which the next would seem to rise by the whole total."""
@@ -174,7 +170,7 @@ class _Gpu:
         fields = self._nvml.nvmlDeviceGetFieldValues(self._handle, wanted)
         if not (given := [field for field in fields if field.nvmlReturn == 0]):
             codes = (field.nvmlReturn for field in fields)
-            raise self._nvml.NVMLError(min(codes, key=lambda code: code in _LASTING))
+            raise self._nvml.NVMLError(min(codes, key=lambda code: code in _PERMANENT))
         return {field.fieldId: getattr(field.value, _MEMBERS[field.valueType]) for field in given}
 
 
@@ -200,7 +196,7 @@ class _SmActivity:
             try:
                 return self._from_gpm()
             except self._nvml.NVMLError as error:
-                if not _is_lasting(error):
+                if not _is_permanent(error):
                     raise
                 self.close()
         return self._from_processes()

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,7 @@ import psutil
 
 from stepring.devices._kernel_files import read_start
 from stepring.devices._new_processes import NewProcesses
-from stepring.devices._source import Complain, Rank, Reading, local_device
-from stepring.model import Metric
+from stepring.devices._source import Rank, Reading, Source, Warn, local_device
 from stepring.recording._identity import namespace
 
 PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same
@@ -24,7 +23,7 @@ _GONE = (psutil.Error, OSError, IndexError)
 _Key = tuple[int, int]  # a rank and its pid
 
 
-class _Used(NamedTuple):
+class _Totals(NamedTuple):
     """A process's totals. The kernel adds in those of each child that it has waited for."""
 
     own_cpu_s: float = 0
@@ -34,7 +33,7 @@ class _Used(NamedTuple):
 
 
 @dataclass
-class _Account:
+class _RankUsage:
     since: float | None = None
     cpu_s: float = 0  # since then
     read: int = 0
@@ -64,11 +63,11 @@ class _Process:
         self._started = _read_stat(pid).started
         self.owner = owner
         self.parent = 0
-        self.counted = self.used = _Used()
+        self.counted = self.used = _Totals()
         self.has_io = False
         self.resident = self.private = self.inherited = 0
 
-    def look(self) -> bool:
+    def refresh(self) -> bool:
         """Whether it is still there."""
         try:
             stat, memory = _read_stat(self.handle.pid), self.handle.memory_info()
@@ -82,30 +81,27 @@ class _Process:
             read, written, self.has_io = io.read_bytes, io.write_bytes, True
         except (psutil.Error, OSError, AttributeError):  # a zombie, or a kernel that keeps none
             read, written, self.has_io = self.used.read, self.used.written, False
-        self.used = _Used(stat.own_cpu_s, stat.cpu_s, read, written)
+        self.used = _Totals(stat.own_cpu_s, stat.cpu_s, read, written)
         self.resident, self.private = memory.rss, memory.rss - memory.shared
         self.inherited = min(self.inherited, self.private)
         return True
 
 
-class Ranks:
-    name = "ranks"
-    units: Mapping[str, Metric] = {}
-
-    def __init__(self, ranks: Callable[[], list[Rank]], complain: Complain) -> None:
+class Ranks(Source):
+    def __init__(self, ranks: Callable[[], list[Rank]], warn: Warn) -> None:
         self._ranks = ranks
-        self._complain = complain
+        self._warn = warn
         self._namespace = namespace("pid")
-        self._strangers: set[int] = set()
+        self._other_namespaces: set[int] = set()
         self._new = NewProcesses()
         self._processes: dict[int, _Process] = {}
-        self._accounts: dict[_Key, _Account] = {}
+        self._usage: dict[_Key, _RankUsage] = {}
         self._turns_to_skip = 0
 
     def read(self) -> list[Reading]:
         keys = [(rank.rank, rank.pid) for rank in self._ranks() if self._is_ours(rank)]
-        arrived = [key for key in keys if key not in self._accounts]
-        self._accounts = {key: self._accounts.get(key) or _Account() for key in keys}
+        arrived = [key for key in keys if key not in self._usage]
+        self._usage = {key: self._usage.get(key) or _RankUsage() for key in keys}
         if not keys:
             self._processes.clear()
             return []
@@ -115,7 +111,7 @@ class Ranks:
         for key in arrived:  # only then: if its process dies, the pid may become a stranger's
             self._claim(key)
         self._adopt(self._new.parents(self._processes, everyone=bool(arrived)))
-        self._charge(self._look())
+        self._accumulate(self._refresh())
         self._turns_to_skip = math.ceil(len(self._processes) / PROCESSES_A_TURN) - 1
         now = time.monotonic()
         return [reading for key in keys if (reading := self._reading(key, now))]
@@ -126,9 +122,9 @@ class Ranks:
     def _is_ours(self, rank: Rank) -> bool:
         if rank.about.get("stepring.pid_namespace", self._namespace) == self._namespace:
             return rank.pid > 0
-        if rank.rank not in self._strangers:
-            self._strangers.add(rank.rank)
-            self._complain(
+        if rank.rank not in self._other_namespaces:
+            self._other_namespaces.add(rank.rank)
+            self._warn(
                 f"rank {rank.rank}'s CPU, memory and I/O are not sampled: it is in another PID"
                 " namespace than the flusher. Give each container its own shm_dir"
             )
@@ -159,22 +155,22 @@ class Ranks:
                         child.inherited = memory.rss - memory.shared
                     self._processes[pid] = child
 
-    def _look(self) -> dict[int, _Process]:
+    def _refresh(self) -> dict[int, _Process]:
         """Brings all up to date, and gives those that have gone."""
         gone: dict[int, _Process] = {}
         # Again after each loss, so that a parent is seen with what it took over from the child.
-        while lost := [pid for pid, process in self._processes.items() if not process.look()]:
+        while lost := [pid for pid, process in self._processes.items() if not process.refresh()]:
             gone.update((pid, self._processes.pop(pid)) for pid in lost)
         return gone
 
-    def _charge(self, gone: dict[int, _Process]) -> None:
+    def _accumulate(self, gone: dict[int, _Process]) -> None:
         for child in gone.values():
-            heir = child.parent
+            reaper = child.parent
             for _ in gone:
-                heir = gone[heir].parent if heir in gone else heir
-            if parent := self._processes.get(heir):  # or the child's whole life would count again
+                reaper = gone[reaper].parent if reaper in gone else reaper
+            if parent := self._processes.get(reaper):  # or the child's whole life would count again
                 had, more = parent.counted, child.counted
-                parent.counted = _Used(
+                parent.counted = _Totals(
                     had.own_cpu_s,
                     had.cpu_s + more.cpu_s,
                     had.read + more.read,
@@ -183,25 +179,25 @@ class Ranks:
         for process in self._processes.values():
             before, now = process.counted, process.used
             process.counted = now
-            if process.owner in self._accounts:
-                account = self._accounts[process.owner]
+            if process.owner in self._usage:
+                usage = self._usage[process.owner]
                 # A child that nobody waited for left its parent nothing, hence the floors.
-                account.cpu_s += max(now.cpu_s - before.cpu_s, now.own_cpu_s - before.own_cpu_s)
-                account.read += max(now.read - before.read, 0)
-                account.written += max(now.written - before.written, 0)
+                usage.cpu_s += max(now.cpu_s - before.cpu_s, now.own_cpu_s - before.own_cpu_s)
+                usage.read += max(now.read - before.read, 0)
+                usage.written += max(now.written - before.written, 0)
 
     def _reading(self, key: _Key, now: float) -> Reading | None:
         rank, pid = key
-        account, root = self._accounts[key], self._processes.get(pid)
+        usage, root = self._usage[key], self._processes.get(pid)
         if root is None or root.owner != key or not root.resident:
             return None
         children = (each for each in self._processes.values() if each.owner == key)
         added = sum(each.private - each.inherited for each in children if each is not root)
         values = {"rank_memory_used": (root.resident + added) / 1e9}
-        if account.since is not None and now > account.since:
-            values["rank_cpu_utilization"] = 100 * account.cpu_s / (now - account.since)
+        if usage.since is not None and now > usage.since:
+            values["rank_cpu_utilization"] = 100 * usage.cpu_s / (now - usage.since)
         if root.has_io:
-            values["rank_read_bytes"] = float(account.read)
-            values["rank_write_bytes"] = float(account.written)
-        account.since, account.cpu_s = now, 0
+            values["rank_read_bytes"] = float(usage.read)
+            values["rank_write_bytes"] = float(usage.written)
+        usage.since, usage.cpu_s = now, 0
         return Reading(local_device("rank", platform="host", rank=str(rank)), values)

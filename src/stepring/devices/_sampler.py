@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 
 _LATEST_FIRST_S = 1.0
 _LONGEST_BACK_OFF_S = 30.0
-_NEWCOMER_S = 30.0  # a process is looked at each time for this long: it may yet learn its rank
+_NEW_PROCESS_S = 30.0  # a process is looked at each time for this long: it may yet learn its rank
 _RECOUNT_S = 10.0
 
 
 class Sampler:
-    """Loads nothing until the first sample is due. `tell` takes a topic and a problem."""
+    """Loads nothing until the first sample is due. `warn_once` takes a topic and a problem."""
 
     def __init__(
-        self, assignment: Assignment, plan: SamplingPlan, tell: Callable[[str, str], None]
+        self, assignment: Assignment, plan: SamplingPlan, warn_once: Callable[[str, str], None]
     ) -> None:
         self._assignment = assignment
         self._plan = plan
-        self._tell = tell
+        self._warn_once = warn_once
         self._stopped = threading.Event()
         self._store: SampleStore | None = None
         self._writers: dict[str, _core.Walk] = {}
@@ -62,11 +62,11 @@ class Sampler:
             self._store = store = SampleStore(
                 assignment["run_path"], assignment["key"], plan.interval, plan.max_bytes
             )
-            openers = source_openers(plan, self._find_ranks, self._complain)
+            openers = source_openers(plan, self._find_ranks, self._warn)
             for number, (name, opener) in enumerate(openers):
                 _start_thread(name, self._sample, store, number, name, opener)
         except Exception as error:
-            self._complain(f"devices are not sampled: {_cause(error)}")
+            self._warn(f"devices are not sampled: {_cause(error)}")
 
     def _sample(
         self, store: "SampleStore", number: int, name: str, opener: "Callable[[], Source | None]"
@@ -85,7 +85,9 @@ class Sampler:
                 # A slow source rests too, or it would be asked without a break.
                 pause, due = interval, max(due + interval, time.monotonic() + interval / 2)
             except Exception as error:
-                self._tell(f"source {name}", f"the samples of {name} have a gap: {_cause(error)}.")
+                self._warn_once(
+                    f"source {name}", f"the samples of {name} have a gap: {_cause(error)}."
+                )
                 due = time.monotonic() + pause
                 pause = min(2 * pause, max(interval, _LONGEST_BACK_OFF_S))
         if source is not None:
@@ -96,7 +98,7 @@ class Sampler:
         from stepring.devices._source import Rank
 
         now = time.monotonic()
-        if now - self._joined > _NEWCOMER_S and now - self._counted < _RECOUNT_S:
+        if now - self._joined > _NEW_PROCESS_S and now - self._counted < _RECOUNT_S:
             return self._ranks
         self._counted = now
         ranks: dict[int, Rank] = {}
@@ -112,8 +114,8 @@ class Sampler:
         self._ranks = list(ranks.values())
         return self._ranks
 
-    def _complain(self, problem: str) -> None:
-        self._tell(problem, f"{clause(problem)}.")
+    def _warn(self, problem: str) -> None:
+        self._warn_once(problem, f"{clause(problem)}.")
 
 
 def _start_thread(name: str, target: Callable[..., None], *arguments: object) -> None:

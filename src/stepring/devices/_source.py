@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from stepring.model import Metric
 
-Complain = Callable[[str], None]
+Warn = Callable[[str], None]
 
 
 class Device(NamedTuple):
@@ -26,16 +26,13 @@ class Rank(NamedTuple):
 
 
 class Source(Protocol):
-    name: str
-
-    @property
-    def units(self) -> Mapping[str, Metric]:
-        """Of the fields that `describe` does not know."""
+    units: Mapping[str, Metric] = {}  # of the fields that `describe` does not know
 
     def read(self) -> list[Reading]:
         """May block, or raise. Either is a gap, and the next call tries again."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return
 
 
 def local_device(kind: Literal["gpu", "link", "rank"], **labels: str) -> Device:

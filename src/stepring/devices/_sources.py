@@ -7,50 +7,50 @@ from stepring.devices._amd import open_amd
 from stepring.devices._job_gpus import JobGpus
 from stepring.devices._links import open_links
 from stepring.devices._nvml import open_nvml
-from stepring.devices._source import Complain, Rank, Source
+from stepring.devices._source import Rank, Source, Warn
 from stepring.recording._metrics_plan import SamplingPlan
 
 
 def source_openers(
-    plan: SamplingPlan, ranks: Callable[[], list[Rank]], complain: Complain
+    plan: SamplingPlan, ranks: Callable[[], list[Rank]], warn: Warn
 ) -> list[tuple[str, Callable[[], Source | None]]]:
     """An opener gives None if its source is absent. It may block, or raise to be tried again."""
     job_gpus = JobGpus()
     return [
-        ("nvml", lambda: _open_nvml(job_gpus, complain)),
-        ("dcgm", lambda: _open_dcgm(plan, job_gpus, complain)),
-        ("amdsmi", lambda: open_amd(complain)),
-        ("links", lambda: open_links(complain)),
-        ("ranks", lambda: _open_ranks(ranks, complain)),
+        ("nvml", lambda: _open_nvml(job_gpus, warn)),
+        ("dcgm", lambda: _open_dcgm(plan, job_gpus, warn)),
+        ("amdsmi", lambda: open_amd(warn)),
+        ("links", lambda: open_links(warn)),
+        ("ranks", lambda: _open_ranks(ranks, warn)),
     ]
 
 
-def _open_nvml(job_gpus: JobGpus, complain: Complain) -> Source | None:
-    if (nvml := open_nvml(complain, job_gpus.note)) is None:
-        job_gpus.note([])
+def _open_nvml(job_gpus: JobGpus, warn: Warn) -> Source | None:
+    if (nvml := open_nvml(warn, job_gpus.update)) is None:
+        job_gpus.update([])
     return nvml
 
 
-def _open_dcgm(plan: SamplingPlan, job_gpus: JobGpus, complain: Complain) -> Source | None:
+def _open_dcgm(plan: SamplingPlan, job_gpus: JobGpus, warn: Warn) -> Source | None:
     if not (url := plan.dcgm_url):
         return None
     try:
         from stepring.devices._dcgm import Dcgm
     except ImportError:
-        complain("dcgm_url needs stepring's `devices` extra: pip install prometheus-client")
+        warn("dcgm_url needs stepring's `devices` extra: pip install prometheus-client")
         return None
     try:
-        return Dcgm(url, plan.dcgm_counters, job_gpus.seen, complain)
+        return Dcgm(url, plan.dcgm_counters, job_gpus.seen, warn)
     except ValueError as error:
-        complain(str(error))
+        warn(str(error))
         return None
 
 
-def _open_ranks(ranks: Callable[[], list[Rank]], complain: Complain) -> Source | None:
+def _open_ranks(ranks: Callable[[], list[Rank]], warn: Warn) -> Source | None:
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return None  # this /proc is another PID namespace's
         from stepring.devices._ranks import Ranks
     except (ImportError, OSError):  # every host has this source, so a plain install says nothing
         return None
-    return Ranks(ranks, complain)
+    return Ranks(ranks, warn)

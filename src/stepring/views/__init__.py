@@ -10,9 +10,16 @@ from stepring.views._devices import (
     figure,
     gpu_cells,
     gpu_name,
-    telling_gpus,
+    notable_gpus,
 )
-from stepring.views._sentences import fault_lines, finding_place, not_ok, record_details
+from stepring.views._sentences import (
+    fault_lines,
+    finding_place,
+    not_ok,
+    rank_cells,
+    record_details,
+    spans_by_name,
+)
 from stepring.views._styles import NOTABLE, SEVERE
 from stepring.views._terminal import render_report
 from stepring.views._verdict import checkpoint_interval, judge
@@ -34,9 +41,11 @@ __all__ = [
     "gpu_name",
     "judge",
     "not_ok",
+    "notable_gpus",
+    "rank_cells",
     "record_details",
     "render_comparison",
     "render_report",
-    "telling_gpus",
+    "spans_by_name",
     "watch",
 ]

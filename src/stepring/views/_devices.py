@@ -32,7 +32,7 @@ def _value(row: Gpu | RankUsage, names: tuple[str, ...], key: _Figure) -> float 
     return next((getattr(row.metrics[name], key) for name in names if name in row.metrics), None)
 
 
-def telling_gpus(report: Report, most: int) -> list[Gpu]:
+def notable_gpus(report: Report, most: int) -> list[Gpu]:
     """In order. With too many, the job's own that had errors, were throttled or were hottest."""
     gpus = report.devices
 

@@ -26,14 +26,14 @@ class Screen:
         self._keyboard = [0] if os.isatty(0) else []
         self._held = contextlib.ExitStack()
 
-    def take(self) -> None:
+    def enter(self) -> None:
         for keyboard in self._keyboard:
             mode = termios.tcgetattr(keyboard)
             self._held.callback(termios.tcsetattr, keyboard, termios.TCSAFLUSH, mode)
             tty.setcbreak(keyboard)
         self._held.enter_context(self._console.screen())
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         with contextlib.suppress(OSError, termios.error):  # the terminal has gone
             self._held.close()
 
@@ -46,9 +46,9 @@ class Screen:
         """Those pressed. It returns early, perhaps with none, if the frame must be drawn again."""
         ready, _, _ = select.select([self._woken, *self._keyboard], [], [], max(timeout, 0))
         if self._woken in ready and signal.SIGTSTP in os.read(self._woken, 256):
-            self.give_back()
+            self.restore()
             os.kill(os.getpid(), signal.SIGSTOP)
-            self.take()
+            self.enter()
             return []
         if 0 not in ready:
             return []
@@ -67,7 +67,7 @@ def screen(console: Console) -> Iterator[Screen]:
         for number in _ENDINGS:
             before = signal.signal(number, lambda received, _: sys.exit(128 + received))
             stack.callback(signal.signal, number, before)
-        taken = Screen(console, woken)
-        stack.callback(taken.give_back)
-        taken.take()
-        yield taken
+        terminal = Screen(console, woken)
+        stack.callback(terminal.restore)
+        terminal.enter()
+        yield terminal

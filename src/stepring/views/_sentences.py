@@ -1,10 +1,11 @@
 """What every view says of a fault, and of the state of the record."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepring._words import counted, duration, percent, ranges
-from stepring.model.report import RECOVERY, Fault, Finding, Report, SpanTotal
+from stepring.model.report import RECOVERY, Fault, Finding, Rank, Report, SpanTotal
 
 _LOSSES = {
     "dropped": "dropped at a full ring",
@@ -90,3 +91,16 @@ def record_details(report: Report) -> str:
 def not_ok(rows: Sequence[SpanTotal]) -> str:
     counts = {"failed": sum(r.failed for r in rows), "aborted": sum(r.aborted for r in rows)}
     return ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+
+
+def rank_cells(row: Rank) -> list[str]:
+    """Its last step, batches, median batch and wait for input."""
+    step = "-" if row.step is None else f"{row.step:,}"
+    return [step, f"{row.batches:,}", duration(row.batch_p50_s), duration(row.input_s)]
+
+
+def spans_by_name(report: Report) -> dict[str, list[SpanTotal]]:
+    by_name = defaultdict(list)
+    for row in report.spans:
+        by_name[row.name].append(row)
+    return by_name

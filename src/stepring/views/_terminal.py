@@ -1,6 +1,5 @@
 """The report, for a terminal."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import median
 
@@ -12,8 +11,15 @@ from rich.text import Text
 from stepring._words import counted, duration, percent, plain
 from stepring.model import STANDARD_SPANS
 from stepring.model.report import RECOVERY, Fault, Report, SpanTotal
-from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, telling_gpus
-from stepring.views._sentences import fault_lines, finding_details, not_ok, record_details
+from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, notable_gpus
+from stepring.views._sentences import (
+    fault_lines,
+    finding_details,
+    not_ok,
+    rank_cells,
+    record_details,
+    spans_by_name,
+)
 from stepring.views._styles import NOTABLE, SEVERE, styled_state
 from stepring.views._verdict import checkpoint_interval, judge
 
@@ -31,7 +37,7 @@ def render_report(report: Report) -> RenderableType:
     return Group(*(part for section in sections for part in section(report)), "", _record(report))
 
 
-def _hanging(rows: Iterable[tuple[str, Text]]) -> Table:
+def _labelled(rows: Iterable[tuple[str, Text]]) -> Table:
     """Text that wraps clear of its label."""
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(style="bold", no_wrap=True)
@@ -69,7 +75,7 @@ def _verdict(report: Report) -> Iterator[RenderableType]:
     yield Text(f"\n{verdict.headline}", "bold")
     if not report.complete:
         yield Text("The record is incomplete, so these figures cover only what was kept.", "red")
-    yield _hanging(
+    yield _labelled(
         ("" if index else label, Text(plain(line)))
         for label, lines in (("Why", verdict.why), ("Next", verdict.next))
         for index, line in enumerate(lines)
@@ -109,7 +115,7 @@ def _findings(report: Report) -> Iterator[RenderableType]:
             text.append("\n" + plain(finding.advice))
         rows.append((finding.type, text))
     if rows:
-        yield _hanging(rows)
+        yield _labelled(rows)
     if more := findings[_MOST_FINDINGS:]:
         yield Text(f"  and {counted(len(more), 'more finding')}: see --json", "dim")
     for note in notes:
@@ -123,7 +129,7 @@ def _faults(report: Report) -> Iterator[RenderableType]:
     yield Text("\nFaults", "bold")
     if len(faults) > _MOST_FAULTS:
         yield Text(f"  The last {_MOST_FAULTS} of {len(faults):,}; --json has them all.", "dim")
-    yield _hanging((f"Attempt {f.attempt}", _fault(f)) for f in faults[-_MOST_FAULTS:])
+    yield _labelled((f"Attempt {f.attempt}", _fault(f)) for f in faults[-_MOST_FAULTS:])
     yield Padding(Text(checkpoint_interval(report)), (0, 0, 0, 2), expand=False)
 
 
@@ -143,17 +149,9 @@ def _ranks(report: Report) -> Iterator[RenderableType]:
         return
     table = _table("rank", "host", "state", "last step", "batches", "batch p50", "input")
     # With many, those that did not finish and those that waited longest for input come first.
-    telling = sorted(rows, key=lambda row: (row.state in ("finished", "running"), -row.input_s))
-    for row in sorted(telling[:_MOST_RANKS], key=lambda row: row.rank):
-        table.add_row(
-            str(row.rank),
-            Text(plain(row.host or "-")),
-            row.state,
-            "-" if row.step is None else f"{row.step:,}",
-            f"{row.batches:,}",
-            duration(row.batch_p50_s),
-            duration(row.input_s),
-        )
+    by_priority = sorted(rows, key=lambda row: (row.state in ("finished", "running"), -row.input_s))
+    for row in sorted(by_priority[:_MOST_RANKS], key=lambda row: row.rank):
+        table.add_row(str(row.rank), Text(plain(row.host or "-")), row.state, *rank_cells(row))
     yield Text("\nRanks", "bold")
     yield table
     if len(rows) > _MOST_RANKS:
@@ -161,7 +159,7 @@ def _ranks(report: Report) -> Iterator[RenderableType]:
 
 
 def _devices(report: Report) -> Iterator[RenderableType]:
-    gpus, sentences = telling_gpus(report, _MOST_GPUS), list(device_sentences(report))
+    gpus, sentences = notable_gpus(report, _MOST_GPUS), list(device_sentences(report))
     if gpus or sentences:
         yield Text("\nDevices", "bold")
     if gpus:
@@ -176,10 +174,7 @@ def _devices(report: Report) -> Iterator[RenderableType]:
 
 
 def _spans(report: Report) -> Iterator[RenderableType]:
-    by_name: dict[str, list[SpanTotal]] = defaultdict(list)
-    for row in report.spans:
-        by_name[row.name].append(row)
-    if not by_name:
+    if not (by_name := spans_by_name(report)):
         return
     own = sorted(
         by_name.keys() - STANDARD_SPANS, key=lambda n: (-sum(r.total_s for r in by_name[n]), n)

@@ -23,11 +23,11 @@ _KEYS = "q quit   arrows, space, b scroll   s order by {}"
 
 class _Row(NamedTuple):
     of: Rank
-    need: int  # lowest for the most telling
+    priority: int  # the lowest is shown first
     note: str
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """Which ranks the user has asked to see."""
 
     ranks: Sequence[range] = ()  # none for all
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 class Frame(NamedTuple):
     lines: list[Text]
-    first: int = 0  # `Choice.first`, within bounds
+    first: int = 0  # `Selection.first`, within bounds
     page: int = 1
 
 
@@ -57,7 +57,7 @@ def waiting_frame(console: Console, cause: str) -> Frame:
     return Frame([waiting, *Text(plain(cause), "dim").wrap(console, console.width)])
 
 
-def top_frame(console: Console, report: Report, choice: Choice, *, live: bool) -> Frame:
+def top_frame(console: Console, report: Report, selection: Selection, *, live: bool) -> Frame:
     """It fits the console, except that a still frame has every rank that was asked for."""
     if not report.per_rank:
         return waiting_frame(console, f"{report.run} has no events yet.")
@@ -65,18 +65,18 @@ def top_frame(console: Console, report: Report, choice: Choice, *, live: bool) -
     rows = [
         row
         for row in everyone
-        if not choice.ranks or any(row.of.rank in each for each in choice.ranks)
+        if not selection.ranks or any(row.of.rank in each for each in selection.ranks)
     ]
     # Findings take a third of the screen, or what the ranks leave.
     room = max(console.height // 3, console.height - len(rows) - 8)
-    lines = [*_heading(report), Text(), *_troubles(console, report, room), Text()]
+    lines = [*_heading(report), Text(), *_problems(console, report, room), Text()]
 
     page = max(console.height - len(lines) - 2, 1)  # less the headings, and the keys or a prompt
-    crowded = len(rows) > page and (live or not choice.ranks)
+    crowded = len(rows) > page and (live or not selection.ranks)
     page = max(page - 1, 1) if crowded else len(rows)
-    if crowded and not choice.by_rank:
-        rows.sort(key=_how_telling)
-    first = max(min(choice.first, len(rows) - page), 0)
+    if crowded and not selection.by_rank:
+        rows.sort(key=_priority)
+    first = max(min(selection.first, len(rows) - page), 0)
     if rows:
         lines += _table(rows[first : first + page], console.width)
     else:
@@ -86,7 +86,7 @@ def top_frame(console: Console, report: Report, choice: Choice, *, live: bool) -
             Text(_the_rest([row.of for row in rows[:first] + rows[first + page :]]), "dim")
         )
     if live:
-        keys = _KEYS.format("need" if choice.by_rank else "rank") if crowded else "q quit"
+        keys = _KEYS.format("need" if selection.by_rank else "rank") if crowded else "q quit"
         place = f"   {first + 1:,}-{first + page:,} of {len(rows):,}" if crowded else ""
         lines.append(Text(keys + place, "dim"))
     for line in lines:
@@ -118,7 +118,7 @@ def _heading(report: Report) -> Iterator[Text]:
     yield Text("   ").join(parts)
 
 
-def _troubles(console: Console, report: Report, room: int) -> list[Text]:
+def _problems(console: Console, report: Report, room: int) -> list[Text]:
     """What is wrong, in at most `room` lines."""
     findings = report.findings
     items = [_finding(finding) for finding in findings[:room]]
@@ -163,13 +163,13 @@ def _rows(report: Report) -> list[_Row]:
         named += [(rank, finding.type) for rank in (*ranks, *finding.ranks * few)]
     named += [(rank, "") for rank, row in rows.items() if row.state not in _HEALTHY]
     named += [(rank, "late") for rank in report.diagnosis.late_ranks]
-    needs = {rank: need for need, (rank, _) in reversed(list(enumerate(named)))}
+    priorities = {rank: priority for priority, (rank, _) in reversed(list(enumerate(named)))}
     notes = {rank: note for rank, note in reversed(named) if note}
-    return [_Row(rows[r], needs.get(r, len(named)), notes.get(r, "")) for r in sorted(rows)]
+    return [_Row(rows[r], priorities.get(r, len(named)), notes.get(r, "")) for r in sorted(rows)]
 
 
-def _how_telling(row: _Row) -> tuple[float, ...]:
-    return row.need, -1 if row.of.step is None else row.of.step, -(row.of.phase_age_s or 0)
+def _priority(row: _Row) -> tuple[float, ...]:
+    return row.priority, -1 if row.of.step is None else row.of.step, -(row.of.phase_age_s or 0)
 
 
 def _table(rows: list[_Row], width: int) -> list[Text]:

@@ -20,10 +20,10 @@ from stepring.views import (
     figure,
     gpu_cells,
     gpu_name,
-    telling_gpus,
+    notable_gpus,
 )
+from stepring.views.html._data import PageData
 from stepring.views.html._markup import Child, cut, note, section, sentence, table, tag, time_series
-from stepring.views.html._sources import Sources
 
 _MOST_POINTS = 240
 _MOST_LINES = 4
@@ -50,8 +50,8 @@ _CHARTS = (
 _CPU = _Chart("CPU of each rank", "%", ("rank_cpu_utilization",))
 
 
-def device_charts(sources: Sources) -> Element | None:
-    report, samples = sources.report, sources.samples
+def device_charts(page: PageData) -> Element | None:
+    report, samples = page.report, page.samples
     if samples is None or not (report.devices or report.links or report.rank_usage):
         return None
     errors = tuple(filter(is_link_error, samples.metrics))
@@ -60,9 +60,7 @@ def device_charts(sources: Sources) -> Element | None:
     start_ns, wall_ns = report.timeline[0].start_ns, round(wall_s * SECOND)
     count = min(max(wall_ns // samples.interval_ns, 1), _MOST_POINTS)
     edges = [start_ns + wall_ns * index // count for index in range(count + 1)]
-    devices = samples.fold(
-        sources.processes, edges, [name for each in charts for name in each.names]
-    )
+    devices = samples.fold(page.processes, edges, [name for each in charts for name in each.names])
     if own := {gpu.gpu_uuid for gpu in report.devices if gpu.ranks}:
         devices = [each for each in devices if each.kind != "gpu" or each.key in own]
 
@@ -120,9 +118,9 @@ def _points(middles: list[float], levels: Levels) -> list[tuple[float, float] | 
     return [(at, float(f"{level:.4g}")) if np.isfinite(level) else None for at, level in pairs]
 
 
-def device_tables(sources: Sources) -> Element | None:
-    report = sources.report
-    gpus, usage = telling_gpus(report, _MOST_ROWS), report.rank_usage[:_MOST_ROWS]
+def device_tables(page: PageData) -> Element | None:
+    report = page.report
+    gpus, usage = notable_gpus(report, _MOST_ROWS), report.rank_usage[:_MOST_ROWS]
     parts: list[Child] = [tag("p", sentence(each)) for each in device_sentences(report)]
     if gpus:
         cells = ([cut(cell, _LONGEST_CELL) for cell in gpu_cells(gpu)] for gpu in gpus)

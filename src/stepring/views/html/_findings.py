@@ -8,8 +8,8 @@ from stepring._words import counted, duration, percent
 from stepring.diagnosis import SCOPES
 from stepring.model.report import Finding
 from stepring.views import NOTABLE, SEVERE, finding_place
+from stepring.views.html._data import PageData
 from stepring.views.html._markup import cut, note, section, sentence, tag
-from stepring.views.html._sources import Sources
 
 _MOST_FINDINGS = 50
 _MOST_NOTES = 20
@@ -20,8 +20,8 @@ _MEANINGS = {name: meaning for scope in SCOPES.values() for name, meaning in sco
 _SEVERITIES = ((SEVERE, "high"), (NOTABLE, "medium"), (0.0, "low"))
 
 
-def findings(sources: Sources) -> Element:
-    found, diagnosis = sources.report.findings, sources.report.diagnosis
+def findings(page: PageData) -> Element:
+    found, diagnosis = page.report.findings, page.report.diagnosis
     notes = [sentence(each) for each in diagnosis.notes[:_MOST_NOTES]]
     if len(found) > _MOST_FINDINGS:
         notes.insert(0, f"The {_MOST_FINDINGS} costliest of {len(found):,}; --json has them all.")
@@ -29,16 +29,16 @@ def findings(sources: Sources) -> Element:
         steps = diagnosis.steps
         looked = f"No rule held in {counted(steps, 'step')}." if steps else "No steps to analyse."
         notes.insert(0, looked)
-    cards = [_card(sources, finding) for finding in found[:_MOST_FINDINGS]]
+    cards = [_card(page, finding) for finding in found[:_MOST_FINDINGS]]
     return section("findings", "Findings", cards, map(note, notes))
 
 
-def _card(sources: Sources, finding: Finding) -> Element:
+def _card(page: PageData, finding: Finding) -> Element:
     level = next(name for least, name in _SEVERITIES if finding.severity >= least)
     cost = duration(finding.cost_s) if finding.cost_s else None
     if cost:
         cost = "up to " * finding.upper_bound + cost + " so far" * finding.ongoing
-    where = finding_place(finding, sources.report.attempts, _MOST_RANGES_SHOWN)
+    where = finding_place(finding, page.report.attempts, _MOST_RANGES_SHOWN)
     rows = [
         (cut(name), _quantity(name, value))
         for name, value in islice(finding.evidence.items(), _MOST_EVIDENCE)
@@ -65,7 +65,7 @@ def _card(sources: Sources, finding: Finding) -> Element:
             note("From the costliest of its windows.") if finding.count > 1 else None,
             tag("dl", evidence),
         ),
-        data_mark=json.dumps(_mark(sources, finding), separators=(",", ":")),
+        data_mark=_mark(page, finding),
     )
 
 
@@ -77,11 +77,12 @@ def _quantity(name: str, value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.3g}"
 
 
-def _mark(sources: Sources, finding: Finding) -> dict[str, object]:
+def _mark(page: PageData, finding: Finding) -> str:
     ranks = finding.ranks
-    return {
+    mark = {
         "attempt": finding.attempt,
         "steps": finding.steps,
         "ranks": ranks if len(ranks) <= _MOST_RANKS_MARKED else [],
-        "time": [sources.elapsed(finding.start_ns), sources.elapsed(finding.end_ns)],
+        "time": [page.elapsed(finding.start_ns), page.elapsed(finding.end_ns)],
     }
+    return json.dumps(mark, separators=(",", ":"))

@@ -11,17 +11,17 @@ from stepring._atomic import whole_or_nothing
 from stepring.live import Follower
 from stepring.model.report import Report
 from stepring.report import Charts
+from stepring.views.html._data import PageData
 from stepring.views.html._devices import device_charts, device_tables
 from stepring.views.html._findings import findings
 from stepring.views.html._markup import Child, cut, tag
-from stepring.views.html._sources import Sources
 from stepring.views.html._steps import lateness, step_time
 from stepring.views.html._summary import heading, record, verdict
 from stepring.views.html._tables import faults, ranks, spans
 from stepring.views.html._timeline import timeline
 
 # A section gives None if it has nothing to show, and must bound its own size.
-Section = Callable[[Sources], Child]
+Section = Callable[[PageData], Child]
 _BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness, device_charts)
 _BELOW: tuple[Section, ...] = (faults, ranks, device_tables, spans, record)
 
@@ -37,12 +37,12 @@ def write_html(run: Follower, path: str | os.PathLike[str]) -> Report:
     with whole_or_nothing(os.fspath(path)) as file:
         charts = Charts()
         report = run.report(charts.add)
-        sources = Sources(report, charts, run.samples, run.read().use.processes)
-        file.write(render_page(sources).encode())
+        page = PageData(report, charts, run.samples, run.read().use.processes)
+        file.write(render_page(page).encode())
     return report
 
 
-def render_page(sources: Sources) -> str:
+def render_page(page: PageData) -> str:
     style, script = _shipped(_STYLES), '"use strict";\n' + _shipped(_SCRIPTS)
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)};"
@@ -53,19 +53,19 @@ def render_page(sources: Sources) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{cut(sources.report.run)} · stepring"),
+        tag("title", f"{cut(page.report.run)} · stepring"),
         tag("link", rel="icon", href="data:,"),  # or a browser asks for /favicon.ico
         tag("style", style),
     )
-    charts = tag("div.charts", (each(sources) for each in _BESIDE_THE_FINDINGS))
+    charts = tag("div.charts", (each(page) for each in _BESIDE_THE_FINDINGS))
     main = tag(
         "main",
-        verdict(sources),
+        verdict(page),
         tag("noscript", tag("p.warning", "The charts need JavaScript. The rest is all here.")),
-        tag("div.diagnosis", findings(sources), charts),
-        (each(sources) for each in _BELOW),
+        tag("div.diagnosis", findings(page), charts),
+        (each(page) for each in _BELOW),
     )
-    body = tag("body", heading(sources), main, tag("script", script))
+    body = tag("body", heading(page), main, tag("script", script))
     return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from stepring._words import counted, duration
 from stepring.model.report import HANG
 from stepring.report import Charts, Table
+from stepring.views.html._data import PageData
 from stepring.views.html._markup import chart, cut, legend, note, section
-from stepring.views.html._sources import Sources
 
 # From the bottom of the stack. Each has a colour of its own.
 _KNOWN_PHASES = (
@@ -26,8 +26,8 @@ def typical_step_s(charts: Charts) -> float:
     return float(np.median(charts.columns["total_s"] / charts.columns["steps"]))
 
 
-def step_time(sources: Sources) -> Element | None:
-    charts = sources.charts
+def step_time(page: PageData) -> Element | None:
+    charts = page.charts
     if not charts.steps:
         return None
     columns = charts.columns
@@ -70,9 +70,9 @@ def _phases(charts: Charts) -> Iterator[tuple[str, str, Table]]:
         yield cut(name), f"own{index + 1}", seen[name]
 
 
-def lateness(sources: Sources) -> Element | None:
-    charts = sources.charts
-    if not charts.steps or len(sources.report.ranks) < 2:
+def lateness(page: PageData) -> Element | None:
+    charts = page.charts
+    if not charts.steps or len(page.report.ranks) < 2:
         return None
     step_s, size = typical_step_s(charts), charts.ranks_per_row
     rows = [
@@ -98,7 +98,7 @@ def lateness(sources: Sources) -> Element | None:
     named = [
         {"rank": each.rank, "attempt": each.attempt, "steps": each.steps}
         | {"label": f"rank {each.rank}" + " hung" * (each.type == HANG)}
-        for each in sources.report.findings
+        for each in page.report.findings
         if each.rank is not None and each.type in labelled
     ][:_MOST_RANKS_NAMED]
     data = {"axis": _axis(charts), "rows": rows, "shades": shades, "named": named}
@@ -111,7 +111,7 @@ def lateness(sources: Sources) -> Element | None:
     )
 
 
-def _axis(charts: Charts) -> dict[str, object]:
+def _axis(charts: Charts) -> dict[str, list[int] | list[tuple[int, int]]]:
     columns = charts.columns
     return {
         "steps": columns["steps"].tolist(),

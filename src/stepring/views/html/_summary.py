@@ -9,13 +9,13 @@ from stepring._words import counted, duration, percent
 from stepring.model import SECOND
 from stepring.model.report import RECOVERY
 from stepring.views import judge, record_details
+from stepring.views.html._data import PageData
 from stepring.views.html._markup import cut, sentence, tag
-from stepring.views.html._sources import Sources
 from stepring.views.html._steps import typical_step_s
 
 
-def heading(sources: Sources) -> Element:
-    report = sources.report
+def heading(page: PageData) -> Element:
+    report = page.report
     facts = [counted(len(report.ranks), "rank"), counted(report.attempts, "attempt")]
     if report.timeline:
         began = datetime.fromtimestamp(report.timeline[0].start_ns / SECOND, UTC)
@@ -29,26 +29,26 @@ def heading(sources: Sources) -> Element:
     )
 
 
-def verdict(sources: Sources) -> Element:
-    judged = judge(sources.report)
+def verdict(page: PageData) -> Element:
+    judged = judge(page.report)
     reasons = (
         tag("div", tag("h3", label), tag("ul", (tag("li", sentence(line)) for line in lines)))
         for label, lines in (("Why", judged.why), ("Next", judged.next))
         if lines
     )
-    figures = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _figures(sources))
+    figures = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _figures(page))
     return tag(
         "section",
         tag("h2", sentence(judged.headline)),
-        (tag("p.warning", line) for line in _warnings(sources)),
+        (tag("p.warning", line) for line in _warnings(page)),
         tag("div.reasons", reasons),
         tag("dl.figures", figures),
         id="verdict",
     )
 
 
-def _warnings(sources: Sources) -> Iterator[str]:
-    report = sources.report
+def _warnings(page: PageData) -> Iterator[str]:
+    report = page.report
     if not report.complete:
         yield f"Events are absent from the record, and so from this page: {record_details(report)}."
     if report.state == "running":
@@ -57,23 +57,23 @@ def _warnings(sources: Sources) -> Iterator[str]:
         yield f"{report.uses} jobs had this name. This is job {report.use}; see --use."
 
 
-def _figures(sources: Sources) -> Iterator[tuple[str, str]]:
-    report = sources.report
+def _figures(page: PageData) -> Iterator[tuple[str, str]]:
+    report = page.report
     batches = report.batches
     if batches and report.goodput is not None:
         yield "Goodput", percent(report.goodput)
     if report.wall_s is not None:
         yield "Wall time", duration(report.wall_s)
         yield "Batches", f"{batches:,}"
-        if sources.charts.steps:
-            yield "Typical step", duration(typical_step_s(sources.charts))
+        if page.charts.steps:
+            yield "Typical step", duration(typical_step_s(page.charts))
         yield "Faults", f"{len(report.faults):,}"
     if recovery_s := sum(report.time_s[bucket] for bucket in RECOVERY):
         yield "Recovery", duration(recovery_s)
 
 
-def record(sources: Sources) -> Element:
-    report = sources.report
+def record(page: PageData) -> Element:
+    report = page.report
     state = tag("b.good", "complete") if report.complete else tag("b.bad", "incomplete")
     return tag(
         "footer",

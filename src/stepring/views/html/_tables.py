@@ -6,9 +6,9 @@ from xml.etree.ElementTree import Element
 
 from stepring._words import duration
 from stepring.model.report import Fault, Rank, SpanTotal
-from stepring.views import checkpoint_interval, fault_lines, not_ok
+from stepring.views import checkpoint_interval, fault_lines, not_ok, rank_cells, spans_by_name
+from stepring.views.html._data import PageData
 from stepring.views.html._markup import Child, cut, note, section, sentence, table, tag
-from stepring.views.html._sources import Sources
 
 _MOST_FAULTS = 20
 _MOST_RANKS = 1024
@@ -19,11 +19,11 @@ _LONGEST_TRACEBACK_LINE = 160
 _FAULTS_UNFOLDED = 5
 
 
-def faults(sources: Sources) -> Element | None:
-    every = sources.report.faults
+def faults(page: PageData) -> Element | None:
+    every = page.report.faults
     if not every:
         return None
-    shown = [_fault(sources, fault) for fault in reversed(every[-_MOST_FAULTS:])]
+    shown = [_fault(page, fault) for fault in reversed(every[-_MOST_FAULTS:])]
     latest, earlier = shown[:_FAULTS_UNFOLDED], shown[_FAULTS_UNFOLDED:]
     return section(
         "faults",
@@ -31,13 +31,13 @@ def faults(sources: Sources) -> Element | None:
         latest,
         tag("details", tag("summary", f"{len(earlier)} earlier"), earlier) if earlier else None,
         _left_out("latest", len(shown), len(every)),
-        note(checkpoint_interval(sources.report)),
+        note(checkpoint_interval(page.report)),
     )
 
 
-def _fault(sources: Sources, fault: Fault) -> Element:
+def _fault(page: PageData, fault: Fault) -> Element:
     lines = fault_lines(fault)
-    when = f"at {duration(max(sources.elapsed(fault.time_ns), 0))}"
+    when = f"at {duration(max(page.elapsed(fault.time_ns), 0))}"
     return tag(
         "article.fault-entry",
         tag("h3", f"Attempt {fault.attempt}", tag("span", when)),
@@ -60,8 +60,8 @@ def _traceback(text: object) -> Element | None:
     return tag("details", tag("summary", title), tag("pre", "\n".join(shown)))
 
 
-def ranks(sources: Sources) -> Element | None:
-    report = sources.report
+def ranks(page: PageData) -> Element | None:
+    report = page.report
     if not (rows := list(report.per_rank)):
         return None
     named: dict[int, dict[str, None]] = defaultdict(dict)
@@ -93,18 +93,12 @@ def _rank(row: Rank, named_in: str) -> list[Child]:
         cut(row.host or "-", 64),
         state,
         tag("b.bad", cut(named_in, 40)) if named_in else "-",
-        "-" if row.step is None else f"{row.step:,}",
-        f"{row.batches:,}",
-        duration(row.batch_p50_s),
-        duration(row.input_s),
+        *rank_cells(row),
     ]
 
 
-def spans(sources: Sources) -> Element | None:
-    names: dict[str, list[SpanTotal]] = defaultdict(list)
-    for row in sources.report.spans:
-        names[row.name].append(row)
-    if not names:
+def spans(page: PageData) -> Element | None:
+    if not (names := spans_by_name(page.report)):
         return None
     longest = sorted(names.values(), key=lambda rows: -max(row.total_s for row in rows))
     lines = [_span(rows) for rows in longest[:_MOST_NAMES]]

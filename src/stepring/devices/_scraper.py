@@ -10,7 +10,7 @@ from stepring._http_client import HttpClient, split_login
 MAX_BYTES = 4 << 20
 
 
-class ExporterPage:
+class Scraper:
     def __init__(self, url: str, timeout_s: float) -> None:
         url = url.strip()
         try:

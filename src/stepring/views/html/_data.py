@@ -9,7 +9,7 @@ from stepring.report import Charts
 from stepring.run import Process, Samples
 
 
-class Sources(NamedTuple):
+class PageData(NamedTuple):
     report: Report
     charts: Charts
     samples: Samples | None = None
