@@ -5,7 +5,6 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from stepring._atomic import new_directory
 from stepring.files import _trace_lines as trace
@@ -37,17 +36,19 @@ def write_dftracer(run_path: str, processes: list[Process], output: str, advance
                 for process in members:
                     slices = read_slices(run_path, process, advance)
                     for number, line in enumerate(_lines(process, pids[process], slices), 1):
-                        file.write(_encode({"id": number} | line) + "\n")
+                        file.write(f'{{"id":{number},{line[1:]}\n')
                 file.write("]\n")
 
 
-def _lines(process: Process, pid: int, slices: Iterable[Slice]) -> Iterator[dict[str, Any]]:
+def _lines(process: Process, pid: int, slices: Iterable[Slice]) -> Iterator[str]:
+    """Each is a JSON object, as yet with no `id`."""
     host = process.host or "unknown"
     hhash = digest(host)[:16]
 
-    def metadata(kind: str, name: str, value: str) -> dict[str, Any]:
+    def metadata(kind: str, name: str, value: str) -> str:
         args = {"hhash": hhash, "name": name, "value": value}
-        return {"name": kind, "cat": "dftracer", "pid": pid, "tid": pid, "ph": "M", "args": args}
+        line = {"name": kind, "cat": "dftracer", "pid": pid, "tid": pid, "ph": "M", "args": args}
+        return _encode(line)
 
     yield metadata("HH", host, hhash)
     yield metadata("PR", "rank", str(process.rank))
@@ -87,7 +88,7 @@ def _describe(process: Process) -> str:
     )
 
 
-def _line(span: Slice, pid: int, hhash: str) -> dict[str, Any]:
+def _line(span: Slice, pid: int, hhash: str) -> str:
     args = span.attributes | {"hhash": hhash}
     category, name, phase = str(args.pop(trace.CATEGORY, "stepring")), span.name, "X"
     if span.status is not None:
@@ -106,4 +107,4 @@ def _line(span: Slice, pid: int, hhash: str) -> dict[str, Any]:
     # Rounding both ends keeps what nested nested, and adds no bias to totals.
     start, end = (span.start_ns + 500) // 1000, (span.end_ns + 500) // 1000
     line = {"name": name, "cat": category, "pid": pid, "tid": span.track & 0xFFFFFFFF or pid}
-    return line | {"ts": start, "dur": end - start, "ph": phase, "args": args}
+    return _encode(line | {"ts": start, "dur": end - start, "ph": phase, "args": args})

@@ -55,8 +55,6 @@ def write_parquet(run_path: str, processes: list[Process], output: str, advance:
         for process in processes:
             rows, names = span_rows(run_path, process)
             rows = rows[np.argsort(rows["start_ns"], kind="stable")]
-            same: dict[str, object] = {"rank": process.rank, "process": process.facts["process"]}
-            same |= dict(zip(("use", "attempt"), place[process], strict=True))
             columns = {
                 "name": pa.array(names).take(rows["name"]),
                 "step": pa.array(rows["step"], mask=rows["step"] < 0),
@@ -64,7 +62,8 @@ def write_parquet(run_path: str, processes: list[Process], output: str, advance:
                 "duration_ns": rows["duration_ns"],
                 "status": pa.array(STATUS_NAMES).take(rows["status"]),
             }
-            for key, value in same.items():
+            same = process.rank, process.facts["process"], *place[process]
+            for key, value in zip(("rank", "process", "use", "attempt"), same, strict=True):
                 columns[key] = pa.repeat(pa.scalar(value, schema.field(key).type), len(rows))
             writer.write_table(pa.Table.from_pydict(columns, schema))
             advance(process.facts["events"])

@@ -15,9 +15,8 @@ from stepring._atomic import new_directory
 from stepring.files._event_lines import Record, read_record
 from stepring.files._json_lines import BadLine, read_lines
 from stepring.files._sample_lines import with_definitions
-from stepring.files._sorter import room_to_sort
+from stepring.files._sorter import explaining_sort_errors
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
-from stepring.files._trace_lines import is_trace_line
 from stepring.model import DEFINITION, samples_path, stored_about
 from stepring.recording._identity import stream_prefix
 from stepring.run import IMPORT_NOTES
@@ -60,30 +59,30 @@ def list_files(paths: Sequence[str]) -> list[str]:
 def import_run(
     paths: Sequence[str],
     output: str,
-    complain: Callable[[str], None],
+    warn: Callable[[str], None],
     advance: Callable[[int], None],
 ) -> Counter[str]:
     """Count `events`, `samples`, and the flaws.
 
     Those are `doubled`, `out_of_order`, `bad_records`, `other_lines` and `cut_off`.
-    `complain` gets each bad line's place and cause, and `advance` the bytes read so far.
+    `warn` gets each bad line's place and cause, and `advance` the bytes read so far.
     """
-    with new_directory(output) as scratch, room_to_sort():
+    with new_directory(output) as scratch, explaining_sort_errors():
         counts: Counter[str] = Counter()
         # Lines may come in any order, and there may be more of them than memory holds.
         with (
             contextlib.closing(sqlite3.connect("")) as sorter,
-            contextlib.closing(TraceImport(counts, complain)) as traces,
+            contextlib.closing(TraceImport(counts, warn)) as traces,
         ):
             sorter.execute("create table lines (source, time_ns, record, place)")
             sources: dict[_Key, _Source] = {}
-            records = _records(paths, traces, counts, complain, advance)
+            records = _records(paths, traces, counts, warn, advance)
             sorter.executemany(
                 "insert into lines values (?,?,?,?)", _rows(records, sources, counts)
             )
             traces.write(scratch)
             if sources:
-                _leave_out_misdated(sorter, counts, complain)
+                _leave_out_misdated(sorter, counts, warn)
             sorter.execute("create index in_order on lines (source, time_ns)")
             query = "select record from lines where source = ? order by time_ns, rowid"
             for source in sources.values():
@@ -105,7 +104,7 @@ def _records(
     paths: Sequence[str],
     traces: TraceImport,
     counts: Counter[str],
-    complain: Callable[[str], None],
+    warn: Callable[[str], None],
     advance: Callable[[int], None],
 ) -> Iterator[tuple[str, Record]]:
     """The event lines. Those of traces go to `traces`."""
@@ -121,7 +120,7 @@ def _records(
                 try:
                     if isinstance(line, str):
                         traces.bracket(line)
-                    elif isinstance(line, dict) and is_trace_line(line):
+                    elif isinstance(line, dict) and "ph" in line and "time_ns" not in line:
                         traces.add(line)
                     elif isinstance(line, dict):
                         yield f"{ascii(path)[1:-1]}:{number}", read_record(line)
@@ -129,7 +128,7 @@ def _records(
                     line = BadLine(str(error), True)
                 if isinstance(line, BadLine):
                     counts["bad_records" if line.was_event else "other_lines"] += 1
-                    complain(f"{path}:{number}: {line.cause}")
+                    warn(f"{path}:{number}: {line.cause}")
         before += os.path.getsize(path)
 
 
@@ -157,7 +156,7 @@ def _rows(
 
 
 def _leave_out_misdated(
-    sorter: sqlite3.Connection, counts: Counter[str], complain: Callable[[str], None]
+    sorter: sqlite3.Connection, counts: Counter[str], warn: Callable[[str], None]
 ) -> None:
     """One time in the wrong unit would add decades to the job."""
     (least, most, rows) = sorter.execute(
@@ -170,7 +169,7 @@ def _leave_out_misdated(
     far = ("from lines where abs(time_ns - ?) > ?", (median, YEAR_NS))
     for (place,) in sorter.execute(f"select place {far[0]}", far[1]):
         counts["bad_records"] += 1
-        complain(f'{place}: "time_ns" is over a year from the other lines. Is it in nanoseconds?')
+        warn(f'{place}: "time_ns" is over a year from the other lines. Is it in nanoseconds?')
     sorter.execute(f"delete {far[0]}", far[1])
 
 

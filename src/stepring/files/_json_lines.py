@@ -6,7 +6,9 @@ import io
 import json
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
+
+from stepring.files._values import Fields
 
 MAX_LINE = 1 << 20
 
@@ -17,7 +19,7 @@ class BadLine(NamedTuple):
 
 
 # An object, with its keys in lower case and no nulls; or "[" or "]".
-Line = dict[str, Any] | str | BadLine
+Line = Fields | str | BadLine
 
 _TOO_LONG = BadLine("the line is over 1 MiB", True)
 
@@ -58,14 +60,13 @@ def parse_line(line: str) -> Line | None:
         cause = str(error)
     else:
         if isinstance(given, dict):
-            return {key.strip().lower(): value for key, value in given.items() if value is not None}
+            return Fields({k.strip().lower(): v for k, v in given.items() if v is not None})
         cause = "it is not a JSON object"
     return BadLine(cause, "{" in line or "}" in line)
 
 
 def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
     """Plain or gzipped; UTF-8, or UTF-16 with its mark."""
-    data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    stream: BinaryIO = data
-    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="surrogateescape")
+    return io.TextIOWrapper(data, "utf-16" if wide else "utf-8", errors="surrogateescape")

@@ -2,9 +2,11 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 OPEN = "open"  # the status of a span whose end was not recorded
+
+Value = str | int | float  # of an attribute
 
 _MAX_DEPTH = 200  # the pairer's limit is 256
 _REUSED_LANES = 32
@@ -19,10 +21,10 @@ class Slice(NamedTuple):
     track: int  # task << 32 | thread
     step: int | None
     status: str | None
-    attributes: dict[str, Any]
+    attributes: dict[str, Value]
 
 
-class Edge(NamedTuple):
+class Boundary(NamedTuple):
     opens: bool
     lane: int
     span: Slice
@@ -39,7 +41,7 @@ class Nester:
         self._ends: list[tuple[int, int, int, int]] = []
         self._count = 0
 
-    def close(self, until_ns: int | None = None) -> Iterator[Edge]:
+    def close(self, until_ns: int | None = None) -> Iterator[Boundary]:
         """End what is over by then. Do so up to a span's start before opening it."""
         while self._ends and (until_ns is None or self._ends[0][0] <= until_ns):
             _, _, track, lane = heapq.heappop(self._ends)
@@ -47,9 +49,9 @@ class Nester:
             span = stack.pop()
             if not stack:
                 del self._stacks[track, lane]
-            yield Edge(False, lane, span)
+            yield Boundary(False, lane, span)
 
-    def open(self, span: Slice) -> Edge:
+    def open(self, span: Slice) -> Boundary:
         self._count += 1
         for lane in range(_REUSED_LANES):
             stack = self._stacks.get((span.track, lane))
@@ -59,7 +61,7 @@ class Nester:
             lane = _REUSED_LANES + self._count  # searching on would take quadratic time
         self._stacks.setdefault((span.track, lane), []).append(span)
         heapq.heappush(self._ends, (span.end_ns, -self._count, span.track, lane))
-        return Edge(True, lane, span)
+        return Boundary(True, lane, span)
 
     def is_inside(self, span: Slice, name: str) -> bool:
         stack = self._stacks.get((span.track, 0), ())

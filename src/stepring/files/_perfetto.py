@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stepring._atomic import whole_or_nothing
 from stepring.files._export import Advance
-from stepring.files._nesting import Edge, Nester, Slice
+from stepring.files._nesting import Boundary, Nester, Slice, Value
 from stepring.files._perfetto_counters import write_counters
-from stepring.files._perfetto_trace import BEGIN, END, INSTANT, Trace
 from stepring.files._slices import BACKGROUND, read_slices
-from stepring.files._sorter import Sorter, room_to_sort
-from stepring.model.report import Report, to_json
+from stepring.files._sorter import Sorter, explaining_sort_errors
+from stepring.model.report import Fault, Finding, Report, to_json
 from stepring.run import Process, split_uses
+
+if TYPE_CHECKING:
+    from stepring.files._perfetto_trace import Trace
 
 _THREAD = 0xFFFFFFFF
 _SAVING = -1  # the track of checkpoints' background parts
@@ -22,6 +24,8 @@ def write_perfetto(
     run_path: str, processes: list[Process], report: Report, output: str, advance: Advance
 ) -> None:
     """The run's latest use, which `report` is about."""
+    from stepring.files._perfetto_trace import Trace  # nothing else should wait for its classes
+
     use = split_uses(processes)[-1]
     attempt_of = {p: n for n, each in enumerate(use.attempts, 1) for p in each.ranks.values()}
     members = sorted(use.processes, key=lambda each: (each.rank, not each.is_rank, each.first_ns))
@@ -42,6 +46,7 @@ def write_perfetto(
             group = trace.track(_title(process, attempt), job, order)
             _write_process(trace, group, run_path, process, advance)
         write_counters(trace, job, len(overview) + len(members), run_path, use)
+        trace.flush()
 
 
 def _title(process: Process, attempt: int | None) -> str:
@@ -57,32 +62,31 @@ def _title(process: Process, attempt: int | None) -> str:
 def _faults(report: Report) -> Iterator[Slice]:
     for fault in report.faults:
         name, time_ns = f"rank {fault.rank}: {fault.kind}", fault.time_ns
-        yield Slice(time_ns, time_ns, name, 0, None, None, _flat(to_json(fault)))
+        yield Slice(time_ns, time_ns, name, 0, None, None, dict(_arguments(fault)))
 
 
 def _findings(report: Report) -> Iterator[Slice]:
     for finding in report.findings:
         name = finding.type + ("" if finding.rank is None else f": rank {finding.rank}")
         start_ns, end_ns = finding.start_ns, finding.end_ns
-        yield Slice(start_ns, max(start_ns, end_ns), name, 0, None, "ok", _flat(to_json(finding)))
+        yield Slice(start_ns, max(start_ns, end_ns), name, 0, None, "ok", dict(_arguments(finding)))
 
 
-def _flat(content: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in content.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}_{inner}": each for inner, each in _flat(value).items()}
-        elif value not in (None, []) and not key.endswith("_ns"):
-            flat[key] = ", ".join(map(str, value)) if isinstance(value, list) else value
-    return flat
+def _arguments(part: Fault | Finding) -> Iterator[tuple[str, Value]]:
+    """Its JSON, flattened, without its times or what is empty."""
+    for outer, content in to_json(part).items():
+        for inner, value in content.items() if isinstance(content, dict) else [(None, content)]:
+            key = outer if inner is None else f"{outer}_{inner}"
+            if value not in (None, []) and not key.endswith("_ns"):
+                yield key, ", ".join(map(str, value)) if isinstance(value, list) else value
 
 
 def _write_process(
-    trace: Trace, group: int, run_path: str, process: Process, advance: Advance
+    trace: "Trace", group: int, run_path: str, process: Process, advance: Advance
 ) -> None:
     threads: dict[int, int] = {}
     training: int | None = None
-    with room_to_sort(), contextlib.closing(Sorter()) as sorter:
+    with explaining_sort_errors(), contextlib.closing(Sorter()) as sorter:
         for span in read_slices(run_path, process, lambda events: advance(events // 2)):
             if span.name == "BATCH" and training is None:
                 training = span.track & _THREAD
@@ -111,7 +115,7 @@ def _counted(slices: Iterable[Slice], advance: Advance) -> Iterator[Slice]:
 
 
 def _write(
-    trace: Trace, parent: int, slices: Iterable[Slice], place: Callable[[int], tuple[str, int]]
+    trace: "Trace", parent: int, slices: Iterable[Slice], place: Callable[[int], tuple[str, int]]
 ) -> None:
     """Each lane is a track, since Perfetto drops slices that partly overlap on one."""
     nester = Nester()
@@ -123,9 +127,9 @@ def _write(
             tracks[span.track, lane] = trace.track(name, parent, order)
         return tracks[span.track, lane]
 
-    def end(edges: Iterable[Edge]) -> None:
-        for _, lane, span in edges:
-            trace.event(END, track_of(span, lane), span.end_ns)
+    def end(boundaries: Iterable[Boundary]) -> None:
+        for _, lane, span in boundaries:
+            trace.end(track_of(span, lane), span.end_ns)
 
     for span in slices:
         end(nester.close(span.start_ns))
@@ -134,6 +138,5 @@ def _write(
             arguments["step"] = span.step
         if span.status not in (None, "ok"):
             arguments["stepring.status" if "status" in arguments else "status"] = span.status
-        kind, lane = (INSTANT, 0) if span.status is None else (BEGIN, nester.open(span).lane)
-        trace.event(kind, track_of(span, lane), span.start_ns, span.name, arguments)
+        trace.begin(track_of(span, 0 if span.status is None else nester.open(span).lane), span)
     end(nester.close())

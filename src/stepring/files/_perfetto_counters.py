@@ -1,13 +1,17 @@
 """The samples of a run's devices, as counter tracks."""
 
-from stepring.files._perfetto_trace import Trace
+from typing import TYPE_CHECKING
+
 from stepring.run import Folded, Samples, Use
 
+if TYPE_CHECKING:
+    from stepring.files._perfetto_trace import Trace
+
 _MOST_VALUES = 1_000_000
-_LEAST_STRETCHES = 16
+_LEAST_BINS = 16
 
 
-def write_counters(trace: Trace, parent: int, order: int, run_path: str, use: Use) -> None:
+def write_counters(trace: "Trace", parent: int, order: int, run_path: str, use: Use) -> None:
     samples = Samples(run_path)
     if not use.attempts or not samples.update():
         return
@@ -16,7 +20,7 @@ def write_counters(trace: Trace, parent: int, order: int, run_path: str, use: Us
     whole = samples.fold(use.processes, [start_ns, start_ns + wall_ns])
     if not (series := sum(len(device.packed) for device in whole)):
         return
-    most = max(_MOST_VALUES // series, _LEAST_STRETCHES)
+    most = max(_MOST_VALUES // series, _LEAST_BINS)
     count = min(max(wall_ns // samples.interval_ns, 1), most)
     edges = [start_ns + wall_ns * index // count for index in range(count + 1)]
 

@@ -1,17 +1,17 @@
-"""Encodes the packets of a Perfetto trace. The field numbers are those of perfetto_trace.proto."""
+"""Writes the packets of a Perfetto trace."""
 
-import functools
-import struct
-from collections.abc import Mapping
 from typing import BinaryIO
 
-BEGIN, END, INSTANT = 1, 2, 3  # TrackEvent.Type
-_COUNTER = 4
+from perfetto.protos.perfetto.trace import perfetto_trace_pb2 as pb  # type: ignore[import-untyped]
 
-_SEQUENCE = b"\x50\x01"  # trusted_packet_sequence_id
-_CLEARS_STATE, _NEEDS_STATE = b"\x68\x01", b"\x68\x02"  # sequence_flags
-_EVENT_NAMES, _ARGUMENT_NAMES = 2, 3  # of InternedData
-_EXPLICIT = 3  # TrackDescriptor.ChildTracksOrdering
+from stepring.files._nesting import Slice
+from stepring.files._values import encodable
+
+_BATCH = 256  # packets in one write
+# Looked up once: protobuf's own lookup costs as much as setting the field.
+_BEGIN, _END = pb.TrackEvent.TYPE_SLICE_BEGIN, pb.TrackEvent.TYPE_SLICE_END
+_INSTANT, _COUNTER = pb.TrackEvent.TYPE_INSTANT, pb.TrackEvent.TYPE_COUNTER
+_NEEDS_STATE = pb.TracePacket.SEQ_NEEDS_INCREMENTAL_STATE
 
 
 class Trace:
@@ -20,9 +20,10 @@ class Trace:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._tracks = 0
-        self._interned: dict[tuple[int, str], bytes] = {}
-        self._news = b""
-        self._packet(_CLEARS_STATE)
+        self._interned: dict[tuple[str, str], int] = {}
+        self._batch = pb.Trace()
+        self._packets = self._batch.packet
+        self._packet().sequence_flags = pb.TracePacket.SEQ_INCREMENTAL_STATE_CLEARED
 
     def track(
         self, name: str, parent: int | None = None, order: int = 0, unit: str | None = None
@@ -32,76 +33,59 @@ class Trace:
         With a `unit`, even an empty one, it is a track for `count`.
         """
         self._tracks += 1
-        descriptor = _number(1, self._tracks) + _text(2, name)
-        descriptor += _number(11, _EXPLICIT) + _number(12, order)
+        track = self._packet().track_descriptor
+        track.uuid, track.name = self._tracks, encodable(name)
+        track.child_ordering, track.sibling_order_rank = track.EXPLICIT, order
+        if parent is not None:
+            track.parent_uuid = parent
         if unit is not None:
-            descriptor += _sized(8, _text(6, unit))
-        self._packet(_sized(60, descriptor if parent is None else descriptor + _number(5, parent)))
+            track.counter.unit_name = encodable(unit)
         return self._tracks
 
-    def event(
-        self,
-        kind: int,
-        track: int,
-        time_ns: int,
-        name: str | None = None,
-        arguments: Mapping[str, object] | None = None,
-    ) -> None:
-        event = _head(kind, track)
-        if name is not None:
-            event += b"\x50" + self._intern(_EVENT_NAMES, name)  # name_iid
-        for key, value in (arguments or {}).items():
-            event += _sized(4, b"\x08" + self._intern(_ARGUMENT_NAMES, key) + _value(value))
-        news, self._news = self._news and _sized(12, self._news), b""
-        self._packet(b"\x40" + _varint(max(time_ns, 0)) + _NEEDS_STATE + news + _sized(11, event))
+    def begin(self, track: int, span: Slice) -> None:
+        """A single event needs no `end`."""
+        packet = self._packet()
+        packet.timestamp, packet.sequence_flags = max(span.start_ns, 0), _NEEDS_STATE
+        event = packet.track_event
+        event.type, event.track_uuid = _INSTANT if span.status is None else _BEGIN, track
+        event.name_iid = self._intern(packet, "event_names", span.name)
+        for key, value in span.attributes.items():
+            argument = event.debug_annotations.add()
+            argument.name_iid = self._intern(packet, "debug_annotation_names", key)
+            if isinstance(value, bool):
+                argument.bool_value = value
+            elif isinstance(value, int) and -(1 << 63) <= value < 1 << 63:
+                argument.int_value = value
+            elif isinstance(value, float):
+                argument.double_value = value
+            else:
+                argument.string_value = encodable(str(value))
+
+    def end(self, track: int, time_ns: int) -> None:
+        packet = self._packet()
+        packet.timestamp, packet.sequence_flags = max(time_ns, 0), _NEEDS_STATE
+        event = packet.track_event
+        event.type, event.track_uuid = _END, track
 
     def count(self, track: int, time_ns: int, value: float) -> None:
-        event = _head(_COUNTER, track) + b"\xe1\x02" + struct.pack("<d", value)  # field 44
-        self._packet(b"\x40" + _varint(max(time_ns, 0)) + _sized(11, event))
+        packet = self._packet()
+        packet.timestamp, event = max(time_ns, 0), packet.track_event
+        event.type, event.track_uuid, event.double_counter_value = _COUNTER, track, value
 
-    def _intern(self, table: int, name: str) -> bytes:
+    def flush(self) -> None:
+        self._file.write(self._batch.SerializeToString())
+        self._batch = pb.Trace()  # a cleared one would keep its memory
+        self._packets = self._batch.packet
+
+    def _intern(self, packet: pb.TracePacket, table: str, name: str) -> int:
         if (number := self._interned.get((table, name))) is None:
-            number = self._interned[table, name] = _varint(len(self._interned) + 1)
-            self._news += _sized(table, b"\x08" + number + _text(2, name))
+            number = self._interned[table, name] = len(self._interned) + 1
+            getattr(packet.interned_data, table).add(iid=number, name=encodable(name))
         return number
 
-    def _packet(self, content: bytes) -> None:
-        self._file.write(_sized(1, content + _SEQUENCE))
-
-
-@functools.lru_cache(maxsize=256)
-def _head(kind: int, track: int) -> bytes:
-    return _number(9, kind) + _number(11, track)
-
-
-def _value(value: object) -> bytes:
-    """That of a DebugAnnotation."""
-    if isinstance(value, bool):
-        return _number(2, value)
-    if isinstance(value, int):
-        return _number(4, value & (1 << 64) - 1)
-    if isinstance(value, float):
-        return b"\x29" + struct.pack("<d", value)
-    return _text(6, str(value))
-
-
-@functools.lru_cache(maxsize=1024)  # tags and sizes come again and again
-def _varint(value: int) -> bytes:
-    out = bytearray()
-    while value > 0x7F:
-        out.append(value & 0x7F | 0x80)
-        value >>= 7
-    out.append(value)
-    return bytes(out)
-
-
-def _number(field: int, value: int) -> bytes:
-    return _varint(field << 3) + _varint(value)
-
-
-def _sized(field: int, content: bytes) -> bytes:
-    return _varint(field << 3 | 2) + _varint(len(content)) + content
-
-
-def _text(field: int, text: str) -> bytes:
-    return _sized(field, text.encode(errors="backslashreplace"))
+    def _packet(self) -> pb.TracePacket:
+        if len(self._packets) == _BATCH:
+            self.flush()
+        packet = self._packets.add()
+        packet.trusted_packet_sequence_id = 1
+        return packet

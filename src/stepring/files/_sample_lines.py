@@ -25,5 +25,5 @@ def with_definitions(records: Iterable[Record]) -> Iterator[Record]:
                 defined.add(name)
                 unit, _, kind = describe(name)
                 definition = {"name": name, "unit": unit, "kind": kind}
-                yield record._replace(event=DEFINITION, attributes=definition, missing_before=0)
+                yield record._replace(event=DEFINITION, attributes={**definition}, missing_before=0)
         yield record

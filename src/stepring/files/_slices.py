@@ -3,14 +3,25 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from stepring import _core
-from stepring.files._nesting import OPEN, Slice
+from stepring.files._nesting import OPEN, Slice, Value
 from stepring.model import ABORTED
 from stepring.run import Process, span_rows
 
 BACKGROUND = "CHECKPOINT_ASYNC"
+
+
+class _Line(TypedDict):
+    time_ns: int
+    event: str
+    step: int | None
+    span_id: str | None
+    attributes: dict[str, Value]
+    thread: NotRequired[int]
+    task: NotRequired[int]
+    status: NotRequired[str]
 
 
 def read_slices(run_path: str, process: Process, advance: Callable[[int], None]) -> Iterator[Slice]:
@@ -65,7 +76,7 @@ def read_slices(run_path: str, process: Process, advance: Callable[[int], None])
             yield Slice(start_ns, end_ns, name, 0, None if step < 0 else step, "aborted", {})
 
 
-def _lines(run_path: str, stream: str, advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
+def _lines(run_path: str, stream: str, advance: Callable[[int], None]) -> Iterator[_Line]:
     feed = _core.LineFeed(run_path, stream)
     while (lines := feed.next()) is not None:
         yield from json.loads(b"[%s]" % lines.rstrip().replace(b"\n", b","))

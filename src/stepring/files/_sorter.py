@@ -9,7 +9,7 @@ from stepring.files._nesting import Slice
 
 
 @contextlib.contextmanager
-def room_to_sort() -> Iterator[None]:
+def explaining_sort_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -17,7 +17,7 @@ def room_to_sort() -> Iterator[None]:
 
 
 class Sorter:
-    """Use it within `room_to_sort`."""
+    """Use it within `explaining_sort_errors`."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")

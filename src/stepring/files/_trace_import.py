@@ -4,13 +4,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from stepring import _core
 from stepring.files._nesting import Slice
 from stepring.files._sorter import Sorter
 from stepring.files._trace_lines import TraceReader
 from stepring.files._trace_process import TraceProcess
+from stepring.files._values import Fields
 
 NO_BOUND = 1 << 60
 YEAR_NS = 366 * 86_400 * 10**9
@@ -18,7 +18,7 @@ YEAR_NS = 366 * 86_400 * 10**9
 _RANK_IN_NAME = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
 
-class _Traced(TraceProcess):
+class _ImportedProcess(TraceProcess):
     def __init__(self, key: tuple[str, int], number: int, path: str) -> None:
         super().__init__(key)
         self.number, self.path = number, path
@@ -29,13 +29,13 @@ class _Traced(TraceProcess):
 
 
 class TraceImport:
-    def __init__(self, counts: Counter[str], complain: Callable[[str], None]) -> None:
-        self._counts, self._complain = counts, complain
+    def __init__(self, counts: Counter[str], warn: Callable[[str], None]) -> None:
+        self._counts, self._warn = counts, warn
         self._reader, self._sorter = TraceReader(), Sorter()
-        self._processes: list[_Traced] = []
-        self._latest: dict[object, _Traced] = {}
-        self._lives: dict[object, _Traced] = {}  # a file may be given twice
-        self._unclosed: set[_Traced] = set()
+        self._processes: list[_ImportedProcess] = []
+        self._latest: dict[object, _ImportedProcess] = {}
+        self._lives: dict[object, _ImportedProcess] = {}  # a file may be given twice
+        self._unclosed: set[_ImportedProcess] = set()
         self._path = ""
         self._named: re.Match[str] | None = None
 
@@ -53,7 +53,7 @@ class TraceImport:
                 process.whole = process.end is not None or not marks_ends
         self._unclosed = set()
 
-    def add(self, fields: dict[str, Any]) -> None:
+    def add(self, fields: Fields) -> None:
         """Raises ValueError."""
         line = self._reader.read(fields)
         key = self._named and self._named[1], line.process
@@ -61,7 +61,7 @@ class TraceImport:
         if process is not None and line.span is not None and process.is_over_at(line):
             process = self._lives.get((key, line.span.start_ns))
         if process is None:
-            process = _Traced(line.process, len(self._processes), self._path)
+            process = _ImportedProcess(line.process, len(self._processes), self._path)
             self._processes.append(process)
         self._latest[key] = process
         self._unclosed.add(process)
@@ -80,28 +80,28 @@ class TraceImport:
     def write(self, run_path: str) -> None:
         processes = [each for each in self._processes if each.first_ns is not None]
         median_ns = self._sorter.median_ns()
-        for process, (rank, parent) in self._cast(processes).items():
+        for process, (rank, parent) in self._assign_ranks(processes).items():
             about = process.about(process.stream, self._reader.host(process.key))
             if process.size is not None and not process.exported:
                 about["stepring.world_size"] = process.size
             if parent is not None and not process.exported:
                 about["stepring.parent"] = parent.stream
             appender = _core.Appender(run_path, process.stream, about | {".imported": ""}, NO_BOUND)
-            child = process.exported["child"] if process.exported else parent is not None
+            child = process.exported.child if process.exported else parent is not None
             appender.describe(rank=rank, child=child)
             self._fill(appender, process, median_ns)
             if not (child or process.whole or process.exported):
                 self._counts["cut_off"] += 1
-                self._complain(f"{process.path}: the trace of rank {rank} stops before its end")
+                self._warn(f"{process.path}: the trace of rank {rank} stops before its end")
 
-    def _fill(self, appender: _core.Appender, process: _Traced, median_ns: int) -> None:
+    def _fill(self, appender: _core.Appender, process: _ImportedProcess, median_ns: int) -> None:
         if median_ns:
             process.start, process.end = (
-                mark if mark is None or self._is_dated(process, mark, median_ns) else None
+                mark if mark is None or self._is_plausible(process, mark, median_ns) else None
                 for mark in (process.start, process.end)
             )
         for span in self._distinct(process):
-            if self._is_dated(process, span, median_ns):
+            if self._is_plausible(process, span, median_ns):
                 if appender.cursor == 0:
                     process.write_start(appender, span.start_ns)
                 process.write(appender, span)
@@ -115,17 +115,17 @@ class TraceImport:
         appender.commit()
         self._counts["events"] += appender.cursor
 
-    def _is_dated(self, process: _Traced, span: Slice, median_ns: int) -> bool:
+    def _is_plausible(self, process: _ImportedProcess, span: Slice, median_ns: int) -> bool:
         if median_ns - YEAR_NS <= span.start_ns and span.end_ns <= median_ns + YEAR_NS:
             return True
         self._counts["bad_records"] += 1
-        self._complain(
+        self._warn(
             f"{process.path}: {span.name[:80]} at ts {span.start_ns // 1000} is over a year from"
             " the other lines. Is it in microseconds?"
         )
         return False
 
-    def _distinct(self, process: _Traced) -> Iterator[Slice]:
+    def _distinct(self, process: _ImportedProcess) -> Iterator[Slice]:
         seen: set[str] = set()
         times = None
         for span in self._sorter.in_order(process.number):
@@ -138,11 +138,13 @@ class TraceImport:
                 del span.attributes[""]
                 yield span
 
-    def _cast(self, processes: list[_Traced]) -> dict[_Traced, tuple[int, _Traced | None]]:
+    def _assign_ranks(
+        self, processes: list[_ImportedProcess]
+    ) -> dict[_ImportedProcess, tuple[int, _ImportedProcess | None]]:
         """The rank of each and, for a worker or a launcher, the process that is that rank."""
         processes = sorted(processes, key=lambda each: each.first_ns or 0)
         by_key = {each.key: each for each in processes}
-        leaders = _leaders(processes, by_key)
+        leaders = _rank_processes(processes, by_key)
         ranks = {each: each.rank for each in leaders if each.rank is not None}
         taken = set(ranks.values())
         free = (rank for rank in range(len(leaders)) if rank not in taken)
@@ -152,19 +154,21 @@ class TraceImport:
 
         of_rank = {rank: each for each, rank in ranks.items()}
         of_host = {each.key[0]: each for each in reversed(ranks)}
-        cast: dict[_Traced, tuple[int, _Traced | None]] = {}
+        assigned: dict[_ImportedProcess, tuple[int, _ImportedProcess | None]] = {}
         for each in processes:
             if each in ranks:
-                cast[each] = ranks[each], None
+                assigned[each] = ranks[each], None
                 continue
             ancestor = next((up for up in _ancestors(each, by_key) if up in ranks), None)
             named = None if each.rank is None else of_rank.get(each.rank)
             parent = ancestor or named or of_host.get(each.key[0]) or leaders[0]
-            cast[each] = ranks[parent], parent
-        return cast
+            assigned[each] = ranks[parent], parent
+        return assigned
 
 
-def _ancestors(process: _Traced, by_key: dict[tuple[str, int], _Traced]) -> Iterator[_Traced]:
+def _ancestors(
+    process: _ImportedProcess, by_key: dict[tuple[str, int], _ImportedProcess]
+) -> Iterator[_ImportedProcess]:
     for _ in range(16):  # pids can be used again, so this may be a loop
         parent = by_key.get((process.key[0], -1 if process.parent is None else process.parent))
         if parent is None or parent is process:
@@ -172,7 +176,9 @@ def _ancestors(process: _Traced, by_key: dict[tuple[str, int], _Traced]) -> Iter
         yield (process := parent)
 
 
-def _leaders(processes: list[_Traced], by_key: dict[tuple[str, int], _Traced]) -> list[_Traced]:
+def _rank_processes(
+    processes: list[_ImportedProcess], by_key: dict[tuple[str, int], _ImportedProcess]
+) -> list[_ImportedProcess]:
     """Those that are ranks: they train, or would have if they had lived."""
     leaders = [each for each in processes if each.trains]
     launchers = {(each.key[0], each.parent) for each in leaders if each.parent is not None}

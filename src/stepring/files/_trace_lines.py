@@ -2,19 +2,10 @@
 
 import json
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stepring.files._nesting import OPEN, Slice
-from stepring.files._values import (
-    MAX_NS,
-    MAX_RANK,
-    MAX_STEP,
-    encodable,
-    json_object,
-    resource_of,
-    track_of,
-    whole_number,
-)
+from stepring.files._nesting import OPEN, Slice, Value
+from stepring.files._values import MAX_NS, MAX_RANK, MAX_STEP, Fields, encodable, track_of
 from stepring.model import STATUS_NAMES
 
 # Each of ours as DFTracer's `cat` and `name`.
@@ -53,16 +44,21 @@ _MAX_NAME = 1024
 _MAX_ABOUT_BYTES = 16 << 10  # a journal has room for this and for what we add
 
 
+class Exported(NamedTuple):
+    """What our own export says of a process."""
+
+    resource: dict[str, str]
+    child: bool
+    steps_given: bool
+    losses: dict[str, int]
+
+
 class TraceLine(NamedTuple):
     process: tuple[str, int]  # its host, by hash or by name, and its pid
     span: Slice | None = None  # DFTracer's marks are a PROCESS_START and a PROCESS_END
     rank: int | None = None
     parent: int | None = None  # a pid
-    exported: dict[str, Any] | None = None  # what our own export says of the process
-
-
-def is_trace_line(fields: dict[str, Any]) -> bool:
-    return "ph" in fields and "time_ns" not in fields
+    exported: Exported | None = None
 
 
 class TraceReader:
@@ -75,10 +71,10 @@ class TraceReader:
         kind, _, text = process[0].partition(":")
         return self._names["HH"].get(text) if kind == "hash" else text or None
 
-    def read(self, fields: dict[str, Any]) -> TraceLine:
+    def read(self, fields: Fields) -> TraceLine:
         """Raises ValueError."""
-        args, name = json_object(fields, "args"), fields.get("name")
-        pid = whole_number(fields, "pid", (1 << 63) - 1)
+        args, name = fields.nested("args"), fields.get("name")
+        pid = fields.whole_number("pid", (1 << 63) - 1)
         if pid is None or not isinstance(name, str) or not name:
             raise ValueError('it needs "pid", a whole number, and "name"')
         host = f"hash:{args['hhash']}" if "hhash" in args else f"name:{args.get('hostname', '')}"
@@ -99,7 +95,7 @@ class TraceReader:
             exported=_exported(args[PROCESS]) if PROCESS in args else None,
         )
 
-    def _metadata(self, kind: str, args: dict[str, Any]) -> int | None:
+    def _metadata(self, kind: str, args: Fields) -> int | None:
         if (names := self._names.get(kind)) is not None:
             name, value = args.get("name"), args.get("value")
             if name in (None, "") or value is None:
@@ -108,21 +104,19 @@ class TraceReader:
             if len(names) > _MAX_NAMES:
                 names.popitem(last=False)
         elif kind in ("PR", "CM") and args.get("name") == "rank":
-            return whole_number(args, "value", MAX_RANK)
+            return args.whole_number("value", MAX_RANK)
         return None
 
-    def _slice(
-        self, fields: dict[str, Any], name: str, args: dict[str, Any], is_span: bool
-    ) -> Slice:
-        start_ns = _nanoseconds(fields, "ts")
-        end_ns = start_ns + _nanoseconds(fields, "dur") if is_span else start_ns
+    def _slice(self, fields: Fields, name: str, args: Fields, is_span: bool) -> Slice:
+        start_ns = fields.microseconds_as_ns("ts")
+        end_ns = start_ns + fields.microseconds_as_ns("dur") if is_span else start_ns
         category = str(fields.get("cat", ""))
         attributes = {
-            key: json.dumps(value) if isinstance(value, dict | list) else value
+            key: value if isinstance(value, Value) else json.dumps(value)
             for key, value in args.items()
             if key not in _BOOKKEEPING and value is not None
         }
-        status = args.get(STATUS, "ok") if is_span else None
+        status = str(args.get(STATUS, "ok")) if is_span else None
         if is_span and status not in (*STATUS_NAMES, OPEN):
             raise ValueError(f'"{STATUS}" must be one of {", ".join(STATUS_NAMES)}')
         if category == "dftracer" and name in ("start", "end"):
@@ -138,38 +132,24 @@ class TraceReader:
             attributes["file"] = file
         track = track_of(args.get(TASK, 0), fields.get("tid", 0))
         return Slice(
-            start_ns, end_ns, name, track, whole_number(args, STEP, MAX_STEP), status, attributes
+            start_ns, end_ns, name, track, args.whole_number(STEP, MAX_STEP), status, attributes
         )
 
 
-def _nanoseconds(fields: dict[str, Any], key: str) -> int:
-    value = fields.get(key)
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise ValueError(f'it needs "{key}", a number of microseconds')
-    if not 0 <= value <= MAX_NS // 2000:
-        raise ValueError(f'"{key}" is out of range. Is it in microseconds?')
-    return round(value * 1000)
-
-
-def _exported(text: object) -> dict[str, Any]:
+def _exported(text: object) -> Exported:
     try:
         given = json.loads(str(text))
     except (ValueError, RecursionError):
         given = None
     if not isinstance(given, dict):
         raise ValueError(f'"{PROCESS}" must hold a JSON object')
-    about = json_object(given, "resource")
+    about, losses = map(Fields(given).nested, ("resource", "losses"))
     if len(json.dumps(about)) > _MAX_ABOUT_BYTES:
         raise ValueError(f'"{PROCESS}" is over {_MAX_ABOUT_BYTES >> 10} KiB')
-    return {
-        "resource": resource_of(about),
-        "child": given.get("child") is True,
-        "steps_given": given.get("steps_given") is True,
-        "losses": {
-            key: count
-            for key, count in json_object(given, "losses").items()
-            if type(count) is int and 0 <= count <= MAX_NS and key.isascii()
-        },
+    counts = {
+        key: count
+        for key, count in losses.items()
+        if type(count) is int and 0 <= count <= MAX_NS and key.isascii()
     }
+    child, steps_given = given.get("child") is True, given.get("steps_given") is True
+    return Exported(about.as_resource(), child, steps_given, counts)

@@ -2,29 +2,46 @@
 
 import hashlib
 import re
-from typing import Any
+from typing import Self
 
 MAX_STEP = (1 << 40) - 2
 MAX_RANK = (1 << 31) - 1
 MAX_NS = (1 << 62) - 1
 
 
-def whole_number(fields: dict[str, Any], key: str, most: int) -> int | None:
-    value = fields.get(key)
-    if (isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", value)) or (
-        isinstance(value, float) and value.is_integer()
-    ):
-        value = int(value)
-    if value is None or (type(value) is int and 0 <= value <= most):
-        return value
-    raise ValueError(f'"{key}" must be a whole number from 0 to {most:,}, not {str(value)[:40]!r}')
+class Fields(dict[str, object]):
+    """A JSON object that a user wrote. The methods raise ValueError for a value that won't do."""
 
+    def whole_number(self, key: str, most: int) -> int | None:
+        value = self.get(key)
+        if (isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", value)) or (
+            isinstance(value, float) and value.is_integer()
+        ):
+            value = int(value)
+        if value is None or (type(value) is int and 0 <= value <= most):
+            return value
+        shown = str(value)[:40]
+        raise ValueError(f'"{key}" must be a whole number from 0 to {most:,}, not {shown!r}')
 
-def json_object(fields: dict[str, Any], key: str) -> dict[str, Any]:
-    value = fields.get(key, {})
-    if not isinstance(value, dict):
-        raise ValueError(f'"{key}" must be a JSON object')
-    return value
+    def microseconds_as_ns(self, key: str) -> int:
+        value = self.get(key)
+        if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise ValueError(f'it needs "{key}", a number of microseconds')
+        if not 0 <= value <= MAX_NS // 2000:
+            raise ValueError(f'"{key}" is out of range. Is it in microseconds?')
+        return round(value * 1000)
+
+    def nested(self, key: str) -> Self:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise ValueError(f'"{key}" must be a JSON object')
+        return type(self)(value)
+
+    def as_resource(self) -> dict[str, str]:
+        """Without the keys that begin with a dot, which are the journal's own."""
+        return {encodable(k): encodable(str(v)) for k, v in self.items() if not k.startswith(".")}
 
 
 def encodable(text: str) -> str:
@@ -33,11 +50,6 @@ def encodable(text: str) -> str:
 
 def hashed(value: object, size: int) -> int:
     return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:size]) or 1
-
-
-def resource_of(given: dict[str, Any]) -> dict[str, str]:
-    """Without the keys that begin with a dot, which are the journal's own."""
-    return {encodable(k): encodable(str(v)) for k, v in given.items() if not k.startswith(".")}
 
 
 def track_of(task: object, thread: object) -> int:
