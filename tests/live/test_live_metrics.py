@@ -138,7 +138,7 @@ def test_otlp_and_the_textfiles_end_with_the_final_figures_from_one_writer(flush
 def test_otlp_metrics_need_no_extra_come_at_intervals_and_count_their_failures():
     script = """
         import sys
-        sys.modules.update(dict.fromkeys(["prometheus_client", "google", "grpc", "numpy"]))
+        sys.modules.update(dict.fromkeys(["prometheus_client", "aiohttp", "grpc", "numpy"]))
         import stepring
         with stepring.start(flusher="inline"):
             sys.stdin.read()
