@@ -15,16 +15,14 @@ namespace stepring::tests {
 namespace {
 
 std::atomic<bool> armed, lasts, lost;
-std::atomic<Calls> planned;
+std::string_view planned;  // set before `armed`
 std::atomic<int> calls_left, planned_error;
-std::atomic<const char*> first_failed;
-std::atomic<long> unsynced_from[1024];  // by descriptor: 1 more than the offset, or 0
+std::atomic<long> written_from[1024];  // by descriptor: 1 more than the offset, or 0
 
-bool fails(const char* call, Calls kind = Calls::kSystem) {
-  if (!armed || kind != planned) return false;
-  const int left = calls_left--;
-  if (left > 0 || (left < 0 && !lasts)) return false;
-  if (left == 0) first_failed = call;
+bool fails(std::string_view call) {
+  if (!armed) return false;
+  const bool goes_on = lasts && calls_left < 0 && call != "new";
+  if (!goes_on && (call != planned || calls_left-- != 0)) return false;
   errno = planned_error;
   return true;
 }
@@ -32,7 +30,7 @@ bool fails(const char* call, Calls kind = Calls::kSystem) {
 extern "C" int __real_ftruncate(int, off_t);
 
 bool flush_fails(const char* call, int descriptor) {
-  const long from = unsynced_from[descriptor & 1023].exchange(0) - 1;
+  const long from = written_from[descriptor & 1023] - 1;
   if (!fails(call)) return false;
   if (from >= 0) {
     lost = __real_ftruncate(descriptor, (from + lseek(descriptor, 0, SEEK_END)) / 2) == 0 || lost;
@@ -45,24 +43,23 @@ bool flush_fails(const char* call, int descriptor) {
 
 thread_local std::function<bool(int)> before_sync;
 
-CallFault::CallFault(Calls calls, int calls_before, bool lasting, int error) {
-  planned = calls;
+CallFault::CallFault(std::string_view call, int calls_before, bool lasting, int error) {
+  planned = call;
   calls_left = calls_before;
   lasts = lasting;
   planned_error = error;
-  first_failed = nullptr;
   lost = false;
   armed = true;
 }
 
 CallFault::~CallFault() { armed = false; }
-const char* CallFault::call() const { return first_failed; }
+bool CallFault::happened() const { return calls_left < 0; }
 bool CallFault::lost_data() const { return lost; }
 
 bool write_fails(int descriptor, long offset) {
   if (fails("pwrite")) return true;
   long none = 0;
-  unsynced_from[descriptor & 1023].compare_exchange_strong(none, offset + 1);
+  written_from[descriptor & 1023].compare_exchange_strong(none, offset + 1);
   return false;
 }
 
@@ -110,6 +107,7 @@ WRAP_VARIADIC(fcntl, int, void*)
 extern "C" int __real_close(int descriptor);
 extern "C" int __wrap_close(int descriptor) {
   const bool failed = flush_fails("close", descriptor);
+  written_from[descriptor & 1023] = 0;
   return __real_close(descriptor) != 0 || failed ? -1 : 0;
 }
 
@@ -130,7 +128,7 @@ extern "C" [[gnu::visibility("default")]] int mkdir(Path path, mode_t mode) noex
 // operator new
 extern "C" void* __real__Znwm(size_t size);
 extern "C" void* __wrap__Znwm(size_t size) {
-  if (fails("new", Calls::kAllocations)) throw std::bad_alloc();
+  if (fails("new")) throw std::bad_alloc();
   return __real__Znwm(size);
 }
 

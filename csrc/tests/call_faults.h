@@ -2,20 +2,27 @@
 #pragma once
 
 #include <functional>
+#include <string_view>
 
 namespace stepring::tests {
 
-enum class Calls { kSystem, kAllocations };
+// "new" is operator new, and "clone" the start of a thread.
+inline constexpr std::string_view kCalls[] = {
+    "clone",   "close",    "fallocate", "fcntl",  "fdatasync", "fstat",   "ftruncate",
+    "lstat",   "mkdir",    "mmap",      "new",    "open",      "opendir", "pread",
+    "pwrite",  "readdir",  "readlink",  "rename", "stat",      "statvfs", "statx",
+    "symlink", "truncate", "unlink",    "write"};
 
-// While it exists, the call that follows `calls_before` others fails, on whichever thread, and if
-// it is `lasting` so do all later ones. A failed sync or close takes half of the unsynced data.
+// While it exists, the `call` that follows `calls_before` others of that name fails, on whichever
+// thread. If it is `lasting`, so does every system call from then on. A failed sync or close takes
+// half of what was written through that descriptor.
 class CallFault {
  public:
-  CallFault(Calls calls, int calls_before, bool lasting, int error);
+  CallFault(std::string_view call, int calls_before, bool lasting, int error);
   CallFault(const CallFault&) = delete;
   ~CallFault();
 
-  const char* call() const;  // the first that failed, or null
+  bool happened() const;
   bool lost_data() const;
 };
 

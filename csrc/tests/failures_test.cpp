@@ -18,6 +18,12 @@ namespace {
 using flusher::Drain;
 using Outcome = Drain::Outcome;
 
+#ifdef __SANITIZE_THREAD__
+constexpr int kStride = 16;  // it would take minutes over them all, and looks only for races
+#else
+constexpr int kStride = 1;
+#endif
+
 // A process that fills five segments, of which the size bound has two folded, and ends.
 struct Job {
   Job() {
@@ -94,7 +100,7 @@ struct Job {
     return kept;
   }
 
-  Scratch scratch;
+  Scratch scratch{"/dev/shm"};  // a thousand of these would be slow on a disk
   std::string ring_path = ring::Place{scratch.path(), "ab"}.ring_path(kStream);
   File file = File::open_private(ring_path, O_CREAT);
   Mapping mapping;
@@ -107,82 +113,80 @@ struct Job {
   int64_t attempted = 0;
 };
 
-// Says which calls were failed. The core treats these errors alike, so they take turns.
-std::set<std::string> fail_each(Calls calls, bool lasting, int stride = 1) {
-  constexpr int kErrors[] = {ENOSPC, EIO, EDQUOT, ENOMEM};
-  std::set<std::string> failed;
-  for (int before = 0;; before += stride) {
-    Job job;
-    const char* call;
-    bool lost_data;
-    {
-      const CallFault fault(calls, before, lasting, kErrors[before % 4]);
-      job.play();
-      call = fault.call();
-      lost_data = fault.lost_data();
+// Has `trial` fail each call in turn, and says which were failed. It returns whether one did.
+// Calls are counted by name, since threads make their order vary.
+template <typename Trial>
+std::set<std::string_view> for_each_call(int stride, Trial&& trial) {
+  std::set<std::string_view> failed;
+  for (const std::string_view call : kCalls) {
+    for (int before = 0;; before += stride * kStride) {
+      note(std::string(call) + " " + std::to_string(before));
+      if (!trial(call, before)) break;
+      failed.insert(call);
     }
-    note("call " + std::to_string(before) + ", " + (call ? call : "none"));
+  }
+  return failed;
+}
+
+std::set<std::string_view> fail_each(bool lasting, int stride) {
+  constexpr int kErrors[] = {ENOSPC, EIO, EDQUOT, ENOMEM};  // the core treats them alike
+  std::set<std::string_view> lossy;
+  std::set<std::string_view> failed = for_each_call(stride, [&](std::string_view call, int before) {
+    Job job;
+    std::optional<CallFault> fault(std::in_place, call, before, lasting, kErrors[before % 4]);
+    job.play();
+    const bool happened = fault->happened(), lost_data = fault->lost_data();
+    fault.reset();
     job.sweep();
     CHECK(!std::filesystem::exists(job.ring_path));
     const uint64_t kept = job.check_accounts();
     if (lost_data) {
+      lossy.insert(call);
       CHECK(job.writer->header().first_journal_error != 0);  // which is what warns
     } else {
       CHECK_EQ(kept, job.attempted);
     }
-    if (call == nullptr) {
-      CHECK(spans::read_totals(journal::stream_path(job.run_path(), kStream)).has_value());
-      return failed;
-    }
-    failed.insert(lost_data ? std::string("late ") + call : call);
-  }
+    return happened;
+  });
+  CHECK(stride * kStride > 1 || (lossy.contains("close") && lossy.contains("fdatasync")));
+  return failed;
 }
 
-TEST(every_event_is_kept_once_or_counted_whichever_system_call_fails) {
-  const std::set<std::string> failed = fail_each(Calls::kSystem, /*lasting=*/false);
-  for (const char* call :
-       {"clone", "fcntl", "late close", "late fdatasync", "mkdir", "mmap", "open", "pread",
-        "pwrite", "readdir", "rename", "statx", "unlink", "write"}) {
+TEST(every_event_is_kept_once_or_counted_whichever_call_or_allocation_fails) {
+  const std::set<std::string_view> failed = fail_each(/*lasting=*/false, /*stride=*/1);
+  for (const char* call : {"clone", "fcntl", "mkdir", "mmap", "new", "open", "pread", "pwrite",
+                           "readdir", "rename", "statx", "unlink", "write"}) {
     note(call);
     CHECK(failed.contains(call));
   }
 }
 
 TEST(every_event_is_kept_once_or_counted_if_all_system_calls_fail_from_some_point_on) {
-  CHECK(!fail_each(Calls::kSystem, /*lasting=*/true, /*stride=*/5).empty());
-}
-
-TEST(every_event_is_kept_once_whichever_allocation_fails) {
-  CHECK(!fail_each(Calls::kAllocations, /*lasting=*/false).empty());
+  CHECK(!fail_each(/*lasting=*/true, /*stride=*/9).empty());
 }
 
 TEST(a_chunk_is_written_without_asking_for_the_times_that_make_nfs_flush) {
   Job job;
   job.record(1, job.own_name);
   job.look();
-  for (int before = 0; before < 6; ++before) {
-    job.record(1, job.own_name);
-    const CallFault fault(Calls::kSystem, before, false, EIO);
-    job.look();
-    CHECK(fault.call() == nullptr || !std::string_view(fault.call()).ends_with("stat"));
-  }
+  job.record(1, job.own_name);
+  const CallFault fault("fstat", 0, false, EIO);
+  job.look();
+  CHECK(job.writer->header().journalled == 2 && !fault.happened());
 }
 
 TEST(a_ring_that_must_wait_is_counted_and_stays_whole_whichever_call_fails) {
-  for (int before = 0;; ++before) {
+  const auto failed = for_each_call(1, [](std::string_view call, int before) {
     Job job;
     const std::string obstacle = journal::stream_path(job.run_path(), kStream);
     CHECK(File::open(obstacle, O_WRONLY | O_CREAT, 0600));
-    job.record(5, job.own_name);
+    job.record(1, job.own_name);
     job.record(1, name::kProcessEnd);
     job.file = {};
-    const char* call;
-    {
-      const CallFault fault(Calls::kSystem, before, false, EIO);
-      job.look(/*last=*/true);
-      call = fault.call();
-    }
-    note("call " + std::to_string(before) + ", " + (call ? call : "none"));
+    std::optional<CallFault> fault(std::in_place, call, before, false, EIO);
+    job.look(/*last=*/true);
+    const bool happened = fault->happened();
+    fault.reset();
     job.sweep();
     job.sweep();  // which delivers a note that the first had to leave beside the ring
     CHECK_EQ(job.check_accounts(), 0);
@@ -191,8 +195,9 @@ TEST(a_ring_that_must_wait_is_counted_and_stays_whole_whichever_call_fails) {
     job.sweep();
     CHECK_EQ(job.check_accounts(), job.attempted);
     CHECK_EQ(job.noted(), 0);
-    if (call == nullptr) return;
-  }
+    return happened;
+  });
+  CHECK(failed.contains("fallocate") && failed.contains("statvfs"));
 }
 
 }  // namespace

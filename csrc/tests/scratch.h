@@ -10,7 +10,8 @@ namespace stepring::tests {
 
 class Scratch {
  public:
-  Scratch() : path_(std::filesystem::temp_directory_path() / "test-stepring-XXXXXX") {
+  Scratch() : Scratch(std::filesystem::temp_directory_path()) {}
+  explicit Scratch(const std::filesystem::path& parent) : path_(parent / "test-stepring-XXXXXX") {
     if (mkdtemp(path_.data()) == nullptr) throw_errno(path_);
   }
   Scratch(const Scratch&) = delete;

@@ -53,7 +53,7 @@ def test_ranks_with_equal_pids_are_told_apart_and_outlive_each_others_container(
     script = """
         import os, stepring
 
-        with stepring.start(run="job", shutdown_timeout=20) as recorder:
+        with stepring.start(run="job", shutdown_timeout=20, sample_interval=0) as recorder:
             print(os.getpid(), flush=True)
             input()
             for _ in range(10):
