@@ -1,4 +1,5 @@
 #include "core.h"
+#include "spans/replay.h"
 #include "spans/step_reader.h"
 
 namespace stepring::bindings {
@@ -36,6 +37,46 @@ py::tuple gather(StepReader& self, const std::vector<int64_t>& keys, bool consum
   return py::make_tuple(to_bytes(operations.rows), to_bytes(operations.attributes));
 }
 
+template <typename Row>
+std::span<const Row> rows_of(const py::buffer_info& buffer) {
+  if (buffer.ndim != 1 || buffer.itemsize != sizeof(Row) ||
+      !PyBuffer_IsContiguous(buffer.view(), 'C')) {
+    throw py::value_error("an array has the wrong type");
+  }
+  return {static_cast<const Row*>(buffer.ptr), static_cast<size_t>(buffer.size)};
+}
+
+void bind_replay(py::module_& module) {
+  using spans::Replay;
+  py::class_<Replay>(module, "Replay", py::module_local(), py::is_final())
+      .def(py::init([](const py::buffer& operations, const py::buffer& calls, size_t places,
+                       size_t steps) {
+        const py::buffer_info first = operations.request(), second = calls.request();
+        const auto rows = rows_of<spans::Operation>(first);
+        const auto roles = rows_of<spans::Call>(second);
+        const auto outside = [&](const spans::Operation& each) {
+          return static_cast<size_t>(each.place) >= places ||
+                 static_cast<size_t>(each.step) >= steps;
+        };
+        if (rows.size() != roles.size() || std::ranges::any_of(rows, outside)) {
+          throw py::value_error("the operations are not of this window");
+        }
+        return without_gil([&] { return std::make_unique<Replay>(rows, roles, places, steps); });
+      }))
+      .def("pieces", [](const Replay& self) { return to_bytes(self.pieces()); })
+      .def("transfers", [](const Replay& self) { return to_bytes(self.transfers()); })
+      .def("played", [](const Replay& self) { return to_bytes(self.played()); })
+      .def_property_readonly("cyclic", &Replay::cyclic)
+      .def("run", [](const Replay& self, const py::buffer& work, const py::buffer& transfers) {
+        const py::buffer_info first = work.request(), second = transfers.request();
+        const auto pieces = rows_of<double>(first), calls = rows_of<double>(second);
+        if (pieces.size() != self.pieces().size() || calls.size() != self.transfers().size()) {
+          throw py::value_error("give the seconds of each piece and of each transfer");
+        }
+        return to_bytes(without_gil([&] { return self.run(pieces, calls); }));
+      });
+}
+
 py::list positions(const StepReader& self, bool in_pause) {
   py::list result;
   for (const auto& timer : self.timers()) {
@@ -52,8 +93,9 @@ py::list positions(const StepReader& self, bool in_pause) {
 }  // namespace
 
 void bind_steps(py::module_& module) {
+  bind_replay(module);
   py::class_<StepReader>(module, "StepReader", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& path, std::map<std::string, bool> kept) {
+      .def(py::init([](const py::str& path, std::map<std::string, int> kept) {
         return std::make_unique<StepReader>(path_of(path), std::move(kept));
       }))
       .def("add", &StepReader::add)

@@ -10,11 +10,18 @@
 namespace stepring::spans {
 
 struct Operation {
+  // With "" among the names asked for, the training thread's changes of phase are operations too.
+  // A step has one as it begins, and one to kStepEnds.
+  static constexpr int32_t kChange = 0;
+  static constexpr int32_t kStepEnds = -1;
+
   int64_t start_ns;
-  int64_t end_ns;  // 0 if it had not ended well when its step was read
-  int32_t place;   // of its rank
-  int32_t step;    // its place in the window
-  int64_t name;
+  int64_t end_ns;   // 0 if it had not ended well when its step was read
+  int64_t wait_ns;  // for how long, up to its end, it blocked training: its END's, or else all
+  int32_t place;    // of its rank
+  int32_t step;     // its place in the window
+  int32_t name;
+  int32_t phase;  // of the training thread as it began
 };
 
 struct OperationAttribute {
@@ -32,15 +39,22 @@ struct Operations {
 // One for all the ranks of an attempt, so that a text has the same number in each.
 class Vocabulary {
  public:
-  enum Role : uint8_t { kUnknown, kIgnored, kLayout, kKept, kOverlay };
+  // An overlay lies over other spans, and makes no phase. kOverlayIfDescribed is one only where it
+  // has attributes. Python gives the first three by number.
+  enum Role : uint8_t { kKept, kOverlay, kOverlayIfDescribed, kLayout, kIgnored, kUnknown };
 
-  // For each name to keep, whether its spans lie over others, and so make no phase.
-  explicit Vocabulary(std::map<std::string, bool> kept) : kept_(std::move(kept)) { number(""); }
+  explicit Vocabulary(std::map<std::string, int> kept) : kept_(std::move(kept)) { number(""); }
+
+  bool keeps_changes() const { return kept_.contains(""); }
 
   Role role(std::string_view name) const {
     const auto found = kept_.find(std::string(name));
-    if (found != kept_.end()) return found->second ? kOverlay : kKept;
+    if (found != kept_.end()) return static_cast<Role>(std::clamp(found->second, 0, 2));
     return name == "RANK_LAYOUT" ? kLayout : kIgnored;
+  }
+
+  static bool overlays(Role role, std::string_view attributes) {
+    return role == kOverlay || (role == kOverlayIfDescribed && !attributes.empty());
   }
 
   // Past the limits, that of the empty text.
@@ -57,7 +71,7 @@ class Vocabulary {
  private:
   static constexpr size_t kMostBytes = 16 << 20;
 
-  const std::map<std::string, bool> kept_;
+  const std::map<std::string, int> kept_;
   std::deque<std::string> texts_;
   std::unordered_map<std::string_view, uint16_t> numbers_;
   size_t bytes_ = 0;
@@ -69,7 +83,7 @@ class OperationLog {
   static constexpr size_t kMostInStep = 1 << 16;
 
   OperationLog(Vocabulary& vocabulary, const Names& names)
-      : vocabulary_(vocabulary), names_(names) {}
+      : vocabulary_(vocabulary), names_(names), keeps_changes_(vocabulary.keeps_changes()) {}
 
   Vocabulary::Role role(NameId name) {
     if (name >= roles_.size()) roles_.resize(name + 1, Vocabulary::kUnknown);
@@ -78,15 +92,12 @@ class OperationLog {
   }
 
   // `span` is the one that the event starts, or null for a single event.
-  void begin(const Event& event, const Span* span) {
+  void begin(const Event& event, const Span* span, int8_t phase) {
     if (role(event.name) == Vocabulary::kLayout) return set_layout(event.attributes);
-    if (entries_.size() - in_steps_ == kMostInStep) {
-      overflowed_ = true;
+    if (!add(span ? span->id : 0, event.time_ns, vocabulary_.number(names_[event.name]), phase)) {
       return;
     }
-    entries_.push_back({kOpenStep, span ? span->id : 0, event.time_ns, span ? 0 : event.time_ns,
-                        static_cast<uint32_t>(attributes_.size()),
-                        vocabulary_.number(names_[event.name]), true});
+    if (span) entries_.back().end_ns = 0;
     for_each_attribute(event.attributes, [&](const Attribute& each) {
       const bool is_text = each.type == Type::kText;
       const double value = is_text                       ? vocabulary_.number(each.text)
@@ -97,12 +108,26 @@ class OperationLog {
     });
   }
 
+  void change(int64_t time_ns, int8_t phase) {
+    if (keeps_changes_) [[unlikely]] {
+      add(0, time_ns, Operation::kChange, phase);
+    }
+  }
+
   void end(const Span& span, const Ending& ending) {
     if (ending.status != Status::kOk) return;
-    for (auto each = entries_.rbegin(); each != entries_.rend(); ++each) {
-      if (each->id == span.id) each->end_ns = ending.time_ns;
-      if (each->id == span.id || each->start_ns < span.start_ns - kDisorderNs) return;
+    auto each = entries_.rbegin();
+    for (; each != entries_.rend() && each->id != span.id; ++each) {
+      if (each->start_ns < wrapping_sub(span.start_ns, kDisorderNs)) return;
     }
+    if (each == entries_.rend()) return;
+    each->end_ns = ending.time_ns;
+    each->wait_ns = std::max<int64_t>(wrapping_sub(ending.time_ns, span.start_ns), 1);
+    for_each_attribute(ending.attributes, [&](const Attribute& given) {
+      if (given.type == Type::kInteger && names_[given.key] == "wait_ns") {
+        each->wait_ns = std::clamp<int64_t>(given.integer, 0, each->wait_ns);
+      }
+    });
   }
 
   // Those since the last call belong to the step `key`, if `completed`. False if it had too many.
@@ -132,7 +157,8 @@ class OperationLog {
         out.attributes.emplace_back(attributes_[i]).operation =
             static_cast<uint32_t>(out.rows.size());
       }
-      out.rows.push_back({each->start_ns, each->end_ns, place, step, each->name});
+      out.rows.push_back(
+          {each->start_ns, each->end_ns, each->wait_ns, place, step, each->name, each->phase});
     }
   }
 
@@ -148,10 +174,20 @@ class OperationLog {
     uint64_t id;
     int64_t start_ns;
     int64_t end_ns;
+    int64_t wait_ns;
     uint32_t first_attribute;
     uint16_t name;
+    int8_t phase;
     bool completed;  // its step
   };
+
+  bool add(uint64_t id, int64_t time_ns, uint16_t name, int8_t phase) {
+    overflowed_ |= entries_.size() - in_steps_ == kMostInStep;
+    if (overflowed_) return false;
+    const auto attributes = static_cast<uint32_t>(attributes_.size());
+    entries_.push_back({kOpenStep, id, time_ns, time_ns, 0, attributes, name, phase, true});
+    return true;
+  }
 
   uint32_t attributes_from(std::vector<Entry>::const_iterator entry) const {
     return entry == entries_.end() ? static_cast<uint32_t>(attributes_.size())
@@ -169,6 +205,7 @@ class OperationLog {
 
   Vocabulary& vocabulary_;
   const Names& names_;
+  const bool keeps_changes_;
   std::vector<Vocabulary::Role> roles_;  // by NameId
   std::vector<Entry> entries_;           // in order of key
   std::vector<OperationAttribute> attributes_;

@@ -10,7 +10,7 @@ namespace stepring::spans {
 
 class StepReader {
  public:
-  StepReader(std::string run_path, std::map<std::string, bool> kept)
+  StepReader(std::string run_path, std::map<std::string, int> kept)
       : run_path_(std::move(run_path)), vocabulary_(std::move(kept)) {}
 
   // Its place in what follows is the number of those added before it.

@@ -97,8 +97,10 @@ void StepTimer::note_failure(int64_t time_ns) {
 }
 
 inline void StepTimer::enter(Phase phase) {
-  if (phase != now_.phase) now_.entered_ns = now_.moved_ns;
+  if (phase == now_.phase) return;
+  now_.entered_ns = now_.moved_ns;
   now_.phase = phase;
+  operations_.change(now_.moved_ns, static_cast<int8_t>(phase));
 }
 
 inline void StepTimer::on_event(const Event& event, const Span* span) {
@@ -106,8 +108,9 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;
   if (const auto role = operations_.role(event.name); role != Vocabulary::kIgnored) [[unlikely]] {
-    operations_.begin(event, event.kind == Kind::kStart ? span : nullptr);
-    if (role == Vocabulary::kOverlay) return;
+    operations_.begin(event, event.kind == Kind::kStart ? span : nullptr,
+                      static_cast<int8_t>(now_.phase));
+    if (Vocabulary::overlays(role, event.attributes)) return;
   }
   if (event.kind == Kind::kStart) {
     epochs_ += event.name == name::kEpoch;
@@ -176,7 +179,7 @@ inline void StepTimer::begin_batch(const Span& span) {
 inline void StepTimer::on_span(const Span& span, const Ending& ending) {
   if (const auto role = operations_.role(span.name); role != Vocabulary::kIgnored) [[unlikely]] {
     operations_.end(span, ending);
-    if (role == Vocabulary::kOverlay) return;
+    if (Vocabulary::overlays(role, span.attributes)) return;
   }
   if (static_cast<uint32_t>(span.track) != thread_ || span.name == name::kCheckpointAsync) return;
   if (ending.status == Status::kFailed) note_failure(ending.time_ns);
@@ -204,6 +207,7 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
     whole_ &= !drops_ || previous == kNoStep || span.step <= previous + 1;
     now_.key =
         previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
+    operations_.change(now_.moved_ns, Operation::kStepEnds);
     whole_ &= operations_.end_step(now_.key, true);
     if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
       now_.step_ns = completed_ <= kWarmUpSteps ? spent : now_.step_ns + (spent - now_.step_ns) / 8;

@@ -142,7 +142,7 @@ void Timeline::on_chunk() {
   incomplete_ = pass_.had_gap() || losses[kDropped] > 0 || losses[kDamaged] > 0;
 }
 
-Timeline::Cover Timeline::cover_of(const Span& span) {
+Timeline::Cover Timeline::cover_of(const Span& span) const {
   switch (span.name) {
     case name::kTraining:
     case name::kEpoch:
@@ -156,8 +156,8 @@ Timeline::Cover Timeline::cover_of(const Span& span) {
       return kInput;
     case name::kBatch:
       return span.step == kNoStep || span.in_validation ? kAnother : kBatch;
-    default:
-      return kAnother;
+    default:  // a wait for other ranks counts as whatever it is in
+      return !span.attributes.empty() && pass_.names()[span.name] == "COMM" ? kNone : kAnother;
   }
 }
 

@@ -103,7 +103,7 @@ class Timeline {
     std::ranges::for_each(watched_, visit);
   }
   void take_up(const Totals& totals);
-  static Cover cover_of(const Span& span);
+  Cover cover_of(const Span& span) const;
   Depths& depths_of(const Span& span);
   void advance(int64_t time_ns);
   void begin_batch(const Span& span);

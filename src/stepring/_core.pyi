@@ -184,8 +184,8 @@ class Position(TypedDict):
 class StepReader:
     """The steps of an attempt's ranks, a window at a time. See csrc/spans/step_reader.h."""
 
-    def __init__(self, run_path: str, kept: dict[str, bool]) -> None:
-        """`kept` has the names of the operations, and whether each is an overlay."""
+    def __init__(self, run_path: str, kept: dict[str, int]) -> None:
+        """`kept` has the names of the operations, and the Vocabulary::Role of each."""
     def add(self, stream: str) -> None: ...
     def read(self, count: int) -> list[int]:
         """How many rows each then holds."""
@@ -201,6 +201,20 @@ class StepReader:
         """The most, over the ranks, of the longest silence in a phase and of the second longest."""
     def phases(self) -> list[tuple[str, int, bool]]:
         """Each phase's name, the standard phase that it follows, and whether it is a collective."""
+
+@final
+class Replay:
+    """See csrc/spans/replay.h, which has the structs of the arrays."""
+
+    def __init__(
+        self, operations: memoryview[Any], calls: memoryview[Any], places: int, steps: int
+    ) -> None: ...
+    def pieces(self) -> bytes: ...
+    def transfers(self) -> bytes: ...
+    def played(self) -> bytes: ...
+    @property
+    def cyclic(self) -> bool: ...
+    def run(self, work: memoryview[Any], transfers: memoryview[Any]) -> bytes: ...
 
 @final
 class SampleStream:

@@ -76,5 +76,5 @@ def test_each_rank_has_its_operations_in_order_and_a_failed_step_has_none():
     assert (rows["start_ns"][own] - T0) / 1e9 == pytest.approx([4, 4.2, 4.5, 4.7])
     assert (rows["end_ns"][own] - T0) / 1e9 == pytest.approx([4.2, 4.4, 4.7, 4.9])
     assert operations.values("microbatch")[own][::2].tolist() == [0, 1]
-    assert (operations.values("op")[own][1::2] == operations.number_of("recv")).all()
+    assert (operations.text_numbers("op")[own][1::2] == operations.number_of("recv")).all()
     assert np.bincount(rows["step"][rows["place"] == 1]).tolist() == [4, 0, 4, 4]

@@ -8,13 +8,24 @@ from typing import NamedTuple
 
 from stepring.diagnosis._facts import Fact, apply_rules
 from stepring.diagnosis._findings import FindingBuilder, FindingSet
+from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._symptoms import reads_devices, with_readings, with_symptoms
 from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope
 from stepring.diagnosis.rules import RuleSet
 from stepring.model import SECOND
 from stepring.model.report import Finding
 from stepring.run import Attempt, Process, Samples, tell
-from stepring.steps import StepTable, Window, WindowReader, measure
+from stepring.steps import (
+    COMM,
+    REPLAY_SIGNALS,
+    Memory,
+    ReplayedWindow,
+    StepTable,
+    SyncedWindow,
+    Window,
+    WindowReader,
+    measure,
+)
 
 _FLUSH_NS = SECOND // 4
 _DELIVERY_NS = 10 * SECOND
@@ -46,22 +57,28 @@ class _History:
 
     detectors: list[Detector]
     findings: FindingSet = field(default_factory=FindingSet)
-    usual_steps: dict[int, float] = field(default_factory=dict)
+    memory: Memory = field(default_factory=Memory)
+    replayed: ReplayTotals = field(default_factory=ReplayTotals)
 
     def branch(self) -> "_History":
-        return _History(copy.deepcopy(self.detectors), self.findings.copy(), dict(self.usual_steps))
+        detectors, memory = copy.deepcopy((self.detectors, self.memory))
+        return _History(detectors, self.findings.copy(), memory, self.replayed)
 
 
 class AttemptDiagnosis:
-    def __init__(self, settings: Settings, number: int) -> None:
+    def __init__(self, settings: Settings, number: int, attempt: Attempt) -> None:
         rules = settings.rules
         wanted = {WINDOW, *(rule.scope for rule in rules.rules)}
         detectors = [each() for each in DETECTORS if wanted.intersection(each.scopes)]
         signals = [signal for each in detectors for signal in each.signals]
+        self.communicates = _communicates(attempt)  # or the operations are not worth their cost
+        signals += REPLAY_SIGNALS * self.communicates
         self.reader = WindowReader(settings.run_path, number, rules.windowing, signals, self._runs)
         self.unseen: tuple[int, ...] = ()
         self.blind_spots: dict[tuple[Scope, ...], str | None] = {}
         self.device_time = False
+        self.replayed = ReplayTotals()
+        self.unplayed: str | None = None  # why the latest window had no replay
         self._settings = settings
         self._number = number
         self._history = _History(detectors)
@@ -73,7 +90,7 @@ class AttemptDiagnosis:
     def follow(self, attempt: Attempt) -> bool:
         """False if it must be analysed afresh: its ranks changed, or it was not over after all."""
         revived = self._at_rest is not None and self._at_rest[0] != _state(attempt)
-        if revived and not self._settings.live:
+        if (revived and not self._settings.live) or self.communicates != _communicates(attempt):
             return False
         return self.reader.follow(list(attempt.ranks.values()))
 
@@ -98,6 +115,7 @@ class AttemptDiagnosis:
             history, steps = history.branch(), steps + len(unfinished.steps)
             self._analyse(unfinished, history, observer)
 
+        self.replayed = history.replayed
         self.device_time = any(each.facts["device_steps"] for each in reader.processes)
         present, ongoing = self._watch(attempt, observer), running and not attempt.fault
         builders = [(FindingBuilder(fact, 0, 1), ongoing) for fact in present]
@@ -132,7 +150,10 @@ class AttemptDiagnosis:
                 yield process.rank, activity
 
     def _analyse(self, table: StepTable, history: _History, observer: Observer | None) -> None:
-        window = measure(table, history.usual_steps)
+        window = measure(table, history.memory)
+        if isinstance(window, ReplayedWindow):
+            history.replayed += ReplayTotals.of(window)
+        self.unplayed = window.unplayed if isinstance(window, SyncedWindow) else None
         rules, samples = self._settings.rules, self._settings.samples
         ranks = {process.rank: process for process in self.reader.processes}
         subjects = [subject for each in history.detectors for subject in each.detect(window)]
@@ -170,6 +191,12 @@ class AttemptDiagnosis:
             return process.alive_ns
         # Only as far as the next heartbeat is due: the flusher itself may be what has stopped.
         return max(process.alive_ns, min(now_ns - _FLUSH_NS, process.alive_ns + 5 * SECOND))
+
+
+def _communicates(attempt: Attempt) -> bool:
+    """Whether any rank has begun a COMM span."""
+    facts = [process.facts for process in attempt.ranks.values()]
+    return any(COMM in each["spans"] or COMM in each["last"]["open_spans"] for each in facts)
 
 
 def _state(attempt: Attempt) -> object:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from stepring._words import counted, ranges
 from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Settings
+from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis.detectors import SHORTEST_HANG_S
-from stepring.model.report import HANG, Coverage, Finding
+from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, reading_journal
 
 MOST_FINDINGS = 100
@@ -16,6 +17,7 @@ class Diagnosed(NamedTuple):
     findings: tuple[Finding, ...]
     coverage: Coverage
     activity: Mapping[int, Activity]  # by running rank
+    parallelism: Parallelism | None
 
     @property
     def calm_s(self) -> float:
@@ -39,7 +41,9 @@ class Diagnosis:
         with reading_journal():
             for index, attempt in enumerate(use.attempts):
                 if index == len(attempts) or not attempts[index].follow(attempt):
-                    attempts[index : index + 1] = [AttemptDiagnosis(self._settings, index + 1)]
+                    attempts[index : index + 1] = [
+                        AttemptDiagnosis(self._settings, index + 1, attempt)
+                    ]
                     attempts[index].follow(attempt)
                 findings += attempts[index].update(attempt, len(use.attempts), observer)
 
@@ -67,9 +71,26 @@ class Diagnosis:
             notes=tuple(notes),
         )
         activity = dict(attempts[-1].activity()) if attempts else {}
-        return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity)
+        return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity, self._parallelism())
+
+    def _parallelism(self) -> Parallelism | None:
+        if not (attempts := [each for each in self._attempts if each.communicates]):
+            return None
+        axes = attempts[-1].reader.axes()
+        layout = {axis: int(coordinates.max()) + 1 for axis, coordinates in axes.items()}
+        totals = sum((each.replayed for each in attempts), ReplayTotals())
+        if not totals.ideal_s:
+            return Parallelism(layout, None, None, None)
+        slowdown = totals.real_s / totals.ideal_s
+        return Parallelism(layout, slowdown, totals.communication_s, totals.bubble_s)
 
     def _about_steps(self, use: Use) -> Iterator[str]:
+        if (
+            self._attempts
+            and self._attempts[-1].communicates
+            and (why := self._attempts[-1].unplayed)
+        ):
+            yield f"The job's latest steps could not be replayed, since {why}."
         if spoilt := sum(each.reader.spoilt_steps for each in self._attempts):
             yield f"Lost events kept {counted(spoilt, 'step')} out of the analysis."
         ranks = [process for attempt in use.attempts for process in attempt.ranks.values()]

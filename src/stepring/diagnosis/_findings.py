@@ -74,7 +74,8 @@ class FindingBuilder:
             return False
         if not subject.scope.by_culprit:
             return True
-        same = subject.rank in self.blame if self.blame else subject.rank is None
+        culprits = subject.ranks if subject.rank is None else [subject.rank]
+        same = any(rank in self.blame for rank in culprits) if self.blame else not culprits
         return subject.phase in self.phases and (same or rule.pattern == "rotating")
 
     def describe(

@@ -38,6 +38,7 @@ def build_report(
         faults=tuple(bill_faults(ledger)),
         findings=diagnosed.findings,
         diagnosis=diagnosed.coverage,
+        parallelism=diagnosed.parallelism,
         checkpoint_advice=checkpoint_advice(ledger),
         **devices._asdict(),
         clock_offsets_s=host_offsets(use),

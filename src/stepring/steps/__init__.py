@@ -1,7 +1,13 @@
 """The step table: what each rank did in each step, a window at a time."""
 
+from stepring.steps._calls import COMM
+from stepring.steps._measure import REPLAY_SIGNALS, measure
 from stepring.steps._reader import Windowing, WindowReader
+from stepring.steps._replay import medians
+from stepring.steps._replayed import ReplayedWindow
+from stepring.steps._synced import SyncedWindow
 from stepring.steps._table import (
+    BACKWARD,
     BATCH,
     DATA,
     FORWARD,
@@ -12,21 +18,28 @@ from stepring.steps._table import (
     Signal,
     StepTable,
 )
-from stepring.steps._window import Window, measure, middle
+from stepring.steps._window import Memory, Window, middle
 
 __all__ = [
+    "BACKWARD",
     "BATCH",
+    "COMM",
     "DATA",
     "FORWARD",
     "OPTIMIZER",
+    "REPLAY_SIGNALS",
     "Mask",
+    "Memory",
     "Phase",
+    "ReplayedWindow",
     "Seconds",
     "Signal",
     "StepTable",
+    "SyncedWindow",
     "Window",
     "WindowReader",
     "Windowing",
     "measure",
+    "medians",
     "middle",
 ]

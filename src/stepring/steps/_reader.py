@@ -9,6 +9,7 @@ from stepring import _core
 from stepring.model import SECOND
 from stepring.run import Process
 from stepring.steps._table import (
+    CHANGES,
     Mask,
     Numbers,
     Operations,
@@ -21,10 +22,14 @@ from stepring.steps._table import (
 
 _MARK = np.dtype([("key", "i8"), ("step", "i8"), ("end_ns", "i8"), ("epoch", "i8")])
 _OPERATION = np.dtype(
-    [("start_ns", "i8"), ("end_ns", "i8"), ("place", "i4"), ("step", "i4"), ("name", "i8")]
+    [(name, "i8") for name in ("start_ns", "end_ns", "wait_ns")]
+    + [(name, "i4") for name in ("place", "step", "name", "phase")]
 )
 _ATTRIBUTE = np.dtype([("operation", "u4"), ("key", "u2"), ("is_text", "u2"), ("value", "f8")])
+_ROLES = {False: 0, True: 1, "described": 2}  # of Vocabulary, in csrc/spans/operations.h
 _LEAST_STEPS = 40
+_FEWEST_STEPS = 4
+_MOST_OPERATIONS = 1 << 21
 _MOST_STEPS = 1 << 15
 _MOST_CELLS = 1 << 18
 _LONGEST_NS = 60 * SECOND
@@ -48,10 +53,14 @@ class WindowReader:
         signals: Sequence[Signal],
         running: Callable[[Process], bool],
     ) -> None:
-        self.native = _core.StepReader(run_path, {each.event: each.overlay for each in signals})
+        self.native = _core.StepReader(
+            run_path, {each.event: _ROLES[each.overlay] for each in signals}
+        )
         self.processes: list[Process] = []  # in the native reader's order
         self.all_ranks = True
         self._signals = [signal for signal in signals if signal.column]
+        self._events = {signal.event for signal in signals}
+        self._operations_in_step = 0.0  # of all ranks
         self.count = self.steps = self.spoilt_steps = 0
         self.late: set[int] = set()
         self.dead: set[int] = set()
@@ -78,7 +87,16 @@ class WindowReader:
         for process in added:
             self.native.add(process.stream)
         self.processes = [*filter(None, known), *added]
+        if self._events:
+            self._operations_in_step = sum(map(self._operations_of, self.processes))
         return True
+
+    def _operations_of(self, process: Process) -> float:
+        """In one of its steps."""
+        counts = {name: sum(by_status) for name, (by_status, _) in process.facts["spans"].items()}
+        kept = sum(count for name, count in counts.items() if name in self._events)
+        changes = 2 * (sum(counts.values()) - kept) * (CHANGES in self._events)
+        return (kept + changes) / max(counts.get("BATCH", 0), 1)
 
     def phases(self) -> list[Phase]:
         """By number."""
@@ -116,10 +134,12 @@ class WindowReader:
         """The next window's steps so far, and whether that is all."""
         windowing = self._windowing
         most = min(max(_MOST_CELLS // len(self.processes), _LEAST_STEPS), _MOST_STEPS)
+        if self._operations_in_step:
+            most = min(most, max(int(_MOST_OPERATIONS / self._operations_in_step), _FEWEST_STEPS))
         size: int | None = min(windowing.steps, 4 * most) if windowing.steps else None
         if self._began_ns is None and windowing.warmup:
             size = min(windowing.warmup, 4 * most)
-        wanted = size or _LEAST_STEPS
+        wanted = size or min(_LEAST_STEPS, most)
         while True:
             place = self.native.find_leader(wanted)
             marks = np.frombuffer(self.native.marks(place, wanted), _MARK).copy()
@@ -182,6 +202,8 @@ class WindowReader:
         renumbered = np.zeros(len(self.processes), int)
         renumbered[places] = np.arange(len(places))
         rows["place"], rows["step"] = renumbered[rows["place"]], (kept.cumsum() - 1)[rows["step"]]
+        if len(rows) and (np.diff(places) < 0).any():  # some were first seen after higher ranks
+            operations = operations.by_place()
         epochs = marks["epoch"]
         return StepTable(
             attempt=self._attempt,
@@ -192,7 +214,9 @@ class WindowReader:
             end_ns=marks["end_ns"],
             ranks=ranks,
             all_ranks=self.all_ranks,
-            axes=self._axes(places),
+            whole=self.all_ranks and len(places) == len(self.processes),
+            clock_error_s=max(each.correction.error_ns for each in self.processes) / SECOND,
+            axes={name: each[places] for name, each in self.axes().items()},
             phases=tuple(used),
             seconds=seconds.transpose(0, 2, 1),
             step_before=step_before,
@@ -214,10 +238,11 @@ class WindowReader:
             found.rows["end_ns"] += shifts * (found.rows["end_ns"] > 0)
         return found
 
-    def _axes(self, places: Numbers) -> dict[str, Numbers]:
+    def axes(self) -> dict[str, Numbers]:
+        """Each process's coordinates in the job's layout, or -1."""
         layouts = self.native.layouts()
         names = dict.fromkeys(name for layout in layouts for name in layout)
-        return {name: np.array([each.get(name, -1) for each in layouts])[places] for name in names}
+        return {name: np.array([each.get(name, -1) for each in layouts]) for name in names}
 
     def _name_absent(self, present: Mask, last_key: int) -> None:
         if present[:, -1].all():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +14,11 @@ Numbers = npt.NDArray[np.int64]
 Values = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
 Records = npt.NDArray[np.void]
+_Array = TypeVar("_Array", Values, Numbers)
 
 # The numbers of csrc/spans/phases.h.
 CHECKPOINT, VALIDATION, DATA, BATCH, FORWARD, BACKWARD, OPTIMIZER = 1, 2, 3, 5, 6, 8, 10
+CHANGES = ""  # as a signal's event: the training thread's changes of phase
 
 
 class Phase(NamedTuple):
@@ -35,16 +37,23 @@ class Signal(NamedTuple):
     column: str = ""
     measure: Literal["seconds", "count", "sum", "last"] = "seconds"
     attribute: str = ""  # for `sum` and `last`
-    overlay: bool = False  # the spans lie over others, and take no time from any phase
+    # Whether the spans lie over others, and take no time from any phase; or those with attributes.
+    overlay: bool | Literal["described"] = False
 
 
 @dataclass(frozen=True)
 class Operations:
     """By rank, and then in order of start. Each belongs to the step in which it began."""
 
-    rows: Records  # Operation, of csrc/spans/operations.h: place, step, name, start_ns and end_ns
+    rows: Records  # Operation, of csrc/spans/operations.h
     attributes: Records
     texts: Sequence[str]  # that names, keys and values number
+
+    def by_place(self) -> "Operations":
+        order = np.argsort(self.rows["place"], kind="stable")
+        attributes = self.attributes.copy()
+        attributes["operation"] = np.argsort(order)[attributes["operation"]]
+        return Operations(self.rows[order], attributes, self.texts)
 
     def number_of(self, text: str) -> int:
         return self.texts.index(text) if text in self.texts else -1
@@ -54,9 +63,16 @@ class Operations:
         return mask
 
     def values(self, key: str) -> Values:
-        """Each one's attribute, with NaN for none. A text is given as its number in `texts`."""
-        found = self.attributes[self.attributes["key"] == self.number_of(key)]
-        values = np.full(len(self.rows), np.nan)
+        """Each one's attribute, with NaN where it is absent or no number."""
+        return self._spread(key, np.full(len(self.rows), np.nan), is_text=False)
+
+    def text_numbers(self, key: str) -> Numbers:
+        """Each one's attribute as its number in `texts`, with -1 where it is absent or no text."""
+        return self._spread(key, np.full(len(self.rows), -1, np.int64), is_text=True)
+
+    def _spread(self, key: str, values: _Array, *, is_text: bool) -> _Array:
+        found = self.attributes[np.flatnonzero(self.attributes["key"] == self.number_of(key))]
+        found = found[found["is_text"] == is_text]
         values[found["operation"]] = found["value"]
         return values
 
@@ -95,6 +111,8 @@ class StepTable:
     end_ns: Numbers
     ranks: Numbers
     all_ranks: bool  # if not, those here may be waiting for one that is out of view
+    whole: bool  # and each of them has steps here
+    clock_error_s: float  # between the ranks' times
     axes: Mapping[str, Numbers]  # each rank's coordinate in the job's layout, or -1
     phases: tuple[Phase, ...]
     seconds: Seconds

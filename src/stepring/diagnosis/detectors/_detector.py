@@ -80,8 +80,9 @@ def subject_over(
     places: npt.ArrayLike = (),
     phase: str | None = None,
     step: int | None = None,
+    shared: bool = False,
 ) -> Subject:
-    """`where` picks steps, and `places` ranks, the worst first."""
+    """`where` picks steps, and `places` ranks: the worst first, unless the blame is `shared`."""
     table = window.table
     first, last = (0, -1) if where is None else np.flatnonzero(where)[[0, -1]]
     ranks = table.ranks[np.asarray(places, int)].tolist()
@@ -91,7 +92,7 @@ def subject_over(
         (int(table.steps[first]), int(table.steps[last])),
         int(table.end_ns[first - 1]) if first else table.start_ns,
         int(table.end_ns[last]),
-        rank=ranks[0] if ranks else None,
+        rank=ranks[0] if len(ranks) == 1 or (ranks and not shared) else None,
         ranks=sorted(ranks),
         phase=phase,
         step=step,

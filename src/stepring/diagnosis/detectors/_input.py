@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
-from stepring.steps import DATA, Window, middle
+from stepring.steps import DATA, ReplayedWindow, Window, middle
 
 INPUT = Scope(
     "input",
@@ -25,6 +25,8 @@ class InputImbalance(Detector):
         index = window.index_of(DATA)
         if index is None or index + 1 == len(window.phases) or len(window.table.ranks) == 1:
             return
+        if window.blind or (isinstance(window, ReplayedWindow) and len(window.stages) > 1):
+            return  # only some stages read input
         waits = window.seconds[index]
         means = waits[window.ordinary].mean(axis=0)
         worst, typical = int(means.argmax()), float(middle(means))

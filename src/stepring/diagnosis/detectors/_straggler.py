@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from stepring.diagnosis.detectors._detector import FAINT, Detector, Scope, Subject, subject_over
-from stepring.steps import BATCH, DATA, Mask, Seconds, Window, middle
+from stepring.steps import BATCH, DATA, Mask, ReplayedWindow, Seconds, SyncedWindow, Window, middle
 
 STRAGGLER = Scope(
     "straggler",
@@ -19,6 +20,8 @@ STRAGGLER = Scope(
         "delay_share": "All the delay, over the time of the window's ordinary steps",
         "same_rank_share": "The share of held steps in which the most frequent rank was late",
         "delay_cost_s": "All the delay",
+        "steady_share": "With a replay: the slowest rank's usual excess of work, over a step",
+        "unsure": "With a replay: 1 if most of a stage has been slow from the start",
     },
     by_culprit=True,
     symptoms=True,
@@ -26,7 +29,15 @@ STRAGGLER = Scope(
 )
 
 _LATE_SHARE = 0.1  # of a step
+_STEADY_SHARE = 0.03
+_STEADY_STEPS = 8
 _SAME_RANK = 0.7
+
+
+class _Culprits(NamedTuple):
+    marked: Mask  # by step and rank
+    blame: Seconds  # by rank
+    same: float  # the share of the delay that is the worst rank's
 
 
 class Straggler(Detector):
@@ -37,6 +48,10 @@ class Straggler(Detector):
 
     def blind_spot(self, window: Window) -> str | None:
         phases = window.table.phases
+        if isinstance(window, ReplayedWindow):
+            return None
+        if window.blind:
+            return f"No rank can be told from those that wait for it, since {window.blind}."
         if len(window.table.ranks) == 1 or any(
             p.place >= BATCH and p.name != "BATCH" for p in phases
         ):
@@ -54,28 +69,70 @@ def straggling(window: Window) -> tuple[Subject | None, Seconds]:
 
 
 def _find(window: Window) -> tuple[Subject | None, Seconds]:
+    found = None
+    if len(window.table.ranks) > 1 and window.median_step_s and not window.blind:
+        if isinstance(window, SyncedWindow):
+            found = _by_sync(window)
+        elif isinstance(window, ReplayedWindow):
+            found = _by_replay(window)
+    return found or (None, np.zeros_like(window.step_s))
+
+
+def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
+    excess, ordinary, step_s = window.excess_s, window.ordinary, window.median_step_s
+    late = excess.sum(axis=0)
+    changes = np.abs(np.diff(late[ordinary], axis=0))
+    noise = 1.05 * float(np.median(changes)) if len(changes) else 0.0
+    marked = (late > _limit(window, noise)) & ordinary[:, None]
+
+    # A delay that no one step shows may be there in them all: in some phase, by a t-test.
+    occurs = (window.seconds.max(axis=2) > 0) & ordinary  # by phase and step
+    counts = np.maximum(occurs.sum(axis=1), 1)[:, None]
+    means = (excess * occurs[:, :, None]).sum(axis=1) / counts
+    errors = np.sqrt((((excess - means[:, None]) * occurs[:, :, None]) ** 2).sum(axis=1)) / counts
+    sure = (means > (_greatest(means.size) + 1.5) * errors) & (counts >= _STEADY_STEPS)
+    usual_s = late[ordinary].mean(axis=0)
+    for places in window.stages:  # the lower median puts a little on every rank
+        usual_s[places] -= max(usual_s[places].min(), 0) * (len(places) > 1)
+    sure_s = (means * counts * sure).sum(axis=0) / ordinary.sum()
+    steady = np.minimum(usual_s, sure_s) >= _STEADY_SHARE * step_s
+    if steady.any():
+        high = np.quantile(late[ordinary][:, steady], 0.9, axis=0)
+        marked[:, steady] = late[:, steady] > np.where(high > 6 * noise, high / 3, -np.inf)
+        marked[:, ~steady] &= late[:, ~steady] > 3 * usual_s.max()
+        marked &= ordinary[:, None]
+        marked[:, ~steady] &= (late * marked).sum(axis=0)[~steady] > usual_s.max() * ordinary.sum()
+    if not marked.any():
+        return None
+
+    culprits = _culprits(np.maximum(late, 0), marked)
+    removed = excess * culprits.marked
+    totals = removed.sum(axis=(1, 2))
+    removed[totals < totals.max() / 5] = 0
+    # Only the mean, so that a steady rank keeps the noise that any rank has.
+    where = (culprits.marked & occurs[:, :, None])[:, :, steady]
+    mean = removed[:, :, steady].sum(axis=1) / np.maximum(where.sum(axis=1), 1)
+    removed[:, :, steady] = mean[:, None] * where
+    delays = window.saving_of(removed)
+    more = {"steady_share": (usual_s * steady).max() / step_s, "unsure": float(window.unsure)}
+    phase = window.phases[int(totals.argmax())].name
+    return _subject(window, culprits, delays, phase, more), delays
+
+
+def _by_sync(window: SyncedWindow) -> tuple[Subject, Seconds] | None:
     late, ordinary, step_s = window.late_s, window.ordinary, window.median_step_s
-    none = None, np.zeros_like(window.step_s)
-    if late.shape[1] == 1 or not step_s:
-        return none
     # One step must stand out from the noise of so many ranks. Many steps together need not.
     noise = _noise(window)
-    limit = max(_LATE_SHARE * step_s, noise * (math.sqrt(2 * math.log(late.shape[1])) + 1.2))
-    marked = late > limit
+    marked = late > _limit(window, noise)
     often = (late[ordinary] > _LATE_SHARE * step_s + noise * 0.5).mean(axis=0) > 0.5
     marked[:, often] = late[:, often] > _LATE_SHARE * step_s / 2
     marked &= ordinary[:, None]
     if window.loners.any():
         marked[:, ~window.loners] = False
     if not marked.any():
-        return none
+        return None
 
-    blame = np.where(marked, late, 0).sum(axis=0)
-    worst = int(blame.argmax())
-    lead = np.where(marked, late, 0).max(axis=1)
-    same = float(lead[marked[:, worst]].sum() / lead.sum())
-    if same >= _SAME_RANK:
-        marked[:, blame < blame[worst] / 2] = False
+    culprits = _culprits(late, marked)
     steps, places = np.nonzero(marked)
     last = None if window.loners.any() else -1
     excess = window.seconds[:last, steps, places] - window.usual_s[:last, steps]
@@ -89,9 +146,37 @@ def _find(window: Window) -> tuple[Subject | None, Seconds]:
         delays = np.maximum(delays - _hidden_wait(window, held, noise), 0)
     phase = window.phases[int(totals.argmax())]
     if 0 < phase.number < DATA:
-        return none
+        return None
+    return _subject(window, culprits, delays, phase.name, {}), delays
 
-    metrics = {
+
+def _limit(window: Window, noise: float) -> float:
+    ranks = len(window.table.ranks)
+    return max(_LATE_SHARE * window.median_step_s, noise * (_greatest(ranks) + 1.2))
+
+
+def _greatest(count: int) -> float:
+    """About the greatest of so many draws of noise, in standard deviations."""
+    return math.sqrt(2 * math.log(count))
+
+
+def _culprits(late: Seconds, marked: Mask) -> _Culprits:
+    """If one rank is mostly to blame, those with far less are taken out of `marked`."""
+    blame = np.where(marked, late, 0).sum(axis=0)
+    worst = int(blame.argmax())
+    lead = np.where(marked, late, 0).max(axis=1)
+    same = float(lead[marked[:, worst]].sum() / max(lead.sum(), 1e-12))
+    if same >= _SAME_RANK:
+        marked[:, blame < blame[worst] / 2] = False
+    return _Culprits(marked, blame, same)
+
+
+def _subject(
+    window: Window, culprits: _Culprits, delays: Seconds, phase: str, more: dict[str, float]
+) -> Subject:
+    marked, blame, same = culprits
+    held, ordinary = marked.max(axis=1), window.ordinary
+    metrics = more | {
         "held_steps": held.sum(),
         "held_share": held.sum() / ordinary.sum(),
         "delay_s": delays.sum() / held.sum(),
@@ -100,17 +185,15 @@ def _find(window: Window) -> tuple[Subject | None, Seconds]:
         "held_ends": held[ordinary][[0, -1]].sum(),
         "delay_cost_s": delays.sum() * window.scale,
     }
-    culprits = sorted(set(places.tolist()), key=lambda place: -blame[place])
+    places = sorted(np.flatnonzero(marked.any(axis=0)).tolist(), key=lambda place: -blame[place])
     step = int(window.table.steps[delays.argmax()])
     # A chance delay of the same rank, far smaller than the rest, does not stretch its steps.
     telling = held & (delays * delays.sum() >= (delays * delays).sum() / FAINT)
-    subject = subject_over(
-        window, STRAGGLER, metrics, telling, places=culprits, phase=phase.name, step=step
-    )
-    return subject, delays
+    where = telling if telling.any() else held
+    return subject_over(window, STRAGGLER, metrics, where, places=places, phase=phase, step=step)
 
 
-def _noise(window: Window) -> float:
+def _noise(window: SyncedWindow) -> float:
     """The standard deviation of a healthy rank's arrival."""
     arrival = window.arrival_s[window.ordinary]
     if arrival.shape[1] >= 8:

@@ -23,10 +23,12 @@ rules:
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
       now_and_then: >-
         delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
-    when: same_rank_share >= 0.7 and (chronic or every_step or now_and_then)
+    when: >-
+      same_rank_share >= 0.7 and
+      (chronic or every_step or now_and_then or (fillna0(steady_share) > 0 and held_steps >= 10))
     adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2 or delay_share >= 0.04)
     severity_score: 0.2 + 2 * delay_share
-    confidence: same_rank_share * held_steps / (held_steps + 2)
+    confidence: same_rank_share * held_steps / (held_steps + 2) * (1 - 0.3 * fillna0(unsure))
     cost_s: delay_cost_s
     opportunity_tags: [load_balance]
     suppresses_tags: [compute_bound, input_imbalance, stall_recurring, straggler_rotating]
@@ -34,6 +36,21 @@ rules:
     advice: >-
       Compare the slow rank's {phase} with its peers': its share of the data, what else runs on its host, and
       its device's clocks. If the delay follows the host, replace the host.
+
+  - id: work_imbalance
+    scope: work
+    priority: 89
+    when: work_correlation >= 0.85 and work_share >= 0.03 and steps >= 10
+    adjoining: work_correlation >= 0.7
+    severity_score: 0.2 + 2 * work_share
+    confidence: 0.9
+    cost_s: work_cost_s
+    opportunity_tags: [load_balance]
+    suppresses_tags: [compute_bound, stall_recurring, straggler_rotating]
+    summary: "Ranks' batches differed in size, so each step waited for the largest: {work_share} of the time."
+    advice: >-
+      No one host is at fault. Give the ranks equal work in each step: pack sequences, or batch by
+      tokens and deal the batches out by length.
 
   - id: straggler_rotating
     fact_type: straggler
@@ -55,6 +72,35 @@ rules:
     advice: >-
       No one host is at fault. Even out the work in {phase}: batch samples of like size, and run
       garbage collection at the same step on all ranks.
+
+  - id: stage_imbalance
+    scope: stage
+    priority: 86
+    when: stage_ratio >= 1.05 and stage_share >= 0.03 and steps >= 4
+    adjoining: stage_ratio >= 1.03
+    severity_score: 0.2 + 2 * stage_share
+    confidence: 0.9
+    cost_s: stage_cost_s
+    opportunity_tags: [load_balance]
+    suppresses_tags: [compute_bound]
+    summary: "{who} worked {stage_ratio} as long as the other stages, most of all in {phase}."
+    advice: >-
+      Move layers off that stage: the last also has the loss, and the first the embedding. If it is
+      one rank and has no more to do than the others, look at its device and its host.
+
+  - id: slow_link
+    scope: link
+    priority: 85
+    when: link_share >= 0.03
+    adjoining: link_share >= 0.01
+    severity_score: 0.2 + 2 * link_share
+    confidence: 0.8
+    cost_s: link_cost_s
+    suppresses_tags: [compute_bound, slowdown]
+    summary: "{who} took {link_ratio} as long over transfers as like groups of ranks did."
+    advice: >-
+      Check the network cards, cables and switch ports between those ranks, and whether they cross
+      hosts or racks where the other groups do not.
 
   - id: stall
     scope: stall

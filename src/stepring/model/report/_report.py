@@ -59,6 +59,16 @@ class Coverage:
 
 
 @dataclass(frozen=True, slots=True)
+class Parallelism:
+    """The figures are None where the steps could not be replayed."""
+
+    layout: Mapping[str, int]
+    slowdown: float | None
+    communication_s: float | None
+    bubble_s: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Raised:
     type: object
     message: object
@@ -214,6 +224,7 @@ class Report:
     faults: tuple[Fault, ...]
     findings: tuple[Finding, ...]
     diagnosis: Coverage
+    parallelism: Parallelism | None
     checkpoint_advice: CheckpointAdvice
     devices: tuple[Gpu, ...]
     links: tuple[Link, ...]

@@ -1,0 +1,62 @@
+"""Finds ranks whose transfers take longer than the same transfers between other ranks."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
+from stepring.steps import ReplayedWindow, Window, medians
+
+LINK = Scope(
+    "link",
+    {
+        "link_ratio": "The slow groups' transfers, over those of like groups",
+        "link_share": "`link_cost_s` over the window's time",
+        "link_cost_s": "What the window would have saved with those transfers like the others",
+    },
+    by_culprit=True,
+    symptoms=True,
+)
+
+_SLOW_RATIO = 2
+_LEAST_TRANSFERS = 8
+
+
+class SlowLink(Detector):
+    scopes = (LINK,)
+
+    def detect(self, window: Window) -> Iterator[Subject]:
+        if not isinstance(window, ReplayedWindow):
+            return
+        replay = window.replay
+        at = np.flatnonzero(window.ordinary[window.table.operations.rows["step"][replay.operation]])
+        if not len(at):
+            return
+        channel = replay.calls.rows["channel"][replay.operation[at]]
+        channels, which = np.unique(channel, return_inverse=True)
+        _, first, line = np.unique(
+            replay.kind[at] * len(channels) + which, return_index=True, return_inverse=True
+        )
+        own_s = medians(replay.transfer_s[at], line)  # of this kind, between these ranks
+        usual_s = medians(own_s[first], replay.kind[at][first])[line]
+        doubt_s = replay.by_clocks[at] * 2 * window.table.clock_error_s
+        slow = own_s > _SLOW_RATIO * usual_s + doubt_s
+        slow &= np.bincount(which)[which] >= _LEAST_TRANSFERS
+        lost_s = np.bincount(which, (own_s - usual_s) * slow)
+        if not lost_s.any():
+            return
+        slow &= (guilty := lost_s > lost_s.max() / 5)[which]
+        transfer_s = replay.transfer_s.copy()
+        transfer_s[at] = np.maximum(transfer_s[at] - (own_s - usual_s) * slow, 0)
+        cost_s = (replay.real_s - replay.run(transfer_s=transfer_s)).sum()
+        metrics = {
+            "link_ratio": own_s[slow].sum() / max(usual_s[slow].sum(), 1e-9),
+            "link_share": cost_s / window.step_s[window.ordinary].sum(),
+            "link_cost_s": cost_s * window.scale,
+        }
+        # Where several groups are slow, the ranks that most of them have in common.
+        groups = {frozenset(replay.calls.members(each)) for each in channels[guilty].tolist()}
+        counts = Counter(place for group in groups for place in group)
+        places = sorted(place for place, count in counts.items() if count == max(counts.values()))
+        yield subject_over(window, LINK, metrics, places=places, phase="COMM", shared=True)

@@ -1,0 +1,144 @@
+"""Measures a window whose collectives were recorded: a rank is slow by its work, not its waits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepring.steps._replay import Replay
+from stepring.steps._table import (
+    BACKWARD,
+    CHECKPOINT,
+    DATA,
+    FORWARD,
+    OPTIMIZER,
+    VALIDATION,
+    Mask,
+    Numbers,
+    Phase,
+    Seconds,
+    StepTable,
+    Values,
+)
+from stepring.steps._window import Memory, Window, middle, sort_steps
+
+_WAITING = Phase(0, -1, "COMM", True)
+_ALIKE_SHARE = 0.025  # of a step: ranks whose work differs by less go at one pace
+_BASELINE_STEPS = 16
+
+
+@dataclass(frozen=True)
+class ReplayedWindow(Window):
+    """`seconds` has each phase's work, and then all the waiting."""
+
+    replay: Replay
+    stages: list[Numbers]  # the places of ranks that do the same work
+    own: Mask  # the phases in which a rank can be slow: not checkpoints, validation or waiting
+    excess_s: Seconds  # in those, over what its stage's healthy ranks took
+    unsure: bool  # most of a stage has always been slower than the rest, which may have less to do
+
+    def saving_s(self, removed: Seconds, phase: int) -> Seconds:
+        by_phase = np.zeros_like(self.seconds)
+        by_phase[phase] = removed
+        return self.saving_of(by_phase)
+
+    def saving_of(self, removed_s: Seconds) -> Seconds:
+        """The same, by phase, step and rank."""
+        work_s = self.replay.without(removed_s[:-1] * self.ordinary[:, None])
+        return (self.replay.real_s - self.replay.run(work_s)).astype(np.float32)
+
+    def ideal_work_s(self) -> Values:
+        """Each pass and update at the job's mean, and all else at the stage's."""
+        replay, removed_s = self.replay, np.zeros_like(self.replay.totals_s)
+        for places in self.stages:
+            own = replay.totals_s[:, :, places]
+            removed_s[:, :, places] = own - own.mean(axis=2, keepdims=True)
+        work_s = replay.without(removed_s * self.own[:-1, None, None])
+        for number in (FORWARD, BACKWARD, OPTIMIZER):
+            if (pieces := replay.phase == self.index_of(number)).any():
+                work_s[pieces] = replay.work_s[pieces].mean()
+        return work_s
+
+
+def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> ReplayedWindow:
+    phases, played = (*table.phases, _WAITING), replay.played
+    totals = table.seconds.sum(axis=0)
+    work = replay.totals_s.astype(np.float32)
+    work[:, ~played] = np.median(work[:, played], axis=1, keepdims=True)
+    seconds = np.concatenate([work, np.maximum(totals - work.sum(axis=0), 0)[None]])
+    own = np.array([each.number not in (CHECKPOINT, VALIDATION, -1) for each in phases])
+    step_s = np.diff(totals.cumsum(axis=0, dtype=float).max(axis=1), prepend=0).astype(np.float32)
+    stages = [np.flatnonzero(replay.stage == each) for each in range(replay.stage.max() + 1)]
+
+    # First by each stage's median rank, to leave out the stalls; then by its healthy ranks.
+    late = seconds[own].sum(axis=0)
+    for places in stages:
+        late[:, places] -= middle(late[:, places].reshape(len(late), -1))[:, None]
+    if alone := [int(places[0]) for places in stages if len(places) == 1]:
+        late[:, alone] = (each := seconds[own].sum(axis=0)[:, alone]) - np.median(each, axis=0)
+    aside = seconds[:-1][~own[:-1]].sum(axis=0) * (len(table.ranks) > 1)
+    stalls, ordinary = sort_steps(table, phases, seconds, late + aside, step_s, memory, played)
+    median_step_s = float(np.median(step_s[ordinary]))
+    before = _baseline(table, phases, seconds[:, ordinary], memory)
+
+    usual, unsure = np.empty_like(seconds), False
+    means = seconds[own][:, ordinary].sum(axis=0).mean(axis=0)
+    growth = means - before[own].sum(axis=0)
+    for places in stages:
+        healthy, doubt = _healthy(means[places], growth[places], _ALIKE_SHARE * median_step_s)
+        usual[:, :, places] = middle(seconds[:, :, places[healthy]])[:, :, None]
+        unsure |= doubt
+    if alone:  # with no peer, a rank is compared with its own past, as the others have changed
+        ratios = seconds[own].sum(axis=0) / np.maximum(before[own].sum(axis=0), 1e-9)
+        usual[:, :, alone] = before[:, None, alone] * np.maximum(middle(ratios), 1)[:, None]
+    excess = (seconds - usual) * own[:, None, None]
+    usual_s = middle(seconds)
+    if len(stages) > 1:  # only some stages read input
+        waits = [each.number == DATA for each in phases]
+        usual_s[waits] = usual[waits].max(axis=2)
+    return ReplayedWindow(
+        table=table,
+        phases=phases,
+        carried=0,
+        seconds=seconds,
+        usual_s=usual_s,
+        late_s=np.maximum(excess.sum(axis=0), 0),
+        step_s=step_s,
+        median_step_s=median_step_s,
+        stalls=stalls,
+        ordinary=ordinary,
+        blind=None,
+        replay=replay,
+        stages=stages,
+        own=own,
+        excess_s=excess,
+        unsure=unsure,
+    )
+
+
+def _baseline(
+    table: StepTable, phases: tuple[Phase, ...], seconds: Seconds, memory: Memory
+) -> Seconds:
+    """Each rank's mean by phase in the attempt's first steps."""
+    first = seconds[:, :_BASELINE_STEPS].mean(axis=1)
+    ranks = table.ranks.tobytes()
+    if memory.first_work[0] != ranks:
+        memory.first_work = ranks, dict(zip(phases, first, strict=True))
+    return np.array([memory.first_work[1].get(phase, np.zeros(first.shape[1])) for phase in phases])
+
+
+def _healthy(means: Seconds, growth: Seconds, alike_s: float) -> tuple[Mask, bool]:
+    """Which of a stage's ranks set its pace, and whether that is in doubt.
+
+    It is the quickest quarter and those like them, so that a slow majority is seen. Fewer than that
+    are a fast minority, as are any that have sped up while the rest stayed as they were.
+    """
+    ordered = np.sort(means)
+    pace = ordered[(len(means) - 1) // 4]
+    alike_s = max(alike_s, 4 * float(ordered[(len(means) - 1) * 3 // 8] - pace) * (len(means) > 8))
+    quick: Mask = means <= pace + alike_s
+    if 2 * quick.sum() >= len(means):
+        return quick & (means >= pace - alike_s), False
+    sped_up, slowed = -float(np.median(growth[quick])), float(np.median(growth[~quick]))
+    if sped_up > max(slowed, alike_s):
+        return ~quick, False
+    return quick, bool(slowed <= alike_s)
