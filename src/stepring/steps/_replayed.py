@@ -34,6 +34,7 @@ class ReplayedWindow(Window):
     stages: list[Numbers]  # the places of ranks that do the same work
     own: Mask  # the phases in which a rank can be slow: not checkpoints, validation or waiting
     excess_s: Seconds  # in those, over what its stage's healthy ranks took
+    steady_s: Seconds  # by phase and rank: its mean in the ordinary steps, over theirs
     unsure: bool  # most of a stage has always been slower than the rest, which may have less to do
 
     def saving_s(self, removed: Seconds, phase: int) -> Seconds:
@@ -81,16 +82,23 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
     before = _baseline(table, phases, seconds[:, ordinary], memory)
 
     usual, unsure = np.empty_like(seconds), False
-    means = seconds[own][:, ordinary].sum(axis=0).mean(axis=0)
+    by_phase, in_all = seconds[:, ordinary].mean(axis=1), seconds[own][:, ordinary].sum(axis=0)
+    means, steady = in_all.mean(axis=0), np.empty_like(by_phase)
     growth = means - before[own].sum(axis=0)
     for places in stages:
-        healthy, doubt = _healthy(means[places], growth[places], _ALIKE_SHARE * median_step_s)
+        apart = in_all[:, places] - in_all[:, places].mean(axis=1, keepdims=True)
+        error_s = float(np.median(apart.std(axis=0))) / len(in_all) ** 0.5
+        alike_s = max(_ALIKE_SHARE * median_step_s, 5 * error_s)
+        healthy, doubt = _healthy(means[places], growth[places], alike_s)
         usual[:, :, places] = middle(seconds[:, :, places[healthy]])[:, :, None]
+        pace = np.median(by_phase[:, places[healthy]], axis=1, keepdims=True)
+        steady[:, places] = by_phase[:, places] - pace
         unsure |= doubt
     if alone:  # with no peer, a rank is compared with its own past, as the others have changed
         ratios = seconds[own].sum(axis=0) / np.maximum(before[own].sum(axis=0), 1e-9)
         usual[:, :, alone] = before[:, None, alone] * np.maximum(middle(ratios), 1)[:, None]
     excess = (seconds - usual) * own[:, None, None]
+    steady[:, alone] = excess[:, ordinary][:, :, alone].mean(axis=1)
     usual_s = middle(seconds)
     if len(stages) > 1:  # only some stages read input
         waits = [each.number == DATA for each in phases]
@@ -111,6 +119,7 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
         stages=stages,
         own=own,
         excess_s=excess,
+        steady_s=steady * own[:, None],
         unsure=unsure,
     )
 

@@ -90,11 +90,12 @@ def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
     counts = np.maximum(occurs.sum(axis=1), 1)[:, None]
     means = (excess * occurs[:, :, None]).sum(axis=1) / counts
     errors = np.sqrt((((excess - means[:, None]) * occurs[:, :, None]) ** 2).sum(axis=1)) / counts
-    sure = (means > (_greatest(means.size) + 1.5) * errors) & (counts >= _STEADY_STEPS)
-    usual_s = late[ordinary].mean(axis=0)
-    for places in window.stages:  # the lower median puts a little on every rank
-        usual_s[places] -= max(usual_s[places].min(), 0) * (len(places) > 1)
-    sure_s = (means * counts * sure).sum(axis=0) / ordinary.sum()
+    steady_s = window.steady_s
+    sure = steady_s * ordinary.sum() / counts > (_greatest(means.size) + 1.5) * errors
+    usual_s, sure_s = (
+        steady_s.sum(axis=0),
+        (steady_s * sure * (counts >= _STEADY_STEPS)).sum(axis=0),
+    )
     steady = np.minimum(usual_s, sure_s) >= _STEADY_SHARE * step_s
     if steady.any():
         high = np.quantile(late[ordinary][:, steady], 0.9, axis=0)
@@ -112,6 +113,8 @@ def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
     # Only the mean, so that a steady rank keeps the noise that any rank has.
     where = (culprits.marked & occurs[:, :, None])[:, :, steady]
     mean = removed[:, :, steady].sum(axis=1) / np.maximum(where.sum(axis=1), 1)
+    whole = culprits.marked[ordinary][:, steady].all(axis=0)
+    mean = np.where(whole & (mean != 0), steady_s[:, steady] * ordinary.sum() / counts, mean)
     removed[:, :, steady] = mean[:, None] * where
     delays = window.saving_of(removed)
     more = {"steady_share": (usual_s * steady).max() / step_s, "unsure": float(window.unsure)}
