@@ -1,21 +1,26 @@
 """`stepring demo`: launches the two ranks of a job, as a cluster's launcher would."""
 
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
 
 from stepring.cli._demo_job import KILL_AT, SLOW_FROM
+from stepring.cli._reports import print_report
 from stepring.recording._identity import new_run_name
 from stepring.recording._options import resolve_settings
 from stepring.recording._places import make_run_directory
 
 
-def run_demo(say: Callable[[str], None]) -> str:
-    """Run the job, and return its run directory."""
+def run_demo() -> None:
+    """Run the job, and print its report."""
+    say = functools.partial(Console(highlight=False, markup=False).print, style="dim")
     name = new_run_name("demo")
     directory = resolve_settings({}, os.environ).options.dir
     path = make_run_directory(os.path.join(directory, name))
@@ -26,7 +31,8 @@ def run_demo(say: Callable[[str], None]) -> str:
         _expect(_launch(path, checkpoint), [1, -signal.SIGKILL])
         say("Resuming from the last checkpoint.")
         _expect(_launch(path, checkpoint), [0, 0])
-    return path
+    say()
+    print_report(Path(path))
 
 
 def _expect(codes: list[int], expected: list[int]) -> None:

@@ -189,10 +189,7 @@ def demo() -> None:
     """Record a small two-rank job that is slowed, killed and resumed, and print its report."""
     from stepring.cli._demo import run_demo
 
-    console = Console(highlight=False, markup=False)
-    path = run_demo(lambda line: console.print(line, style="dim"))
-    console.print()
-    report(Path(path))
+    run_demo()
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,13 +73,8 @@ def _digest(content: bytes) -> str:
 
 def _replace(path: Path, content: bytes, secret: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".stepring-")  # mode 600
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        if not secret:
-            os.chmod(draft, 0o644)  # the services run as other users
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".stepring-") as private:  # mode 700
+        draft = Path(private, path.name)
+        draft.write_bytes(content)
+        draft.chmod(0o600 if secret else 0o644)  # the services run as other users
+        draft.replace(path)

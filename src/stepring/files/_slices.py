@@ -46,21 +46,22 @@ def read_slices(run_path: str, process: Process, advance: Callable[[int], None])
         time_ns, name, span_id = line["time_ns"] + process.shift_ns, line["event"], line["span_id"]
         last_ns = max(last_ns, time_ns)
         track = line.get("task", 0) << 32 | line.get("thread", 0)
-        event = Slice(time_ns, time_ns, name, track, line["step"], None, line["attributes"])
+        step, attributes = line["step"], line["attributes"]
         if span_id is None:
-            yield event
+            yield Slice(time_ns, time_ns, name, track, step, None, attributes)
         elif name.endswith("_START"):
             if span_id in begun:
                 unended.append(begun[span_id])
-            begun[span_id] = event._replace(name=name.removesuffix("_START"))
+            name = name.removesuffix("_START")
+            begun[span_id] = Slice(time_ns, time_ns, name, track, step, None, attributes)
         else:
             status, span = line.get("status", "ok"), begun.pop(span_id, None)
             if name == f"{BACKGROUND}_END":
                 start_ns = time_ns if status == "aborted" else next(background_starts, time_ns)
-                span = span or event._replace(name=BACKGROUND, start_ns=start_ns)
+                span = span or Slice(start_ns, time_ns, BACKGROUND, track, step, None, {})
             if span is None:
                 continue
-            span.attributes.update(event.attributes)
+            span.attributes.update(attributes)
             if status == "aborted" and aborted.get((span.name, span.start_ns)):
                 unended.append(span)
             elif status != "aborted":

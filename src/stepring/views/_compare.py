@@ -90,7 +90,7 @@ def _findings(title: str, style: str, findings: Sequence[Finding]) -> Iterator[R
         yield Text(f"\n{title}", "bold")
     for finding in findings[:_MOST_FINDINGS]:
         line = Text.assemble((plain(finding.type), style), "  ", plain(finding.summary))
-        yield Padding(line, (0, 0, 0, 2), expand=False)
+        yield Padding.indent(line, 2)
     if len(findings) > _MOST_FINDINGS:
         yield Text(f"  and {len(findings) - _MOST_FINDINGS:,} more: see --json", "dim")
 

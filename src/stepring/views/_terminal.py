@@ -119,7 +119,7 @@ def _findings(report: Report) -> Iterator[RenderableType]:
     if more := findings[_MOST_FINDINGS:]:
         yield Text(f"  and {counted(len(more), 'more finding')}: see --json", "dim")
     for note in notes:
-        yield Padding(Text(plain(note), "dim"), (0, 0, 0, 2), expand=False)
+        yield Padding.indent(Text(plain(note), "dim"), 2)
 
 
 def _faults(report: Report) -> Iterator[RenderableType]:
@@ -130,7 +130,7 @@ def _faults(report: Report) -> Iterator[RenderableType]:
     if len(faults) > _MOST_FAULTS:
         yield Text(f"  The last {_MOST_FAULTS} of {len(faults):,}; --json has them all.", "dim")
     yield _labelled((f"Attempt {f.attempt}", _fault(f)) for f in faults[-_MOST_FAULTS:])
-    yield Padding(Text(checkpoint_interval(report)), (0, 0, 0, 2), expand=False)
+    yield Padding.indent(Text(checkpoint_interval(report)), 2)
 
 
 def _fault(fault: Fault) -> Text:
@@ -170,7 +170,7 @@ def _devices(report: Report) -> Iterator[RenderableType]:
     if more := len(report.devices) - len(gpus):
         yield Text(f"  and {counted(more, 'more GPU')}: see --json", "dim")
     for sentence in sentences:
-        yield Padding(Text(sentence), (0, 0, 0, 2), expand=False)
+        yield Padding.indent(Text(sentence), 2)
 
 
 def _spans(report: Report) -> Iterator[RenderableType]:
