@@ -52,6 +52,7 @@ class Tracer:
             self.lines.setdefault(line, threading.current_thread().name)
             if line == self.target:
                 self.fired = True
+                del frame  # or the barrier would take it for a debugger's, and let it pass
                 raise self.error
         return self
 

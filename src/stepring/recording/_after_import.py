@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from stepring.recording._exceptions import is_asynchronous
 from stepring.recording._warn import warn_once
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
@@ -25,6 +26,8 @@ def _run(name: str, action: Callable[[], None]) -> None:
     try:
         action()
     except Exception as error:
+        if is_asynchronous(error):
+            raise
         warn_once(name, f"cannot work with this version of {name}, and training goes on: {error!r}")
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stepring.recording._current import current_recorder
 from stepring.recording._destinations import require_transport
+from stepring.recording._exceptions import is_asynchronous
 from stepring.recording._identity import identify, multiprocessing_parent, new_run_name
 from stepring.recording._options import check_options, resolve_settings
 from stepring.recording._recorder import Recorder
@@ -73,6 +74,8 @@ class Attachment:
             token = self._name_fit(rank or 0, ranks, started_ranks) if nodes == 1 else None
             recorder = self._start(rank, run=run, token=token, resource=resource)
         except Exception as error:
+            if is_asynchronous(error):
+                raise
             warn_once("start", f"nothing is recorded, and training goes on: {error}")
             return None
         if recorder._link is None and recorder._forked_from is None:  # disabled, or it has warned

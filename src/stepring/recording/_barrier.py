@@ -1,7 +1,7 @@
 """The exception barrier, through which a framework makes every call to an adapter.
 
 An `Exception` in our code is one warning, and training goes on as it would have. All else passes
-through: whatever the wrapped call raises, an interrupt, and what a signal handler raises.
+through: whatever the wrapped call raises, an interrupt, and an asynchronous exception.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
 from stepring.recording._current import current_recorder
-from stepring.recording._exceptions import describe_exception, raised_by_a_signal_handler
+from stepring.recording._exceptions import VARARGS, describe_exception, is_asynchronous
 from stepring.recording._torch_compile import hide_hook
 from stepring.recording._warn import warn_once
 from stepring.recording._writer import Flag, Hook
@@ -26,8 +26,6 @@ Around = Generator[
 _Function = TypeVar("_Function", bound=Method)
 
 machines: "WeakSet[StepMachine]" = WeakSet()  # to be told when a hook fails
-
-_VARARGS = 0x04  # of a code object; `inspect` is slow to import
 
 
 def guarded(function: _Function, *, default: object = None, tries: int = 1) -> _Function:
@@ -53,7 +51,7 @@ def around(original: Method, hook: Method, *, tries: int = 1) -> Method:
     takes_arguments = (
         code is None
         or code.co_argcount > hasattr(hook, "__self__")
-        or bool(code.co_flags & _VARARGS)
+        or bool(code.co_flags & VARARGS)
     )
     wrapper = Hook(hook, _absorb, original=original, tries=tries, takes_arguments=takes_arguments)
     return _dress(wrapper, hook, original, original)
@@ -77,7 +75,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 
 def _absorb(error: BaseException) -> bool:
     """Whether `error`, which a hook raised, is ours. Either way the hook left its work undone."""
-    ours = isinstance(error, Exception) and not raised_by_a_signal_handler(error)
+    ours = isinstance(error, Exception) and not is_asynchronous(error)
     if ours:
         warn_once(
             "hook",

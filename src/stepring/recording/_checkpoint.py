@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from stepring.model import FAILED, OK
-from stepring.recording._exceptions import describe_exception
+from stepring.recording._exceptions import describe_exception, is_asynchronous
 from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
@@ -88,6 +88,8 @@ def await_background(
         try:
             future.add_done_callback(guarded(done))
         except Exception as error:
+            if is_asynchronous(error):
+                raise
             warn_once("until", f"cannot follow a checkpoint's future: {error!r}")
 
 

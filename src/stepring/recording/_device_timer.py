@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 from stepring.model import OK
-from stepring.recording._exceptions import raised_by_a_signal_handler
+from stepring.recording._exceptions import is_asynchronous
 from stepring.recording._warn import warn_once
 
 _KEYS = {
@@ -72,7 +72,7 @@ class DeviceTimer:
         try:
             action(*arguments)
         except _CUDA_ERRORS as error:
-            if raised_by_a_signal_handler(error):
+            if is_asynchronous(error):
                 raise
             self._failed = True
             warn_once("device timing", f"device timing has stopped, and training goes on: {error}")

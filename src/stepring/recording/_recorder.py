@@ -11,7 +11,13 @@ from stepring.model import FAILED, OK
 from stepring.recording import _current, _identity
 from stepring.recording._checkpoint import Checkpoint
 from stepring.recording._device_timer import DeviceTimer
-from stepring.recording._exceptions import cause_of, describe_exception, is_failure, outcome_of
+from stepring.recording._exceptions import (
+    cause_of,
+    describe_exception,
+    is_asynchronous,
+    is_failure,
+    outcome_of,
+)
 from stepring.recording._identity import Identity
 from stepring.recording._link import Link
 from stepring.recording._losses import warn_of_loss
@@ -147,14 +153,13 @@ class Recorder(Tracer):
             if forked is None:
                 self._identity = self._identity._replace(path=make_run_directory(self.path))
             self._link = Link(self, self._settings, self._identity, forked)
-        except Exception as error:
+        except BaseException as error:
             self._close()
             self._flushed = False
+            if not isinstance(error, Exception) or is_asynchronous(error):
+                raise
             warn_once("start", f"nothing is recorded, and training goes on: {error}")
             return
-        except BaseException:
-            self._close()
-            raise
         if self._settings.options.device_timing and forked is None:
             self._timer = DeviceTimer(partial(self._record, "DEVICE_TIME"))
         self._announce()
@@ -206,6 +211,8 @@ class Recorder(Tracer):
                 if self._link is not None:
                     self._shut_down(self._link, error)
             except Exception as failure:
+                if is_asynchronous(failure):
+                    raise
                 warn_once("close", f"could not close cleanly: {failure!r}")
             finally:
                 self._final_stats = self.stats()
@@ -267,6 +274,8 @@ class Recorder(Tracer):
                 attributes = describe_exception(error) | {"stepring.exception": self._exceptions}
                 self._record("EXCEPTION_DETECTED", None, attributes)
         except Exception as failure:
+            if is_asynchronous(failure):
+                raise
             warn_once("exception", f"could not record an exception: {type(failure).__name__}")
         return FAILED
 

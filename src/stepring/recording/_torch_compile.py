@@ -39,9 +39,12 @@ def hide_hooks() -> None:
         return type(builder)(builder.tx, AttrSource(builder.source, "_traced"))(hook._traced)
 
     _trace_as(Hook, as_traced)
-    skip = eval_frame.FrameAction.SKIP
-    for code in list(_hooks_code):  # and all that it calls
-        eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
+    for code in list(_hooks_code):
+        if hasattr(eval_frame, "set_code_exec_strategy"):  # this covers all that it calls
+            skip = eval_frame.FrameAction.SKIP
+            eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
+        else:  # before PyTorch 2.7
+            eval_frame.skip_code(code)
 
 
 def _no_span(*args: object, **kwargs: object) -> AbstractContextManager[None]:
@@ -87,5 +90,7 @@ def _trace_as(kind: type, build: Callable[[Any, Any], object]) -> None:
         builder.install_guards(GuardBuilder.TYPE_MATCH)
         return build(builder, value)
 
-    for trace_numpy in (False, True):
-        VariableBuilder._type_dispatch_impl(trace_numpy)[kind] = guard_and_build
+    VariableBuilder._type_dispatch()[kind] = guard_and_build
+    if hasattr(VariableBuilder, "_type_dispatch_impl"):  # from 2.6, a table for each setting
+        for trace_numpy in (False, True):
+            VariableBuilder._type_dispatch_impl(trace_numpy)[kind] = guard_and_build

@@ -15,7 +15,7 @@ from stepring.adapters._patches import Patches
 from stepring.adapters.torch._loop import Loop
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks, warn_once
 
-_OLDEST = (2, 7)  # from which torch.compile can be kept out of our hooks
+_OLDEST = (2, 4)  # from which torch.compile can be kept out of our hooks
 _KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0
 
 # Module, function, and the position and name of the argument that says where it writes.
