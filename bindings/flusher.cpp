@@ -23,8 +23,8 @@ void bind_flusher(py::module_& module) {
       .def_static("serve", serve, py::arg("directory"), py::arg("key"), py::arg("claim"))
       .def("wait",
            [](Flusher& self, double timeout) {
-             Flusher::News news = without_gil([&] { return self.wait(to_ns(timeout)); });
-             return std::pair(std::move(news.streams), news.urgent);
+             Flusher::Changes changes = without_gil([&] { return self.wait(to_ns(timeout)); });
+             return std::pair(std::move(changes.streams), changes.urgent);
            })
       .def("report_export", &Flusher::report_export)
       .def("idle", &Flusher::idle)

@@ -32,7 +32,7 @@ struct Flusher::Shared {
 
   std::mutex mutex;  // for what follows. Only the thread changes `drains`, so it reads without
   std::map<std::string, std::unique_ptr<Drain>> drains;
-  News news;
+  Changes changes;
   std::optional<uint32_t> idle_at_joins;
 
   uint32_t joins_seen = 0;  // the thread's own
@@ -92,7 +92,7 @@ bool Flusher::Shared::look(bool last) {
   const bool was_idle = idle_at_joins.has_value();
   idle_at_joins = busy ? std::nullopt : std::optional(joins);
   if (!busy && !was_idle) {
-    news.urgent = true;  // a wake alone is missed by a host that is between idle() and wait()
+    changes.urgent = true;  // a wake alone is missed by a host that is between idle() and wait()
     ++news_count;
     futex_wake(news_count);
   }
@@ -109,7 +109,7 @@ void Flusher::Shared::scan() {
       if (!drain) continue;
       drain->watch_for_death([this] { hub.ring_bell(); });
       const std::lock_guard guard(mutex);
-      news.streams.push_back(file->stream);  // first, so that none is drained but never exported
+      changes.streams.push_back(file->stream);  // first, so that none is drained but never exported
       drains[file->stream] = std::move(drain);
     } catch (const std::system_error&) {  // it went meanwhile, or is left for the next scan
       continue;
@@ -120,7 +120,7 @@ void Flusher::Shared::scan() {
 
 void Flusher::Shared::announce(bool urgent) {
   const std::lock_guard guard(mutex);
-  news.urgent |= urgent;
+  changes.urgent |= urgent;
   ++news_count;
   futex_wake(news_count);
 }
@@ -138,15 +138,15 @@ Flusher::Flusher(const ring::Place& place, File claim)
 
 Flusher::~Flusher() { shared_->stopping = true; }
 
-Flusher::News Flusher::wait(int64_t timeout_ns) {
+Flusher::Changes Flusher::wait(int64_t timeout_ns) {
   std::unique_lock lock(shared_->mutex);
-  if (shared_->news.streams.empty() && !shared_->news.urgent) {
+  if (shared_->changes.streams.empty() && !shared_->changes.urgent) {
     const uint32_t count = shared_->news_count;
     lock.unlock();
     futex_wait(shared_->news_count, count, timeout_ns);
     lock.lock();
   }
-  return std::exchange(shared_->news, {});
+  return std::exchange(shared_->changes, {});
 }
 
 void Flusher::report_export(const std::string& stream, uint64_t cursor, uint64_t rejected,

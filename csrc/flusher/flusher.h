@@ -11,7 +11,7 @@ namespace stepring::flusher {
 // Any thread may call anything. No call waits for the file system.
 class Flusher {
  public:
-  struct News {
+  struct Changes {
     std::vector<std::string> streams;  // whose rings were taken on
     bool urgent = false;               // a writer asked for a flush or is gone, or idle() began
   };
@@ -21,7 +21,7 @@ class Flusher {
   ~Flusher();
 
   // What has happened since the last call. Waits until there is something, or for `timeout_ns`.
-  News wait(int64_t timeout_ns);
+  Changes wait(int64_t timeout_ns);
 
   // Tells a stream's writer how its export is going.
   void report_export(const std::string& stream, uint64_t cursor, uint64_t rejected,

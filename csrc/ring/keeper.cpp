@@ -129,7 +129,8 @@ void Keeper::report_journal_error() {
   } else {
     warn("cannot write to " + path + ": " + std::generic_category().message(error) +
          ". Training carries on. Events wait in shared memory, and are dropped and counted once "
-         "that is full; `stepring report` on this node saves them when the directory works again.");
+         "that is full; `stepring report` on this node saves them when the directory works again. "
+         "The report counts whatever is lost.");
   }
 }
 

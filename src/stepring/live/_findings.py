@@ -103,7 +103,7 @@ class LiveFindings:
             return update._replace(cost_s=time.thread_time() - self._began)
 
     def close(self, timeout: float) -> None:
-        """Let a round that is under way end: see `Pump.close`."""
+        """Let a round that is under way end: see `SignalExporter.close`."""
         self._closed = True
         if self._lock.acquire(timeout=timeout):
             self._lock.release()

@@ -59,7 +59,7 @@ class RunSeries:
         return lasting | {"stepring.run": name}
 
     def close(self, timeout: float) -> None:
-        """Read no more, and let a read that is under way end: see `Pump.close`."""
+        """Read no more, and let a read that is under way end: see `SignalExporter.close`."""
         self._closed = True
         # The readers go now, since a host's thread holds on to this a while longer.
         if self._collecting.acquire(timeout=timeout):

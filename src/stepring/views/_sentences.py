@@ -10,7 +10,7 @@ from stepring.model.report import RECOVERY, Fault, Finding, Rank, Report, SpanTo
 _LOSSES = {
     "dropped": "dropped at a full ring",
     "damaged": "damaged stretches of a ring",
-    "missing": "missing from a damaged or deleted journal",
+    "missing": "missing from the journal, or waiting in a ring",
     "trimmed": "removed to stay under max_journal_mb, with no totals kept",
     "skipped_bytes": "unreadable bytes skipped",
     "bad_records": "bad lines left out of the import",
