@@ -5,8 +5,12 @@ import random
 import pytest
 
 import stepring
+from stepring.live._findings import LiveFindings
+from stepring.live._follower import Follower
+from stepring.live._series import RunSeries
 from support.jobs import Script
 from support.pipeline import REDUCE_S, SEND_S, WORK, Pipeline
+from support.processes import run_stepring
 
 ANALYSED = 80 / 83  # of the steps: the rest are the warm-up
 
@@ -181,3 +185,14 @@ def test_data_parallel_ranks_are_still_compared_by_their_times_with_no_replay():
 
     (found,), _, _ = diagnose(slow([1], "DATA", 40), 4, 1, describe=enqueued)
     assert (found["type"], found["ranks"], found["phase"]) == ("straggler", [1], "DATA")
+
+
+def test_the_terminal_top_and_the_metrics_show_the_layout_and_its_costs():
+    figures = diagnose()[1]["parallelism"]
+    assert "The pipeline's bubble took 2.4" in run_stepring("report", "run").stdout
+    assert "dp 2 x pp 2   slowdown 1.0" in run_stepring("top", "run").stdout
+    series = RunSeries(Follower("run", live=True))
+    LiveFindings(series, since_ns=0, log=None, complain=pytest.fail).update()
+    values = {(each.name, each.labels.get("axis")): each.value for each in series.finding_points}
+    assert values["stepring_layout_size", "pp"] == 2
+    assert values["stepring_communication_seconds", None] == figures["communication_s"]

@@ -19,6 +19,7 @@ from stepring.views.html._data import PageData
 from stepring.views.html._page import render_page, write_html
 from support.browser import chromium, visit
 from support.jobs import T0, Script
+from support.pipeline import Pipeline
 from support.windows import window
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\x1b[31m&lt;"
@@ -154,6 +155,14 @@ def test_a_hang_is_marked_after_the_last_step_on_the_rank_that_hung(show):
     marked, steps = (extent(page.locator(f"#steps {each}")) for each in (".mark", ".area"))
     assert marked[2] == pytest.approx(steps[2], abs=2)
     assert point_at(page, "#timeline", 0.5).endswith("detection 10 min")
+
+
+def test_ranks_are_arranged_by_the_layout_and_the_slow_one_stands_out(show):
+    Pipeline("run", 4, 3).train(43, lambda rank, *_: 1.7 if rank == 6 else 1)
+    page = show(page_of("run"))
+    assert "dp 4 x pp 3" in page.inner_text("#layout p")
+    assert page.inner_text("#layout tr:nth-child(3)").split() == ["pp", "1", "4", "5", "6", "7"]
+    assert page.locator("#layout td.late5").all_inner_texts() == ["6"]
 
 
 def test_the_theme_follows_the_system_until_it_is_switched_and_print_is_light(troubled, show):

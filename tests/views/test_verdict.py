@@ -3,8 +3,8 @@
 import dataclasses
 import sys
 
-from stepring.live import follow
-from stepring.views import judge
+from stepring.live._follower import follow
+from stepring.views._verdict import judge
 from support.jobs import Script
 from support.processes import run_command
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
 from stepring.model import Point
-from stepring.model.report import Finding
+from stepring.model.report import Finding, Parallelism
 
 MAX_KINDS = 32
+MAX_AXES = 8
 
 _LABELS = ("type", "rank", "phase")
 _Kind = tuple[str | int | None, ...]
@@ -43,3 +44,16 @@ class FindingSeries:
         yield Point("stepring_omitted_findings", {}, len(findings) - shown)
         lasting = (f.evidence.get("hang_s", f.cost_s) for f in findings if f.ongoing)
         yield Point("stepring_hang_seconds", {}, max(lasting, default=0.0))
+
+
+def parallelism_points(figures: Parallelism | None) -> Iterator[Point]:
+    if figures is None:
+        return
+    for axis, size in list(figures.layout.items())[:MAX_AXES]:
+        yield Point("stepring_layout_size", {"axis": axis}, size)
+    values = {
+        "stepring_slowdown_ratio": figures.slowdown,
+        "stepring_communication_seconds": figures.communication_s,
+        "stepring_bubble_seconds": figures.bubble_s,
+    }
+    yield from (Point(name, {}, value) for name, value in values.items() if value is not None)

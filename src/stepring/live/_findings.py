@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from stepring._words import clause
 from stepring.live._changes import ChangeFilter
-from stepring.live._finding_series import FindingSeries
+from stepring.live._finding_series import FindingSeries, parallelism_points
 from stepring.live._series import RunSeries
 from stepring.model import SECOND, Point
 from stepring.model.report import HANG, Finding, FindingChange, Origin
@@ -121,9 +121,8 @@ class LiveFindings:
 
         changes = []
         if self._anchor and all(each.stream != self._anchor for each in use.processes):
-            changes += self._filter.sift(
-                [], 0
-            )  # the name is another job's now, and ids may come again
+            # The name is another job's now, and ids may come again.
+            changes += self._filter.sift([], 0)
             self._anchor, self._window, self._passed = "", (0, 0), (0, 0)
         self._anchor = self._anchor or use.attempts[0].lead.stream
         began = time.thread_time()
@@ -135,6 +134,8 @@ class LiveFindings:
 
         current = {each.id for each in findings if not over and self._holds(each, use)}
         self._points = list(self._kinds.points(findings, current))
+        # A node's own ranks are no layout of the job's.
+        self._points += parallelism_points(None if origin.partial else diagnosed.parallelism)
         if changes and self._log is not None:
             self._log.add(origin, changes)
         return Update(changes, any_found=bool(findings), over=over, calm_s=diagnosed.calm_s)

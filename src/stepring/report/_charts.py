@@ -1,11 +1,12 @@
 """Folds a run's windows, as they come, into series of a fixed greatest size."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from stepring.steps import Window
+from stepring.steps import Numbers, ReplayedWindow, Values, Window
 
 COLUMNS = 512
 ROWS = 64
@@ -26,6 +27,15 @@ _CELL = np.dtype([("steps", "i8"), ("total_s", "f8"), ("worst_s", "f8"), ("worst
 Table = npt.NDArray[Any]
 
 
+class Work(NamedTuple):
+    """What each rank did, its waits aside, since the ranks last changed."""
+
+    ranks: Numbers
+    axes: Mapping[str, Numbers]
+    steps: int
+    total_s: Values
+
+
 class Charts:
     """Columns of consecutive steps, by rows of consecutive ranks. `add` is an `on_window`.
 
@@ -40,6 +50,7 @@ class Charts:
         self.ranks_per_row = 1
         self.highest_rank = 0
         self.phases: dict[str, int] = {}  # each one's place in `phase_s`
+        self.work: Work | None = None
         self._columns = np.zeros(COLUMNS, _COLUMN)
         self._cells = np.zeros((COLUMNS, ROWS), _CELL)
 
@@ -60,6 +71,15 @@ class Charts:
         count = len(window.table.steps)
         for start in range(0, count, _STEPS_AT_ONCE):
             self._add_part(window, range(start, min(start + _STEPS_AT_ONCE, count)))
+        if isinstance(window, ReplayedWindow):
+            self._add_work(window)
+
+    def _add_work(self, window: ReplayedWindow) -> None:
+        table, steps = window.table, int(window.ordinary.sum())
+        total_s = window.seconds[window.own][:, window.ordinary].sum(axis=(0, 1), dtype=float)
+        if self.work and np.array_equal(self.work.ranks, table.ranks):
+            steps, total_s = steps + self.work.steps, total_s + self.work.total_s
+        self.work = Work(table.ranks, table.axes, steps, total_s)
 
     def _add_part(self, window: Window, part: range) -> None:
         self._make_room(len(part), int(window.table.ranks.max()))

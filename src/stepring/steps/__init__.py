@@ -13,10 +13,12 @@ from stepring.steps._table import (
     FORWARD,
     OPTIMIZER,
     Mask,
+    Numbers,
     Phase,
     Seconds,
     Signal,
     StepTable,
+    Values,
 )
 from stepring.steps._window import Memory, Window, middle
 
@@ -30,12 +32,14 @@ __all__ = [
     "REPLAY_SIGNALS",
     "Mask",
     "Memory",
+    "Numbers",
     "Phase",
     "ReplayedWindow",
     "Seconds",
     "Signal",
     "StepTable",
     "SyncedWindow",
+    "Values",
     "Window",
     "WindowReader",
     "Windowing",

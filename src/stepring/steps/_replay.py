@@ -49,8 +49,8 @@ class Replay:
         return np.unique(axes.get("pp", by_default), return_inverse=True)[1]
 
     def _unrecorded_waits(self, pieces: Records) -> Values:
-        """A record seldom has every collective. A piece holds one that it lacks if, over the window,
-        it is longer by as much as a rank comes to it before the last of its stage."""
+        """A record seldom has every collective. A piece holds one that it lacks if, over the
+        window, it is longer by as much as a rank comes to it before the last of its stage."""
         position = positions(self.cell)
         sizes = self._table.seconds.shape[0], self.stage.max() + 1, position.max(initial=0) + 1
         kind = np.ravel_multi_index((self.phase, self.stage[pieces["place"]], position), sizes)

@@ -1,12 +1,13 @@
 """What every view says of a fault, and of the state of the record."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stepring._words import counted, duration, percent, ranges
-from stepring.model.report import RECOVERY, Fault, Finding, Rank, Report, SpanTotal
+from stepring._words import counted, duration, percent, plain, ranges
+from stepring.model.report import RECOVERY, Fault, Finding, Parallelism, Rank, Report, SpanTotal
 
+_MOST_AXES = 8
 _LOSSES = {
     "dropped": "dropped at a full ring",
     "damaged": "damaged stretches of a ring",
@@ -104,3 +105,20 @@ def spans_by_name(report: Report) -> dict[str, list[SpanTotal]]:
     for row in report.spans:
         by_name[row.name].append(row)
     return by_name
+
+
+def layout_words(parallelism: Parallelism) -> str:
+    axes = list(parallelism.layout.items())[:_MOST_AXES]
+    return " x ".join(f"{plain(axis[:20])} {size:,}" for axis, size in axes)
+
+
+def parallelism_sentences(parallelism: Parallelism) -> Iterator[str]:
+    if parallelism.layout:
+        yield f"The layout is {layout_words(parallelism)}."
+    if parallelism.slowdown is None:
+        yield "No steps could be replayed, so the cost of communication is unknown."
+        return
+    yield f"Steps took {parallelism.slowdown:.2f} times as long as with all at the usual pace."
+    yield f"Communication that computing did not hide took {duration(parallelism.communication_s)}."
+    if parallelism.bubble_s:
+        yield f"The pipeline's bubble took {duration(parallelism.bubble_s)}."

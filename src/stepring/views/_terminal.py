@@ -16,6 +16,7 @@ from stepring.views._sentences import (
     fault_lines,
     finding_details,
     not_ok,
+    parallelism_sentences,
     rank_cells,
     record_details,
     spans_by_name,
@@ -33,7 +34,17 @@ _BAR_WIDTH = 40
 
 
 def render_report(report: Report) -> RenderableType:
-    sections = (_heading, _verdict, _time, _findings, _faults, _ranks, _devices, _spans)
+    sections = (
+        _heading,
+        _verdict,
+        _time,
+        _parallelism,
+        _findings,
+        _faults,
+        _ranks,
+        _devices,
+        _spans,
+    )
     return Group(*(part for section in sections for part in section(report)), "", _record(report))
 
 
@@ -96,6 +107,13 @@ def _time(report: Report) -> Iterator[RenderableType]:
             table.add_row(bucket, duration(seconds), percent(share), bar)
     yield Text("\nWhere the time went", "bold")
     yield table
+
+
+def _parallelism(report: Report) -> Iterator[RenderableType]:
+    if report.parallelism is not None:
+        yield Text("\nParallelism", "bold")
+        for sentence in parallelism_sentences(report.parallelism):
+            yield Padding.indent(Text(sentence), 2)
 
 
 def _findings(report: Report) -> Iterator[RenderableType]:

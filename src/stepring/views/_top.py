@@ -11,7 +11,7 @@ from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain, rate
 from stepring.model.report import HANG, Finding, Rank, Report
-from stepring.views._sentences import fault_lines
+from stepring.views._sentences import fault_lines, layout_words
 from stepring.views._styles import SEVERE, styled_state
 
 _HEALTHY = ("running", "finished", "stopped")
@@ -116,6 +116,14 @@ def _heading(report: Report) -> Iterator[Text]:
         whole = report.complete
         parts.append(Text("no events dropped") if whole else Text("record incomplete", "bold red"))
     yield Text("   ").join(parts)
+    if (figures := report.parallelism) is not None:
+        words = [layout_words(figures)]
+        if figures.slowdown is not None:
+            words.append(f"slowdown {figures.slowdown:.2f}x")
+            words.append(f"communication {duration(figures.communication_s)}")
+            words += [f"bubble {duration(figures.bubble_s)}"] * bool(figures.bubble_s)
+        if line := "   ".join(filter(None, words)):
+            yield Text(line)
 
 
 def _problems(console: Console, report: Report, room: int) -> list[Text]:

@@ -14,6 +14,7 @@ from stepring.report import Charts
 from stepring.views.html._data import PageData
 from stepring.views.html._devices import device_charts, device_tables
 from stepring.views.html._findings import findings
+from stepring.views.html._layout import layout
 from stepring.views.html._markup import Child, cut, tag
 from stepring.views.html._steps import lateness, step_time
 from stepring.views.html._summary import heading, record, verdict
@@ -22,7 +23,7 @@ from stepring.views.html._timeline import timeline
 
 # A section gives None if it has nothing to show, and must bound its own size.
 Section = Callable[[PageData], Child]
-_BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness, device_charts)
+_BESIDE_THE_FINDINGS: tuple[Section, ...] = (timeline, step_time, lateness, layout, device_charts)
 _BELOW: tuple[Section, ...] = (faults, ranks, device_tables, spans, record)
 
 _STYLES = ("colours.css", "page.css")

@@ -92,6 +92,8 @@ def lateness(page: PageData) -> Element | None:
     key = [(f"late{shade}", label) for shade, label in enumerate(labels)]
     key.append(("spike", "longest single delays"))
     how = "How long after the median rank each rank reached the synchronisation, on average."
+    if charts.work:
+        how = "How much longer each rank worked than the healthy ranks of its stage, on average."
     if size > 1:
         how += f" A row is {counted(size, 'rank')}, and counts the latest of them in each step."
     labelled = (HANG, "straggler", "stall") if size > 1 else (HANG,)
