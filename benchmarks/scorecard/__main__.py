@@ -4,28 +4,37 @@ import argparse
 import contextlib
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from benchmarks.scorecard.parallel import make_parallel
 from benchmarks.scorecard.real import make_real
 from benchmarks.scorecard.scoring import missed_gates, score
 from benchmarks.scorecard.simulated import make_simulated
 from benchmarks.scorecard.table import table, totals
 
-_KINDS = {"real": ("real", make_real), "simulated": ("sim", make_simulated)}
+_KINDS = {
+    "real": ("real gloo jobs", make_real),
+    "simulated": ("simulated data-parallel jobs", make_simulated),
+    "no-collectives": (
+        "simulated data-parallel jobs with no COMM span",
+        partial(make_simulated, collectives=False),
+    ),
+    "parallel": ("simulated jobs with data, tensor and pipeline parallelism", make_parallel),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scorecard", description=__doc__)
-    kinds = parser.add_mutually_exclusive_group()
-    for kind in _KINDS:
-        kinds.add_argument(
-            f"--{kind}", dest="kind", action="store_const", const=kind, help=f"only {kind} runs"
+    for kind, (words, _) in _KINDS.items():
+        parser.add_argument(
+            f"--{kind}", dest="kinds", action="append_const", const=kind, help=f"score {words}"
         )
     parser.add_argument(
         "--keep",
         type=Path,
         metavar="DIR",
-        help="store the runs and their truth in DIR/real and DIR/sim, and use those already there",
+        help="store the runs and their truth in DIR/KIND, and use those already there",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="draw other jobs")
     parser.add_argument(
@@ -38,16 +47,16 @@ def main() -> int:
     scored = []
     place = contextlib.nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory()
     with place as directory:
-        for kind in [options.kind] if options.kind else _KINDS:
-            folder, make = _KINDS[kind]
-            runs = make(Path(directory, folder), options.seed, options.only)
+        for kind in options.kinds or _KINDS:
+            _, make = _KINDS[kind]
+            runs = make(Path(directory, kind), options.seed, options.only)
             if scores := [score(run) for run in runs]:
                 print(*table(f"{kind} runs", scores), "", sep="\n", flush=True)
                 scored.append(scores)
     if not scored:
         parser.error(f"no run has {options.only!r} in its name; names are like hang-0-12")
     if len(scored) > 1:
-        print(*totals("real and simulated", [each for kind in scored for each in kind]), sep="\n")
+        print(*totals("all runs", [each for kind in scored for each in kind]), sep="\n")
     return int(any(map(missed_gates, scored)))
 
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import stepring
-from benchmarks.scorecard.truth import HEALTHY, Truth, load_truth
+from benchmarks.scorecard.truth import FIFTH, HEALTHY, Truth, load_truth
 
-LEAST_DELAY = 0.2  # in steps
-COST_TOLERANCE = 0.15
-LEAST_SHARE = 0.95
+COST_TOLERANCE = 0.1
+LEAST_COSTED = 0.95  # the share of right findings whose cost must be within the tolerance
+SURE = 0.9  # a confidence, and the share of such findings that must be right
 
-# Every fault is in one group, and counts in the total. Only the first is gated.
-GROUPS = EASY, IN_BACKWARD, SMALL = "the easy cases", "in BACKWARD", "under a fifth of a step"
+# Every fault is in one group, and counts in the total.
+GROUPS = LARGE, SMALL, UNSEEN = "a fifth of a step or more", "down to a twentieth", "unseen waits"
+LEAST_RIGHT = {LARGE: 0.97, SMALL: 0.9}
 # A vague answer has the right type, and leaves the rank or the phase open.
 OUTCOMES = RIGHT, VAGUE, SILENT, WRONG = "right", "vague", "silent", "wrong"
 
@@ -30,21 +31,25 @@ class Score:
 
     @property
     def healthy(self) -> bool:
-        return self.truth.cause == HEALTHY
+        return self.truth.healthy
 
     @property
     def group(self) -> str:
+        truth = self.truth
         if self.healthy:
             return HEALTHY
-        if self.truth.delay < LEAST_DELAY:
-            return SMALL
-        # There a rank that is slow and one that waits for its gradients look alike.
-        hidden = self.truth.phase == "BACKWARD" and self.truth.type not in _OF_THE_JOB
-        return IN_BACKWARD if hidden else EASY
+        # With no collectives, a rank that is slow there and one that waits there look alike.
+        if not truth.collectives and truth.phase == "BACKWARD" and truth.type not in _OF_THE_JOB:
+            return UNSEEN
+        return SMALL if truth.delay < FIFTH else LARGE
 
     @property
     def gated(self) -> bool:
-        return self.group in (HEALTHY, EASY)
+        return self.group != UNSEEN
+
+    @property
+    def complaints(self) -> list[dict]:
+        return [found for found in self.findings if found["type"] != _ALL_IS_WELL]
 
     @property
     def outcome(self) -> str:
@@ -56,31 +61,42 @@ class Score:
 
     @property
     def mistakes(self) -> list[str]:
-        truth = self.truth
         if self.healthy:
-            alarms = any(finding["type"] in _ALARMS for finding in self.findings)
+            alarms = any(found["type"] in _ALARMS for found in self.findings)
             return ["false alarm"] if alarms else []
-        if all(finding["type"] == _ALL_IS_WELL for finding in self.findings):
+        if not self.complaints:
             return ["nothing found"]
-        found = self.findings[0]
-        if found["type"] != truth.type:
-            return ["wrong type"]
-        phases = (truth.phase, None) if truth.type in _PHASE_IN_THE_NAME else (truth.phase,)
-        among = ranks_of(found) or set(truth.ranks)  # such as all the ranks that hang
-        undecided = found["rank"] is None and among >= set(truth.ranks)
-        checks = {
-            "no rank" if undecided else "wrong rank": _names_the_culprits(found, truth),
-            "wrong phase" if found["phase"] else "no phase": found["phase"] in phases,
-            "wrong pattern": truth.pattern in (None, found["pattern"]),
-        }
-        return [mistake for mistake, right in checks.items() if not right]
+        return _mistakes_in(self.complaints[0], self.truth)
+
+    @property
+    def other_findings(self) -> list[str]:
+        """The types of what a healthy run has that is no false alarm."""
+        types = {found["type"] for found in self.complaints if self.healthy}
+        return sorted(types - set(_ALARMS))
+
+    @property
+    def sure(self) -> list[bool]:
+        """Whether each finding with a high confidence is right.
+
+        The truth does not say what ordinary checkpoints cost, so a finding of that is left out.
+        """
+        truth = self.truth
+        unjudged = "checkpoint_pressure" if truth.saves else None
+        return [
+            not _mistakes_in(found, truth)
+            for found in self.complaints
+            if found["confidence"] >= SURE
+            and (found["type"] == truth.type or found["type"] != unjudged)
+        ]
 
     @property
     def cost_error(self) -> float | None:
         """As a share of the true loss. Only the right finding has a cost to compare."""
         if self.healthy or self.mistakes:
             return None
-        return self.findings[0]["cost_s"] / self.truth.loss_s - 1
+        found, truth = self.complaints[0], self.truth
+        loss_s = truth.loss_s if found["type"] == truth.type else truth.other_loss_s
+        return found["cost_s"] / loss_s - 1
 
     @property
     def cost_missed(self) -> bool:
@@ -88,17 +104,20 @@ class Score:
 
     @property
     def remarks(self) -> list[str]:
-        """Flaws that no gate counts."""
-        truth, remarks = self.truth, []
+        """Flaws that are no mistake in the chief finding."""
+        truth = self.truth
+        remarks = [f"has {kind}" for kind in self.other_findings]
         if self.healthy or self.mistakes:
             return remarks
-        if truth.type in ("stall", "hang") and self.findings[0]["step"] != truth.steps[0]:
+        if truth.type in ("stall", "hang") and self.complaints[0]["step"] != truth.steps[0]:
             remarks.append("wrong step")
         if truth.cause != "rotating" and any(
             finding["type"] in _ALARMS and not ranks_of(finding) <= set(truth.ranks)
-            for finding in self.findings[1:]
+            for finding in self.complaints[1:]
         ):
             remarks.append("an innocent rank is blamed too")
+        if not all(self.sure):
+            remarks.append("a further finding is sure and wrong")
         return remarks
 
 
@@ -112,29 +131,59 @@ def ranks_of(finding: dict) -> set[int]:
     return {finding["rank"], *finding["ranks"]} - {None}
 
 
+def _mistakes_in(found: dict, truth: Truth) -> list[str]:
+    if found["type"] not in (truth.type, truth.other_type):
+        return ["wrong type"]
+    phases = (truth.phase, None) if truth.type in _PHASE_IN_THE_NAME else (truth.phase,)
+    if truth.type == "stage_imbalance":
+        phases = ("FORWARD", "BACKWARD", None)
+    elif truth.phase is None:
+        phases = (found["phase"],)
+    if truth.type == "hang":
+        pattern_fits = (found["pattern"] == "mismatch") == (truth.cause == "mismatch")
+    else:
+        pattern_fits = truth.pattern in (None, found["pattern"]) or found["type"] != truth.type
+    among = ranks_of(found) or set(truth.ranks)  # such as all the ranks that hang
+    undecided = found["rank"] is None and among >= set(truth.ranks)
+    checks = {
+        "no rank" if undecided else "wrong rank": _names_the_culprits(found, truth),
+        "wrong phase" if found["phase"] else "no phase": found["phase"] in phases,
+        "wrong pattern": pattern_fits,
+    }
+    return [mistake for mistake, right in checks.items() if not right]
+
+
 def _names_the_culprits(found: dict, truth: Truth) -> bool:
-    if truth.cause == "rotating":  # every rank has its turn, so any may be given as the worst
+    if truth.cause in ("rotating", "work_imbalance"):  # any rank may be given as the worst
         return True
     if truth.type in _OF_THE_JOB:
         return found["rank"] is None
-    if truth.host is not None:
-        return found["host"] == truth.host and ranks_of(found) == set(truth.ranks)
-    return [found["rank"]] == truth.ranks
+    return ranks_of(found) == set(truth.ranks) and truth.host in (None, found["host"])
 
 
 def missed_gates(scores: list[Score]) -> list[str]:
-    faulty = [each for each in scores if each.gated and not each.healthy]
-    right = [each for each in faulty if not each.mistakes]
-    costed = sum(not each.cost_missed for each in right)
-    alarms = sum(each.healthy and bool(each.mistakes) for each in scores)
-    dropped = sum(each.dropped for each in scores)
-    gates = {
-        f"{len(right)} of {len(faulty)} causes are right, under {LEAST_SHARE:.0%}": (
-            len(right) >= LEAST_SHARE * len(faulty)
-        ),
-        f"{costed} of {len(right)} costs are within {COST_TOLERANCE:.0%}, under"
-        f" {LEAST_SHARE:.0%}": costed >= LEAST_SHARE * len(right),
-        f"{alarms} healthy runs have a straggler or a hang": not alarms,
-        f"{dropped} events were dropped": not dropped,
+    shares = {
+        f"causes are right at {group}": (
+            [not each.mistakes for each in scores if each.group == group],
+            least,
+        )
+        for group, least in LEAST_RIGHT.items()
     }
-    return [words for words, met in gates.items() if not met]
+    shares[f"costs are within {COST_TOLERANCE:.0%}"] = (
+        [not each.cost_missed for each in scores if each.gated and each.cost_error is not None],
+        LEAST_COSTED,
+    )
+    shares[f"findings with confidence {SURE} or more are right"] = (
+        [right for each in scores for right in each.sure],
+        SURE,
+    )
+    missed = [
+        f"{sum(marks)} of {len(marks)} {words}, under {least:.0%}"
+        for words, (marks, least) in shares.items()
+        if marks and sum(marks) / len(marks) < least
+    ]
+    if alarms := sum(each.healthy and bool(each.mistakes) for each in scores):
+        missed.append(f"{alarms} healthy runs have a straggler or a hang")
+    if dropped := sum(each.dropped for each in scores):
+        missed.append(f"{dropped} events were dropped")
+    return missed

@@ -5,15 +5,15 @@ is the time from when the rank would have gone on to the end of the job.
 """
 
 import itertools
-import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.scorecard.journals import write_run
-from benchmarks.scorecard.timeline import RANKS_A_HOST, Job, Work, draw_work, host_of, play
-from benchmarks.scorecard.truth import HEALTHY, Truth, is_made
+from benchmarks.scorecard.journals import write_hung_run, write_run
+from benchmarks.scorecard.timeline import RANKS_A_HOST, Event, Job, Work, draw_work, host_of, play
+from benchmarks.scorecard.truth import HEALTHY, Truth, make_missing
 
 _RUNS = {
     HEALTHY: 60,
@@ -36,46 +36,51 @@ _OWN_PHASES = ("DATA", "FORWARD", "OPTIMIZER")
 _IN_ANY_PHASE = ("straggler", "slow_host", "rotating", "stall", "hang")
 
 
-def make_simulated(directory: Path, seed: int, only: str = "") -> list[Path]:
-    """The runs whose names contain `only`. Those already in `directory` are not made again."""
-    runs = []
-    for kind, (cause, count) in enumerate(_RUNS.items()):
+def make_simulated(
+    directory: Path, seed: int, only: str = "", *, collectives: bool = True
+) -> list[Path]:
+    """The runs whose names contain `only`. Those already in `directory` are not made again.
+
+    Without `collectives` the jobs are the same, and their record has no COMM span or layout.
+    """
+    makers = {}
+    for cause, count in _RUNS.items():
         in_backward = round(count / len(_OWN_PHASES)) if cause in _IN_ANY_PHASE else 0
+        truth = Truth(cause, seed, "", collectives=collectives)
         for number in range(count + in_backward):
-            run = directory / f"{cause}-{seed}-{number:02}"
-            if only in run.name:
-                runs.append(run)
-                if not is_made(run):
-                    shutil.rmtree(run, ignore_errors=True)
-                    run.mkdir(parents=True)
-                    rng = np.random.default_rng([seed, kind, number])
-                    _simulate(run, Truth(cause, seed, ""), number, rng).save(run)
-    return runs
+            makers[f"{cause}-{seed}-{number:02}"] = partial(_simulate, truth, number)
+    return make_missing(directory, makers, only)
 
 
-def _simulate(run: Path, truth: Truth, number: int, rng: np.random.Generator) -> Truth:
+def _simulate(truth: Truth, number: int, run: Path) -> Truth:
+    rng = np.random.default_rng([truth.seed, list(_RUNS).index(truth.cause), number])
     sizes = [size for size in _SIZES if size > RANKS_A_HOST or truth.cause != "slow_host"]
     job = _draw_job(sizes[number % len(sizes)], rng)
     in_backward = number >= _RUNS[truth.cause]
     small = number % _SMALL_EVERY == _SMALL_EVERY - 1 and not in_backward
     truth = _draw_fault(job, truth, small, ("BACKWARD",) if in_backward else _OWN_PHASES, rng)
     job = _fit_checkpoints(job, truth, rng)
-    truth = replace(truth, job=str(job))
+    truth = replace(truth, job=str(job), saves=bool(job.checkpoint_every))
     work = draw_work(job, rng)
     ready = rng.uniform(2, 20) + rng.uniform(0, 0.2, job.ranks)
     if truth.cause == HEALTHY:
-        write_run(run, list(play(job, work, ready)), rng)
+        write_run(run, [_record(job, work, ready, truth)], rng)
         return truth
     if truth.cause == "hang":
         return _hang(run, job, work, ready, truth, rng)
     slowed = work[truth.phase] + _delays(job, truth, rng)
-    events = list(play(job, work | {truth.phase: slowed}, ready))
-    write_run(run, events, rng)
+    events = _record(job, work | {truth.phase: slowed}, ready, truth)
+    write_run(run, [events], rng)
     *_, healthy_end = play(job, work, ready)
     return replace(truth, loss_s=float(events[-1].times.max() - healthy_end.times.max()))
 
 
-def _log_uniform(rng: np.random.Generator, least: float, most: float) -> float:
+def _record(job: Job, work: Work, ready: np.ndarray, truth: Truth) -> list[Event]:
+    unseen = () if truth.collectives else ("COMM_START", "COMM_END", "RANK_LAYOUT")
+    return [event for event in play(job, work, ready) if event.name not in unseen]
+
+
+def log_uniform(rng: np.random.Generator, least: float, most: float) -> float:
     return float(np.exp(rng.uniform(np.log(least), np.log(most))))
 
 
@@ -90,7 +95,7 @@ def _draw_job(ranks: int, rng: np.random.Generator) -> Job:
     return Job(
         ranks=ranks,
         steps=steps,
-        step_s=_log_uniform(rng, 0.01, 2),
+        step_s=log_uniform(rng, 0.01, 2),
         noise=rng.uniform(0.02, 0.1),
         accumulation=int(rng.choice([2, 4])) if rng.random() < 0.2 else 1,
         own_allreduce=rng.random() < 0.15,
@@ -108,7 +113,7 @@ def _draw_job(ranks: int, rng: np.random.Generator) -> Job:
 def _draw_fault(
     job: Job, truth: Truth, small: bool, phases: tuple[str, ...], rng: np.random.Generator
 ) -> Truth:
-    delay = rng.uniform(0.05, 0.15) if small else _log_uniform(rng, 0.2, 2)
+    delay = rng.uniform(0.05, 0.15) if small else log_uniform(rng, 0.2, 2)
     rank, phase = int(rng.integers(job.ranks)), str(rng.choice(phases))
     last = job.steps - 1
     middle = int(rng.uniform(0.35, 0.65) * job.steps)
@@ -127,7 +132,7 @@ def _draw_fault(
         case "rotating":
             return replace(fault, ranks=[], steps=[0, last])
         case "stall":  # a single pause much under two steps is one more of the hiccups
-            return replace(fault, delay=_log_uniform(rng, 2, 60), steps=[once, once])
+            return replace(fault, delay=log_uniform(rng, 2, 60), steps=[once, once])
         case "hang":
             timeout_s = max(float(rng.choice([10, 60, 600, 1800])), 100 * job.step_s)
             return replace(fault, delay=timeout_s / job.step_s, steps=[once, once])
@@ -188,18 +193,6 @@ def _hang(
     (rank,), step = truth.ranks, truth.steps[0]
     stuck = work[truth.phase].copy()
     stuck[step, rank] = np.inf
-    events = list(play(job, work | {truth.phase: stuck}, ready))
-    times = np.stack([event.times for event in events])
-    latest = np.where(np.isfinite(times), times, 0).max(axis=0)
-    timed_out = (np.arange(job.ranks) != rank) & (rng.random() < 0.6)
-    if timed_out.any():  # the launcher then kills the rank that is left
-        deaths = latest + truth.delay * job.step_s + rng.uniform(0, 0.1, job.ranks)
-        deaths[rank] = deaths.max() + rng.uniform(0.05, 0.5)
-    else:
-        deaths = latest.max() + truth.delay * job.step_s + rng.uniform(0, 0.05, job.ranks)
-    write_run(run, events, rng, deaths=deaths, timed_out=timed_out)
-    return replace(
-        truth,
-        job=f"{truth.job}, ended by {'a timeout' if timed_out.any() else 'SIGKILL'}",
-        loss_s=float(deaths.max() - latest[rank] - work[truth.phase][step, rank]),
-    )
+    events = _record(job, work | {truth.phase: stuck}, ready, truth)
+    rest_s = work[truth.phase][step, rank]
+    return write_hung_run(run, [events], truth, truth.delay * job.step_s, rest_s, rng)

@@ -7,13 +7,14 @@ from benchmarks.scorecard.scoring import (
     COST_TOLERANCE,
     GROUPS,
     OUTCOMES,
+    SURE,
     Score,
     missed_gates,
     ranks_of,
 )
 from benchmarks.scorecard.truth import HEALTHY, TYPE_OF_CAUSE, Truth
 
-_ROW = "{:<26}{:>6}{:>7}{:>7}{:>7}{:>7}{:>13}{:>14}{:>13}"
+_ROW = "{:<28}{:>6}{:>7}{:>7}{:>7}{:>7}{:>13}{:>14}{:>13}{:>13}"
 _MOST_FINDINGS = 3
 _MOST_RANKS = 8
 
@@ -28,7 +29,7 @@ def table(title: str, scores: list[Score]) -> Iterator[str]:
 
 def totals(title: str, scores: list[Score]) -> Iterator[str]:
     costs = f"cost in {COST_TOLERANCE:.0%}"
-    yield _ROW.format(title, "runs", *OUTCOMES, costs, "median error", "worst error")
+    yield _ROW.format(title, "runs", *OUTCOMES, costs, "median error", "worst error", "sure, right")
     rows = []
     for group in GROUPS:
         members = [each for each in scores if each.group == group]
@@ -36,8 +37,17 @@ def totals(title: str, scores: list[Score]) -> Iterator[str]:
         for cause in TYPE_OF_CAUSE:
             rows.append((f"  {cause}", [each for each in members if each.truth.cause == cause]))
     rows.append(("ALL FAULTS", [each for each in scores if not each.healthy]))
-    rows.append((HEALTHY, [each for each in scores if each.healthy]))
+    healthy = [each for each in scores if each.healthy]
+    rows.append((HEALTHY, healthy))
     yield from (_row(name, row) for name, row in rows if row)
+    alarms = sum(bool(each.mistakes) for each in healthy)
+    others = sum(bool(each.other_findings) for each in healthy)
+    yield (
+        f"Of {len(healthy)} healthy runs, {alarms} have a straggler or a hang, and {others}"
+        " another finding but compute_bound."
+    )
+    sure = [right for each in scores for right in each.sure]
+    yield f"Of {len(sure)} findings with confidence {SURE} or more (sure), {sum(sure)} are right."
 
 
 def _row(name: str, scores: list[Score]) -> str:
@@ -47,11 +57,12 @@ def _row(name: str, scores: list[Score]) -> str:
         within = sum(not each.cost_missed for each in right)
         costs = [within, f"{statistics.median(errors):+.1%}", f"{max(errors, key=abs):+.1%}"]
     outcomes = [sum(each.outcome == outcome for each in scores) for outcome in OUTCOMES]
-    return _ROW.format(name, len(scores), *outcomes, *costs)
+    sure = [right for each in scores for right in each.sure]
+    return _ROW.format(name, len(scores), *outcomes, *costs, f"{sum(sure)} of {len(sure)}")
 
 
 def _miss(score: Score) -> Iterator[str]:
-    flaws = score.mistakes + [f"{remark} (not gated)" for remark in score.remarks]
+    flaws = score.mistakes + score.remarks
     if score.cost_missed:
         flaws.append(f"cost {score.cost_error:+.0%}")
     if score.dropped:
@@ -69,8 +80,8 @@ def _miss(score: Score) -> Iterator[str]:
 
 
 def _truth_in_words(truth: Truth) -> str:
-    if truth.cause == HEALTHY:
-        return HEALTHY
+    if truth.healthy:
+        return truth.cause
     what = _subject(truth.type, truth.pattern, truth.ranks, truth.host, truth.phase)
     return f"{what}, steps {truth.steps}, delay {truth.delay:.2f} steps, {truth.loss_s:.3f} s"
 
@@ -78,7 +89,8 @@ def _truth_in_words(truth: Truth) -> str:
 def _finding_in_words(found: dict) -> str:
     ranks = sorted(ranks_of(found))
     what = _subject(found["type"], found["pattern"], ranks, found["host"], found["phase"])
-    return f"{what}, step {found['step']} of {found['steps'][:4]}, {found['cost_s']:.3f} s"
+    when = f"step {found['step']} of {found['steps'][:4]}"
+    return f"{what}, {when}, {found['cost_s']:.3f} s, confidence {found['confidence']:.2f}"
 
 
 def _subject(

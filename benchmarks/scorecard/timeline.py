@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 RANKS_A_HOST = 8
+_OPS = {"reduce": "all_reduce", "broadcast": "broadcast", "barrier": "barrier"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Event(NamedTuple):
     step: int | None
     times: np.ndarray  # by rank; infinite for one that never gets there
     ranks: int  # this many record it, from 0
+    attributes: dict | None = None  # a value that is an array is by rank
+    span_id: int = 0  # of a call that does not block
 
 
 def draw_work(job: Job, rng: np.random.Generator) -> Work:
@@ -103,21 +106,25 @@ def play(job: Job, work: Work, ready: np.ndarray) -> Iterator[Event]:
     def mark(name: str, step: int | None = None, ranks: int = job.ranks) -> Event:
         return Event(name, step, now, ranks)
 
-    def meet(collective: str) -> None:
+    def meet(collective: str) -> Iterator[Event]:
         nonlocal now
+        call = {"op": _OPS[collective], "group": "world"}
+        yield mark("COMM_START")._replace(attributes=call)
         now = now.max() + work[collective][step]
+        yield mark("COMM_END")
 
     def span(name, *, first=None, last=None, ranks=job.ranks) -> Iterator[Event]:
         nonlocal now
         yield mark(f"{name}_START", ranks=ranks)
         if first:
-            meet(first)
+            yield from meet(first)
         if name in work:
             now = now + work[name][step]
         if last:
-            meet(last)
+            yield from meet(last)
         yield mark(f"{name}_END", ranks=ranks)
 
+    yield mark("RANK_LAYOUT")._replace(attributes={"dp": np.arange(job.ranks)})
     for step in range(job.steps):
         updates = job.updates_at(step)
         if job.epoch_steps and step % job.epoch_steps == 0:
@@ -139,7 +146,7 @@ def play(job: Job, work: Work, ready: np.ndarray) -> Iterator[Event]:
         if job.saves_at(step):
             yield from span("CHECKPOINT", ranks=job.writers)
             if job.barrier:
-                meet("barrier")
+                yield from meet("barrier")
         if job.ends_epoch_at(step) or (job.epoch_steps and step == job.steps - 1):
             yield mark("EPOCH_END")
     yield mark("PROCESS_END")
