@@ -82,11 +82,9 @@ cdef class Span:
     def __call__(self, function):
         return self.opening.tracer._decorate(self, function)
 
-    def __reduce__(self):
+    def _arguments(self):
         step = None if self.opening.step == kNoStep else self.opening.step
-        from stepring import _pickled
-
-        return _pickled.span, (self.opening.tracer, self._name, step)
+        return self.opening.tracer, self._name, step
 
     def __copy__(self):
         return self

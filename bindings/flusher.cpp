@@ -1,6 +1,7 @@
 #include "flusher/flusher.h"
 
 #include "core.h"
+#include "flusher/sweep.h"
 
 namespace stepring::bindings {
 namespace {
@@ -19,6 +20,10 @@ std::unique_ptr<Flusher> serve(const py::str& directory, const std::string& key,
 }  // namespace
 
 void bind_flusher(py::module_& module) {
+  module.def("sweep", [](const py::str& directory, double timeout) {
+    const std::string path = path_of(directory);
+    without_gil([&] { flusher::sweep(path, "", to_ns(timeout)); });
+  });
   py::class_<Flusher>(module, "Flusher", py::module_local(), py::is_final())
       .def_static("serve", serve, py::arg("directory"), py::arg("key"), py::arg("claim"))
       .def("wait",

@@ -10,7 +10,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from stepring.recording import _current, _warn
+from stepring import _warn
+from stepring.recording import current_recorder
 from support.processes import helpers
 
 hypothesis.settings.register_profile(
@@ -61,7 +62,7 @@ def shm_dir(tmp_path, monkeypatch):
 
     yield directory
 
-    left_open = _current.current_recorder()
+    left_open = current_recorder()
     if left_open is not None:
         left_open._release(None, everyone=True)
     deadline = time.monotonic() + 12

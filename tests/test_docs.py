@@ -23,10 +23,10 @@ import typer
 
 import stepring
 from stepring.cli._main import app
+from stepring.config._options import Options
 from stepring.devices._dcgm_counters import read_counters
 from stepring.diagnosis.rules._rules import load_rules
 from stepring.hyperpod import _config as hyperpod_config
-from stepring.recording._options import Options
 from support.collector import Collector
 from support.jobs import Script
 from support.processes import (
@@ -140,7 +140,7 @@ for batch in torch.utils.data.DataLoader(torch.ones(3, 1)):
 """
 SETTINGS = """
 import os
-from stepring.recording._options import resolve_settings
+from stepring.config._options import resolve_settings
 print(*resolve_settings({}, os.environ).sources.values())
 """
 

@@ -1,28 +1,20 @@
-"""Which part of the package may import which, and what a trainer is made to load."""
+"""What `.importlinter` cannot say of the layout, and what a trainer is made to load."""
 
 import ast
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+import stepring
+
 PROJECT = Path(__file__).parents[1]
 PACKAGE = PROJECT / "src/stepring"
 
-# A part may import those before it.
-LAYERS = (
-    *("model", "recording", "adapters", "hyperpod", "run", "steps", "goodput", "diagnosis"),
-    *("report", "live", "devices", "files", "otlp", "flusher", "serve", "cluster", "views", "cli"),
-)
-IN_THE_TRAINER = ("recording", "adapters", "hyperpod")
-# Against the order, and so only inside a function, when an option asks for it.
-ON_REQUEST = {
-    ("recording", "stepring.flusher"),
-    ("recording", "stepring.otlp"),
-    ("recording", "stepring.adapters._auto"),
-    ("adapters", "stepring.hyperpod._auto"),
-}
+IN_THE_TRAINER = ("model", "config", "recording", "adapters", "hyperpod", "_auto.py", "_ids.py")
+IN_THE_TRAINER += ("_atomic.py", "_pickled.py", "_start.py", "_version.py", "_warn.py", "_words.py")
 FRAMEWORKS = {"keras", "lightning", "pytorch_lightning", "ray", "torch", "transformers"}
 NATIVE_LAYERS = (
     "base",
@@ -50,24 +42,21 @@ def imports(node, lazy=False):
         yield from imports(child, lazy or isinstance(node, ast.FunctionDef))
 
 
-def imports_of(part):
-    paths = sorted((PACKAGE / part).rglob("*.py"))
+def trees(part="."):
+    root = PACKAGE / part
+    paths = [root] if root.is_file() else sorted(root.rglob("*.py"))
     assert paths
-    return [(path.name, *each) for path in paths for each in imports(ast.parse(path.read_text()))]
+    return [(str(path.relative_to(PACKAGE)), ast.parse(path.read_text())) for path in paths]
 
 
-def test_every_folder_has_its_place_in_the_order():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+def imports_of(part):
+    return [(file, *each) for file, tree in trees(part) for each in imports(tree)]
 
 
-@pytest.mark.parametrize("part", LAYERS)
-def test_a_part_imports_none_that_comes_after_it(part):
-    later = tuple(f"stepring.{each}" for each in LAYERS[LAYERS.index(part) + 1 :])
-    assert [
-        (file, module)
-        for file, module, lazy in imports_of(part)
-        if module.startswith(later) and not (lazy and (part, module) in ON_REQUEST)
-    ] == []
+def test_no_part_imports_the_whole_package():
+    """Or it would have every layer. The demo's job is a user's program."""
+    whole = {"stepring", *(f"stepring.{name}" for name in stepring.__all__)}
+    assert {file for file, module, _ in imports_of(".") if module in whole} == {"cli/_demo_job.py"}
 
 
 @pytest.mark.parametrize("part", IN_THE_TRAINER)
@@ -77,14 +66,38 @@ def test_what_runs_in_a_trainer_imports_only_the_standard_library_and_its_framew
         (file, module)
         for file, module, lazy in imports_of(part)
         if (top := module.partition(".")[0]) not in allowed
-        and not (top in FRAMEWORKS and (lazy or part != "recording"))
+        and not (top in FRAMEWORKS and (lazy or part in ("adapters", "hyperpod")))
     ] == []
 
 
-def test_the_modules_that_all_parts_share_import_only_the_standard_library():
-    for name in ("_atomic", "_version", "_words"):
-        modules = {module for module, _ in imports(ast.parse((PACKAGE / f"{name}.py").read_text()))}
-        assert {module.partition(".")[0] for module in modules} <= sys.stdlib_module_names
+@pytest.mark.parametrize("part", ["adapters", "hyperpod", "_auto.py"])
+def test_an_adapter_uses_no_private_member_of_the_recorder(part):
+    private = {name for name in dir(stepring.Recorder) if re.match("_[a-z]", name)}
+    assert [
+        (file, ast.unparse(node))
+        for file, tree in trees(part)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in private
+        if ast.unparse(node.value) not in ("self", "super()")
+    ] == []
+
+
+def test_few_dictionaries_are_untyped():
+    """Those that are lie at the edges, where JSON and YAML come and go."""
+    lines = [
+        f"{path.name}: {line.strip()}"
+        for path in PACKAGE.parent.rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+        for line in path.read_text().splitlines()
+        if re.search(r"(dict|Mapping)\[\w+, Any\]", line)
+    ]
+    assert len(lines) <= 25, "\n".join(lines)
+
+
+def test_no_folder_has_more_than_20_files():
+    paths = (path for path in PACKAGE.parent.rglob("*") if path.suffix not in (".pyc", ".so"))
+    sizes = Counter(path.parent for path in paths if path.is_file())
+    assert {folder: size for folder, size in sizes.items() if size > 20} == {}
 
 
 def test_only_the_documented_modules_look_public():

@@ -12,7 +12,7 @@ def lightning_callbacks() -> list[object]:
     if not (own or hyperpod or "stepring" in sys.modules or "STEPRING_CONFIG" in os.environ):
         return []
     try:
-        from stepring.adapters._auto import lightning_callbacks
+        from stepring._auto import lightning_callbacks
 
         return lightning_callbacks(asked=own, hyperpod=hyperpod)
     except Exception as error:

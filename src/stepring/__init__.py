@@ -6,11 +6,10 @@ line. Importing it loads only the standard library.
 
 from typing import TYPE_CHECKING
 
+from stepring import _pickled  # noqa: F401
+from stepring._start import start
 from stepring._version import VERSION as __version__
-from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._recorder import Recorder
-from stepring.recording._start import start
-from stepring.recording._writer import Span
+from stepring.recording import Checkpoint, Recorder, Span
 
 if TYPE_CHECKING:
     from stepring._run import Run, open_run

@@ -1,4 +1,4 @@
-from stepring.cli._main import main
+from stepring.cli import main
 
 if __name__ == "__main__":
     main()

@@ -49,6 +49,9 @@ class LineFeed:
     @property
     def ended(self) -> bool: ...
 
+def sweep(directory: str, timeout: float, /) -> None:
+    """Drain and remove the rings that have no writer or flusher."""
+
 @final
 class Flusher:
     """The thread that drains the rings of one directory and key. See csrc/flusher/flusher.h."""

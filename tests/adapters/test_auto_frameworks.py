@@ -53,7 +53,7 @@ def test_a_malformed_settings_file_is_one_warning(monkeypatch, capsys):
 
 def test_a_trainer_is_made_even_if_stepring_cannot_be_imported(monkeypatch, capsys):
     monkeypatch.setenv("STEPRING_AUTO_INSTRUMENT", "true")
-    monkeypatch.setitem(sys.modules, "stepring.adapters._auto", None)
+    monkeypatch.setitem(sys.modules, "stepring._auto", None)
     for _ in range(2):
         job.trainer()
     del sys._stepring_unusable

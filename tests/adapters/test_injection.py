@@ -17,7 +17,7 @@ import support.ray_import  # noqa: F401
 # isort: split
 import ray.train
 
-from stepring.adapters import _auto
+from stepring import _auto
 from stepring.adapters import lightning as lightning_adapter
 from stepring.adapters import ray as ray_adapter
 from support import lightning_job

@@ -125,9 +125,9 @@ def test_beside_nvml_the_jobs_gpus_have_its_labels_and_counters(exporter, tmp_pa
     script = """
         import json, sys
         from stepring.devices._sources import source_openers
-        from stepring.recording._metrics_plan import SamplingPlan
+        from stepring.config._flusher import SamplingConfig
 
-        plan = SamplingPlan(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
+        plan = SamplingConfig(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
         openers = dict(source_openers(plan, list, sys.exit))
         print(json.dumps([openers[name]().read() for name in ("nvml", "dcgm")]))
     """
@@ -144,12 +144,12 @@ def test_a_hung_nvml_does_not_stop_the_exporters_readings_and_is_heeded_once_it_
         import os, pathlib, sys, threading
         from stepring.devices import _job_gpus
         from stepring.devices._sources import source_openers
-        from stepring.recording._metrics_plan import SamplingPlan
+        from stepring.config._flusher import SamplingConfig
 
         state, _job_gpus.TIMEOUT_S = os.environ["NVML_STAND_IN"], 0.05
         os.mkfifo("hung")  # the stand-in's first call waits to open this
         os.environ["NVML_STAND_IN"] = "hung"
-        plan = SamplingPlan(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
+        plan = SamplingConfig(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
         openers = dict(source_openers(plan, list, sys.exit))
         nvml = threading.Thread(target=lambda: openers["nvml"]().read(), daemon=True)
         nvml.start()

@@ -111,7 +111,7 @@ def test_a_worker_leaves_the_replacement_to_the_rank_that_would_adopt_it():
 def test_a_launcher_that_is_pid_1_has_only_its_ranks_for_children():
     script = """
     if len(sys.argv) > 1:
-        from stepring.recording import _helper_command
+        from stepring.recording.process import _helper_command
         _helper_command._RETIREMENT_S = 30  # on a busy machine, a helper is slow to end
         with stepring.start(run="job") as recorder:
             replace_helper(recorder)

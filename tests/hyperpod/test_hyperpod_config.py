@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from stepring.config._options import check_options, resolve_settings
 from stepring.hyperpod import AutoInstrumentor, Config, ExporterType, FrameworkType, OTLPConfig
 from stepring.hyperpod._auto import lightning_callback
 from stepring.hyperpod._setup import resolve
-from stepring.recording._options import check_options, resolve_settings
 from support.processes import run_script
 
 FILE = Path("sagemaker-hyperpod-observability.json")

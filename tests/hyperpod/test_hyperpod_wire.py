@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import stepring
+from stepring.config._destinations import resolve_destinations
 from stepring.hyperpod import (
     AutoInstrumentor,
     Config,
@@ -20,7 +21,6 @@ from stepring.hyperpod import (
 )
 from stepring.hyperpod._auto import lightning_callback
 from stepring.otlp._delivery import send_run
-from stepring.recording._destinations import resolve_destinations
 from support.collector import Collector, Hang
 from support.journal import events, own_events
 from support.processes import helpers, json_lines, run_script, start_script, wait_until, warnings_in

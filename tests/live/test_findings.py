@@ -8,6 +8,7 @@ import pytest
 
 import stepring
 from stepring import _core
+from stepring.config._destinations import resolve_destinations
 from stepring.live._changes import ChangeFilter
 from stepring.live._finding_series import FindingSeries
 from stepring.live._findings import LiveFindings, rest_after
@@ -16,7 +17,6 @@ from stepring.live._series import RunSeries
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._json import to_json
 from stepring.otlp._finding_log import MAX_WAITING, FindingLog
-from stepring.recording._destinations import resolve_destinations
 from support.collector import PROTOCOLS, Collector, Unauthenticated, Unavailable
 from support.ddp import Job
 from support.findings import finding

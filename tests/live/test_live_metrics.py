@@ -186,7 +186,7 @@ def test_other_metrics_settings_mean_another_flusher():
         ]:
             os.environ["OTEL_METRIC_EXPORT_INTERVAL"] = interval
             with stepring.start(run="job", **options) as recorder:
-                print(recorder._link.process[:8])
+                print(recorder._connection.process[:8])
     """
     with Collector() as collector:
         result = run_script(script, env=collector.environ)

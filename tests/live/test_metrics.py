@@ -215,6 +215,6 @@ def test_bad_options_and_a_missing_extra_are_refused_at_start(monkeypatch):
     with pytest.raises(ValueError, match="metrics_host must be an IP address"):
         stepring.start(metrics_host="not an address")
     monkeypatch.delitem(sys.modules, "prometheus_client")
-    monkeypatch.setattr("stepring.recording._options.find_spec", lambda name: None)
+    monkeypatch.setattr("stepring.config._options.find_spec", lambda name: None)
     with pytest.raises(ImportError, match="`prometheus` extra: pip install prometheus-client"):
         stepring.start(metrics_textfile_dir="textfiles")

@@ -1,7 +1,7 @@
 import pytest
 
+from stepring.config._destinations import resolve_destinations
 from stepring.otlp._cursors import CursorStore, Position
-from stepring.recording._destinations import resolve_destinations
 
 STREAM = "0123456789abcdef0123"
 # Written out in full: runs on disk depend on this name and these contents.

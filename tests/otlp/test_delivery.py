@@ -10,9 +10,9 @@ import pytest
 
 import stepring
 from stepring import _core
+from stepring.config._destinations import resolve_destinations
 from stepring.otlp import _messages
 from stepring.otlp._delivery import Delivery, ExportError, send_run
-from stepring.recording._destinations import resolve_destinations
 from support.collector import (
     Accept,
     Collector,

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import stepring
+from stepring.config._destinations import resolve_destinations
 from stepring.otlp._delivery import send_run
-from stepring.recording._destinations import resolve_destinations
 from support.collector import Collector
 
 STATUS_ERROR = 2

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import stepring
-from stepring.recording import _link
+from stepring.recording import _connection
 from support.collector import PROTOCOLS, Accept, Collector, Fail, Hang, Unavailable
 from support.processes import (
     helpers,
@@ -155,7 +155,7 @@ def test_a_damaged_cursor_does_not_spoil_the_report(text):
 
 
 def test_flush_ends_either_way_while_another_thread_keeps_emitting(monkeypatch):
-    monkeypatch.setattr(_link, "_LEAST_PATIENCE_S", 0.3)
+    monkeypatch.setattr(_connection, "_LEAST_PATIENCE_S", 0.3)
     done = threading.Event()
 
     def emit():

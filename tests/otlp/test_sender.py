@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from stepring.config._destinations import resolve_destinations
 from stepring.otlp._sender import open_senders
 from stepring.otlp._transport import Verdict
-from stepring.recording._destinations import resolve_destinations
 from support.collector import (
     Accept,
     Certificates,
@@ -368,7 +368,7 @@ def test_protobuf_is_loaded_only_for_an_answer_that_says_something(protocol):
     script = """
         import os, sys
         from stepring.otlp import open_senders
-        from stepring.recording._destinations import resolve_destinations
+        from stepring.config._destinations import resolve_destinations
 
         sender = open_senders(resolve_destinations(None, None, os.environ))[0]
         for _ in range(2):

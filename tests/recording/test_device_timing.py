@@ -167,7 +167,7 @@ with stepring.start(device_timing=True) as recorder:
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_device_time_is_that_of_the_kernels():
-    if not stepring.recording._job.describe_job({}).get("stepring.accelerator"):
+    if not stepring.config._job.describe_job({}).get("stepring.accelerator"):
         pytest.skip("there is no GPU")
     subprocess.run([sys.executable, "-c", ON_A_GPU], check=True)
     report = stepring.open_run().report()

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from stepring import _core
-from stepring.recording._identity import digest
+from stepring._ids import digest
 from stepring.serve._batches import read_request
 from stepring.serve._limits import RefusalError
 from support.jobs import T0

@@ -7,8 +7,8 @@ import pytest
 
 import stepring
 from stepring import _core
+from stepring.config._destinations import PROTOCOLS, resolve_destinations
 from stepring.otlp._delivery import send_run
-from stepring.recording._destinations import PROTOCOLS, resolve_destinations
 from stepring.serve import _limits
 from stepring.serve._access import Access
 from stepring.serve._limits import RefusalError

@@ -14,14 +14,20 @@ import threading
 from collections import Counter
 
 import stepring
-from stepring.recording import _warn
+from stepring import _warn
 from support.journal import spans
 from support.processes import warnings_in
 
 _PACKAGE = os.path.dirname(stepring.__file__)
 _OURS = tuple(
     os.path.join(_PACKAGE, part)
-    for part in ("adapters/", "recording/_steps", "recording/_barrier", "recording/_checkpoint")
+    for part in (
+        "adapters/",
+        "_auto",
+        "recording/_steps",
+        "recording/_barrier",
+        "recording/_checkpoint",
+    )
 )
 _EACH_BATCH = ("DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER", "RAY_REPORT")
 _runs = itertools.count()

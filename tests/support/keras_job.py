@@ -19,9 +19,9 @@ import keras
 import numpy as np
 
 import stepring
+from stepring import _warn
 from stepring.adapters.keras import StepringCallback
-from stepring.recording import _warn
-from stepring.recording._current import current_recorder
+from stepring.recording._recorder import current_recorder
 from support import injection, journal
 
 X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")

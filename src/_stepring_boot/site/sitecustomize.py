@@ -22,7 +22,7 @@ class _FirstFramework:
             return None
         self.waiting = False
         try:
-            from stepring.adapters._auto import attach
+            from stepring._auto import attach
 
             attach()
         except Exception as error:
@@ -39,7 +39,7 @@ class _FirstFramework:
 
 
 def _note_exits() -> None:
-    """Exit handlers are not told the code. `stepring.recording._exit` reads this note."""
+    """Exit handlers are not told the code. `stepring.recording.process` reads this."""
     leave = sys.exit
 
     def exit(status: object = None) -> None:

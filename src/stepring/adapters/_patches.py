@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from types import ModuleType
 
-from stepring.recording import Method, around, on_error, warn_once
+from stepring._warn import warn_once
+from stepring.recording import Method, around, on_error
 
 
 def _unwrapped(method: Method) -> Method:

@@ -13,9 +13,7 @@ from rich.console import Console
 
 from stepring.cli._demo_job import KILL_AT, SLOW_FROM
 from stepring.cli._reports import print_report
-from stepring.recording._identity import new_run_name
-from stepring.recording._options import resolve_settings
-from stepring.recording._places import make_run_directory
+from stepring.config import make_run_directory, new_run_name, resolve_settings
 
 
 def run_demo() -> None:

@@ -14,18 +14,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stepring._start import start
 from stepring._words import counted, plain
+from stepring.config import (
+    Settings,
+    describe_endpoint,
+    describe_job,
+    launcher_rank,
+    object_store_trouble,
+    require_room,
+    resolve_settings,
+    sampling_config,
+    shared_run_name,
+)
 from stepring.devices import Rank, Source, source_openers
 from stepring.live import follow
 from stepring.otlp import Verdict, open_senders
-from stepring.recording import _identity, _writer
-from stepring.recording._destinations import describe
-from stepring.recording._job import describe_job
-from stepring.recording._metrics_plan import plan_sampling
-from stepring.recording._object_stores import object_store_trouble
-from stepring.recording._options import Settings, resolve_settings
-from stepring.recording._places import require_room
-from stepring.recording._start import start
+from stepring.recording import uses_cycle_counter
 
 _MIB = 1 << 20
 _RANKS_ON_A_NODE = 8
@@ -68,11 +73,11 @@ def examine(console: Console) -> bool:
 def _settings_table(settings: Settings) -> Table:
     values: dict[str, object] = settings.options._asdict()
     values["exporters"] = ", ".join(settings.options.exporters) or "none"
-    values["run"] = values["run"] or _identity.shared_run_name(os.environ) or "(made at start)"
+    values["run"] = values["run"] or shared_run_name(os.environ) or "(made at start)"
     if values["rank"] is None:
-        values["rank"] = _identity.launcher_rank(os.environ) or 0
+        values["rank"] = launcher_rank(os.environ) or 0
     destination = next(iter(settings.destinations.values()), None)
-    values["endpoint"] = describe(destination) if destination else None
+    values["endpoint"] = describe_endpoint(destination) if destination else None
     if values["dcgm_url"] is not None:
         values["dcgm_url"] = re.sub(r"//.*@", "//", str(values["dcgm_url"])).partition("?")[0]
     values["protocol"] = destination["protocol"] if destination else None
@@ -109,7 +114,7 @@ def _free_bytes(directory: str) -> int:
 
 
 def _clock() -> _Result:
-    if _writer.uses_cycle_counter():
+    if uses_cycle_counter():
         return _Result("ok", "clock", "the cycle counter, which the kernel trusts")
     began = time.perf_counter_ns()
     for _ in range(10_000):
@@ -140,7 +145,7 @@ def _trial_recording(settings: Settings) -> _Result:
     with tempfile.TemporaryDirectory() as scratch:
         with start(dir=scratch, run="doctor", exporters=[], disabled=False) as recorder:
             recorder.emit("TRIAL")
-            helped = recorder._link is not None and recorder._link.helped
+            helped = recorder._connection is not None and recorder._connection.helped
         if recorder.flush() and follow(recorder.path).report().state == "finished":
             if not helped and settings.options.flusher == "process":
                 return _Result("note", "flusher", "no helper can start, so a crash is seen late")
@@ -150,9 +155,9 @@ def _trial_recording(settings: Settings) -> _Result:
 
 
 def _sources(settings: Settings) -> list[_Result]:
-    plan = plan_sampling(settings)
-    if plan is None or settings.options.flusher == "inline":
-        why = "sample_interval is 0" if plan is None else "an inline flusher takes none"
+    sampling = sampling_config(settings.options)
+    if sampling is None or settings.options.flusher == "inline":
+        why = "sample_interval is 0" if sampling is None else "an inline flusher takes none"
         return [_Result("note", "devices", f"there are no samples: {why}")]
     myself = [Rank(0, os.getpid(), describe_job(os.environ))]
     complaints: list[str] = []
@@ -171,7 +176,7 @@ def _sources(settings: Settings) -> list[_Result]:
             results[name] = _Result("note", "devices", f"{name}: {error}")
 
     probes = []
-    for name, opener in source_openers(plan, lambda: myself, complaints.append):
+    for name, opener in source_openers(sampling, lambda: myself, complaints.append):
         results[name] = _Result("note", "devices", f"{name}: no answer in time")
         probes.append(threading.Thread(target=probe, args=(name, opener), daemon=True))
         probes[-1].start()
@@ -197,7 +202,9 @@ def _endpoints(settings: Settings) -> Iterator[_Result]:
     takes_any = any(verdict is Verdict.ACCEPTED for verdict, _ in answers)
     for sender, (verdict, problem) in zip(senders, answers, strict=True):
         if verdict is Verdict.ACCEPTED:
-            yield _Result("ok", "endpoint", f"{describe(sender.destination)} takes {sender.signal}")
+            yield _Result(
+                "ok", "endpoint", f"{describe_endpoint(sender.destination)} takes {sender.signal}"
+            )
         else:
             # Many back ends take only some signals, and those still get through.
             harmless = verdict is Verdict.UNSERVED and takes_any

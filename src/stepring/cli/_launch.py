@@ -13,15 +13,15 @@ from typing import NoReturn
 from rich.console import Console
 
 import _stepring_boot
-from stepring.recording._exit import LAUNCHED_VARIABLE
-from stepring.recording._identity import (
+from stepring._warn import warn_once
+from stepring.config import (
+    LAUNCHED_VARIABLE,
     launcher_rank,
     lone_run_name,
+    resolve_settings,
     safe_run_name,
     shared_run_name,
 )
-from stepring.recording._options import resolve_settings
-from stepring.recording._warn import warn_once
 
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1),

@@ -6,9 +6,9 @@ from pathlib import Path
 from stepring._words import plain
 from stepring.cli._folded import tell_of_folded
 from stepring.cli._progress import progress_bar
+from stepring.config import require_transport, resolve_destinations
 from stepring.live import follow
 from stepring.otlp import ExportError, send_run
-from stepring.recording._destinations import require_transport, resolve_destinations
 
 
 def send_with_progress(

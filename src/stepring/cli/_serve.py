@@ -51,8 +51,8 @@ def serve(
     ] = None,
 ) -> None:
     """Receive OTLP into run directories, serve their metrics, and say why they are slow."""
+    from stepring.config import resolve_settings
     from stepring.diagnosis import load_rules
-    from stepring.recording._options import resolve_settings
     from stepring.serve import (
         TOKEN_VARIABLE,
         FindingPrinter,

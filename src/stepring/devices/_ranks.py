@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
+from stepring._ids import namespace
 from stepring.devices._kernel_files import read_start
 from stepring.devices._new_processes import NewProcesses
 from stepring.devices._source import Rank, Reading, Source, Warn, local_device
-from stepring.recording._identity import namespace
 
 PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from stepring import _core
 from stepring._words import clause
-from stepring.recording._helper_command import Assignment
-from stepring.recording._metrics_plan import SamplingPlan
+from stepring.config import FlusherConfig, SamplingConfig
 
 if TYPE_CHECKING:
     from stepring.devices._source import Rank, Source
@@ -27,10 +26,10 @@ class Sampler:
     """Loads nothing until the first sample is due. `warn_once` takes a topic and a problem."""
 
     def __init__(
-        self, assignment: Assignment, plan: SamplingPlan, warn_once: Callable[[str, str], None]
+        self, config: FlusherConfig, sampling: SamplingConfig, warn_once: Callable[[str, str], None]
     ) -> None:
-        self._assignment = assignment
-        self._plan = plan
+        self._config = config
+        self._sampling = sampling
         self._warn_once = warn_once
         self._stopped = threading.Event()
         self._store: SampleStore | None = None
@@ -41,7 +40,7 @@ class Sampler:
 
     def follow(self, stream: str) -> None:
         """A process has joined this flusher."""
-        self._writers[stream] = _core.Walk(self._assignment["run_path"], stream)
+        self._writers[stream] = _core.Walk(self._config.run_path, stream)
         self._joined = time.monotonic()
 
     def fresh(self) -> "list[tuple[str, Metric, dict[str, str], float]]":
@@ -52,17 +51,17 @@ class Sampler:
         self._stopped.set()
 
     def _begin(self) -> None:
-        assignment, plan = self._assignment, self._plan
-        if self._stopped.wait(min(plan.interval, _LATEST_FIRST_S)):
+        config, sampling = self._config, self._sampling
+        if self._stopped.wait(min(sampling.interval, _LATEST_FIRST_S)):
             return
         try:
             from stepring.devices._sources import source_openers
             from stepring.devices._store import SampleStore
 
             self._store = store = SampleStore(
-                assignment["run_path"], assignment["key"], plan.interval, plan.max_bytes
+                config.run_path, config.key, sampling.interval, sampling.max_bytes
             )
-            openers = source_openers(plan, self._find_ranks, self._warn)
+            openers = source_openers(sampling, self._find_ranks, self._warn)
             for number, (name, opener) in enumerate(openers):
                 _start_thread(name, self._sample, store, number, name, opener)
         except Exception as error:
@@ -71,7 +70,7 @@ class Sampler:
     def _sample(
         self, store: "SampleStore", number: int, name: str, opener: "Callable[[], Source | None]"
     ) -> None:
-        interval = self._plan.interval
+        interval = self._sampling.interval
         source: Source | None = None
         pause, due = interval, time.monotonic()
         while not self._stopped.wait(due - time.monotonic()):
@@ -102,7 +101,7 @@ class Sampler:
             return self._ranks
         self._counted = now
         ranks: dict[int, Rank] = {}
-        place = os.path.join(self._assignment["directory"], f"stepring-{self._assignment['key']}")
+        place = os.path.join(self._config.directory, f"stepring-{self._config.key}")
         # In order of joining, so that a rank takes the place of its launcher.
         for stream, walk in self._writers.copy().items():
             if not os.path.exists(f"{place}-{stream}.ring"):

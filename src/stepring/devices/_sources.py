@@ -3,22 +3,22 @@
 import os
 from collections.abc import Callable
 
+from stepring.config import SamplingConfig
 from stepring.devices._amd import open_amd
 from stepring.devices._job_gpus import JobGpus
 from stepring.devices._links import open_links
 from stepring.devices._nvml import open_nvml
 from stepring.devices._source import Rank, Source, Warn
-from stepring.recording._metrics_plan import SamplingPlan
 
 
 def source_openers(
-    plan: SamplingPlan, ranks: Callable[[], list[Rank]], warn: Warn
+    sampling: SamplingConfig, ranks: Callable[[], list[Rank]], warn: Warn
 ) -> list[tuple[str, Callable[[], Source | None]]]:
     """An opener gives None if its source is absent. It may block, or raise to be tried again."""
     job_gpus = JobGpus()
     return [
         ("nvml", lambda: _open_nvml(job_gpus, warn)),
-        ("dcgm", lambda: _open_dcgm(plan, job_gpus, warn)),
+        ("dcgm", lambda: _open_dcgm(sampling, job_gpus, warn)),
         ("amdsmi", lambda: open_amd(warn)),
         ("links", lambda: open_links(warn)),
         ("ranks", lambda: _open_ranks(ranks, warn)),
@@ -31,8 +31,8 @@ def _open_nvml(job_gpus: JobGpus, warn: Warn) -> Source | None:
     return nvml
 
 
-def _open_dcgm(plan: SamplingPlan, job_gpus: JobGpus, warn: Warn) -> Source | None:
-    if not (url := plan.dcgm_url):
+def _open_dcgm(sampling: SamplingConfig, job_gpus: JobGpus, warn: Warn) -> Source | None:
+    if not (url := sampling.dcgm_url):
         return None
     try:
         from stepring.devices._dcgm import Dcgm
@@ -40,7 +40,7 @@ def _open_dcgm(plan: SamplingPlan, job_gpus: JobGpus, warn: Warn) -> Source | No
         warn("dcgm_url needs stepring's `devices` extra: pip install prometheus-client")
         return None
     try:
-        return Dcgm(url, plan.dcgm_counters, job_gpus.seen, warn)
+        return Dcgm(url, sampling.dcgm_counters, job_gpus.seen, warn)
     except ValueError as error:
         warn(str(error))
         return None

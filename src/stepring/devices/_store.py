@@ -12,10 +12,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stepring import _core
+from stepring._ids import clock_attributes, digest, new_stream_name
 from stepring.devices._source import Device, Reading
 from stepring.model import DEFINITION, Metric, describe, samples_path
-from stepring.recording._identity import digest, new_stream_name
-from stepring.recording._job import clock_attributes
 
 _VALUES_IN_AN_EVENT = 48  # with the labels, within an event's 64 attributes
 _GAPS_OF_A_RANK = 6  # as kGapsOfARank

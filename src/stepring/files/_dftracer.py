@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from stepring._atomic import new_directory
+from stepring._ids import digest
 from stepring.files import _trace_lines as trace
 from stepring.files._export import Advance, folded_events
 from stepring.files._nesting import Slice
 from stepring.files._slices import read_slices
-from stepring.recording._identity import digest
 from stepring.run import Process, split_uses
 
 _MARKS = {"PROCESS_START": "start", "PROCESS_END": "end"}

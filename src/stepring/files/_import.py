@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 
 from stepring import _core
 from stepring._atomic import new_directory
+from stepring._ids import stream_prefix
 from stepring.files._event_lines import Record, read_record
 from stepring.files._json_lines import BadLine, read_lines
 from stepring.files._sample_lines import with_definitions
 from stepring.files._sorter import explaining_sort_errors
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.model import DEFINITION, samples_path, stored_about
-from stepring.recording._identity import stream_prefix
 from stepring.run import IMPORT_NOTES
 
 _SUFFIXES = (".pfw", ".pfw.gz", ".jsonl", ".jsonl.gz")

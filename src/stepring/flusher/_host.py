@@ -6,11 +6,10 @@ import time
 from typing import TYPE_CHECKING
 
 from stepring import _core
+from stepring._ids import stream_prefix
+from stepring._warn import warn_once
+from stepring.config import FlusherConfig
 from stepring.flusher._warning_file import WarningFile
-from stepring.recording._helper_command import Assignment
-from stepring.recording._identity import stream_prefix
-from stepring.recording._metrics_plan import SamplingPlan
-from stepring.recording._warn import warn_once
 
 if TYPE_CHECKING:
     from stepring.devices import Sampler
@@ -45,31 +44,30 @@ class _NoDelivery:
 
 
 def _start_publisher(
-    assignment: Assignment, note: WarningFile, *, inline: bool
+    config: FlusherConfig, warnings: WarningFile, *, inline: bool
 ) -> "Publisher | None":
-    if assignment["metrics"] is None:
+    if config.metrics is None:
         return None
     try:
         from stepring.flusher._publisher import Publisher
 
-        return Publisher(assignment, assignment["metrics"], note, inline=inline)
+        return Publisher(config, config.metrics, warnings, inline=inline)
     except Exception as error:  # the journal must go on
         warn_once("metrics", f"there are no live metrics or findings: {type(error).__name__}")
         return None
 
 
 def _start_sampler(
-    assignment: Assignment, note: WarningFile, publisher: "Publisher | None"
+    config: FlusherConfig, warnings: WarningFile, publisher: "Publisher | None"
 ) -> "Sampler | None":
-    if assignment["sampling"] is None:
+    if config.sampling is None:
         return None
     try:
         from stepring.devices import Sampler
 
-        plan = SamplingPlan(*assignment["sampling"])  # JSON has made a list of it
-        sampler = Sampler(assignment, plan, note.tell)
+        sampler = Sampler(config, config.sampling, warnings.warn)
     except Exception as error:  # the journal must go on
-        note.tell("sampler", f"devices are not sampled: {type(error).__name__}.")
+        warnings.warn("sampler", f"devices are not sampled: {type(error).__name__}.")
         return None
     if publisher is not None:
         publisher.series.samples = sampler.fresh
@@ -77,9 +75,9 @@ def _start_sampler(
 
 
 def _start_delivery(
-    flusher: _core.Flusher, assignment: Assignment, publisher: "Publisher | None"
+    flusher: _core.Flusher, config: FlusherConfig, publisher: "Publisher | None"
 ) -> "Delivery | _NoDelivery | None":
-    if not assignment["destinations"]:
+    if not config.destinations:
         return None
 
     def report(stream: str, cursor: int, rejected: int, error: str) -> None:
@@ -90,7 +88,7 @@ def _start_delivery(
     try:
         from stepring.otlp import Delivery
 
-        return Delivery(assignment["run_path"], assignment["destinations"], report)
+        return Delivery(config.run_path, config.destinations, report)
     except Exception as error:  # the journal must go on
         # Not the message, which could quote a header.
         return _NoDelivery(flusher, f"the exporter could not start: {type(error).__name__}")
@@ -124,17 +122,17 @@ def _keep_freed_memory() -> None:
     bytes(_LARGEST_BLOCK_BYTES)
 
 
-def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None:
+def serve_until_unneeded(flusher: _core.Flusher, config: FlusherConfig) -> None:
     """A helper's life: until its writers are gone, and their events are sent or cannot be."""
     _keep_freed_memory()
-    note = WarningFile(assignment["run_path"], assignment["key"])
-    publisher = _start_publisher(assignment, note, inline=False)
-    delivery = _start_delivery(flusher, assignment, publisher)
-    sampler = _start_sampler(assignment, note, publisher)
+    warnings = WarningFile(config.warnings_path)
+    publisher = _start_publisher(config, warnings, inline=False)
+    delivery = _start_delivery(flusher, config, publisher)
+    sampler = _start_sampler(config, warnings, publisher)
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
-            for stream in _core.list_streams(assignment["run_path"]):
-                if stream.startswith(stream_prefix(assignment["key"])):  # an earlier flusher's
+            for stream in _core.list_streams(config.run_path):
+                if stream.startswith(stream_prefix(config.key)):  # an earlier flusher's
                     delivery.follow(stream)
     idle_since: float | None = None
     last_round_since: float | None = None
@@ -148,7 +146,7 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
             idle_since = time.monotonic()
         if delivery is not None and not delivery.caught_up():
             waited = time.monotonic() - max(idle_since, delivery.last_success)
-            if waited < assignment["linger"]:
+            if waited < config.linger:
                 continue
         if publisher is not None:  # after the delivery, so that the last lag is the true one
             if last_round_since is None:
@@ -157,13 +155,13 @@ def serve_until_unneeded(flusher: _core.Flusher, assignment: Assignment) -> None
             waited = time.monotonic() - last_round_since
             # A collector that has just used up the delivery's time gets little more.
             hopeful = delivery is None or delivery.caught_up()
-            if not publisher.wait(0.02) and waited < max(assignment["linger"] * hopeful, 0.5):
+            if not publisher.wait(0.02) and waited < max(config.linger * hopeful, 0.5):
                 continue
         if flusher.retire():
             break
     if sampler is not None:
         sampler.stop()
-    note.remove()
+    warnings.remove()
     if publisher is not None:
         publisher.stop()
     if delivery is not None:
@@ -174,17 +172,17 @@ class InlineHost:
     """Runs the flusher inside the training process."""
 
     @classmethod
-    def start(cls, assignment: Assignment) -> "InlineHost | None":
+    def start(cls, config: FlusherConfig) -> "InlineHost | None":
         """None if the place has a flusher already."""
-        flusher = _core.Flusher.serve(assignment["directory"], assignment["key"], None)
-        return None if flusher is None else cls(flusher, assignment)
+        flusher = _core.Flusher.serve(config.directory, config.key, None)
+        return None if flusher is None else cls(flusher, config)
 
-    def __init__(self, flusher: _core.Flusher, assignment: Assignment) -> None:
+    def __init__(self, flusher: _core.Flusher, config: FlusherConfig) -> None:
         self._flusher = flusher
         self._stopping = False
-        note = WarningFile(assignment["run_path"], assignment["key"])
-        self._publisher = _start_publisher(assignment, note, inline=True)
-        self._delivery = _start_delivery(flusher, assignment, self._publisher)
+        warnings = WarningFile(config.warnings_path)
+        self._publisher = _start_publisher(config, warnings, inline=True)
+        self._delivery = _start_delivery(flusher, config, self._publisher)
         if self._delivery is not None or self._publisher is not None:
             threading.Thread(target=self._run, name="stepring-host", daemon=True).start()
 

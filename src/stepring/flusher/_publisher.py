@@ -11,14 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stepring._atomic import replace_file
+from stepring._ids import stream_prefix
 from stepring._periodic import PeriodicTask
 from stepring._words import clause
+from stepring.config import FlusherConfig, MetricsConfig
 from stepring.flusher._warning_file import WarningFile
 from stepring.live import INTERVAL_S, Follower, LiveFindings, RunSeries, format_points, rest_after
 from stepring.otlp import FindingLog, SingleTrySender, encode_metrics
-from stepring.recording._helper_command import Assignment
-from stepring.recording._identity import stream_prefix
-from stepring.recording._metrics_plan import MetricsPlan
 
 if TYPE_CHECKING:
     from stepring.flusher._metrics_port import MetricsPort
@@ -31,48 +30,48 @@ _STOP_GRACE_S = 0.25
 
 class Publisher:
     def __init__(
-        self, assignment: Assignment, plan: MetricsPlan, note: WarningFile, *, inline: bool
+        self, config: FlusherConfig, metrics: MetricsConfig, warnings: WarningFile, *, inline: bool
     ) -> None:
-        prefix = stream_prefix(assignment["key"])
-        self.series = RunSeries(Follower(assignment["run_path"], prefix=prefix, live=True))
-        self._plan = plan
+        prefix = stream_prefix(config.key)
+        self.series = RunSeries(Follower(config.run_path, prefix=prefix, live=True))
+        self._metrics = metrics
         self._pid = os.getpid()
-        self._note = note
+        self._warnings = warnings
         self._lock = threading.RLock()
         self._stopped = False
         self._server: MetricsPort | None = None
         self._inline = inline
-        self._courier: SingleTrySender | None = None
+        self._sender: SingleTrySender | None = None
         self._log: FindingLog | None = None
         self._rounds: list[PeriodicTask] = []
         self._diagnosed = self._ending = False
 
         self._listen()
-        if (textfile := plan["textfile"]) is not None:
+        if (textfile := metrics.textfile) is not None:
             self._try_directory(textfile)
         if not inline:  # see `_diagnose`
             self._load_rules()
-        if plan["port"] or textfile or plan["rules"]:
-            self._note.write()
-        if plan["port"] is not None and self._server is None:
+        if metrics.port or textfile or metrics.rules:
+            self._warnings.write()
+        if metrics.port is not None and self._server is None:
             # The flusher of the attempt before may still have it.
             self._rounds.append(PeriodicTask("port", self._listen, 1.0))
         if textfile is not None:
             write = partial(self._write_textfile, textfile)
             self._rounds.append(PeriodicTask("textfile", write, _TEXTFILE_INTERVAL_S))
-        if (destination := assignment["destinations"].get("metrics")) is not None:
+        if (destination := config.destinations.get("metrics")) is not None:
             self.series.metric_failures = 0
-            self._courier = SingleTrySender("metrics", destination)
-            send = partial(self._send, self._courier)
-            self._rounds.append(PeriodicTask("metrics", send, plan["interval"]))
-        if plan["announce"]:
-            self._log = FindingLog(assignment["destinations"]["logs"])
+            self._sender = SingleTrySender("metrics", destination)
+            send = partial(self._send, self._sender)
+            self._rounds.append(PeriodicTask("metrics", send, metrics.interval))
+        if metrics.announce:
+            self._log = FindingLog(config.destinations["logs"])
         # What was over by now was for the flusher before this one to announce.
         self._findings = LiveFindings(
             self.series,
             since_ns=time.time_ns(),
             log=self._log,
-            complain=partial(self._note.tell, "diagnosis"),
+            complain=partial(self._warnings.warn, "diagnosis"),
         )
         self._diagnosis = PeriodicTask("diagnosis", self._diagnose, INTERVAL_S)
 
@@ -107,22 +106,22 @@ class Publisher:
             rounds.stop()
         if self._server is not None:
             self._server.stop()
-        if self._courier is not None:
-            self._courier.close()
+        if self._sender is not None:
+            self._sender.close()
         if self._log is not None:
             self._log.stop()
         self._findings.close(_STOP_GRACE_S)
         self.series.close(_STOP_GRACE_S)
-        self._note.remove()
+        self._warnings.remove()
 
     def _load_rules(self) -> None:
         try:
-            if self._plan["rules"] is not None:
+            if self._metrics.rules is not None:
                 from stepring.diagnosis import load_rules
 
-                self.series.follower.rules = load_rules(self._plan["rules"])
+                self.series.follower.rules = load_rules(self._metrics.rules)
         except Exception as error:
-            self._note.tell(
+            self._warnings.warn(
                 "rules", f"{clause(error)}. Live findings use the built-in rules alone."
             )
 
@@ -140,7 +139,7 @@ class Publisher:
         return max(rest_after(update.cost_s), update.calm_s)
 
     def _listen(self) -> None:
-        host, port = self._plan["host"], self._plan["port"]
+        host, port = self._metrics.host, self._metrics.port
         with self._lock:
             if self._server is not None or self._stopped or port is None:
                 return
@@ -149,7 +148,7 @@ class Publisher:
             try:
                 self._server = MetricsPort(host, port, self.series)
             except (OSError, RuntimeError) as error:
-                self._note.add(
+                self._warnings.add(
                     "port",
                     f"cannot serve metrics on port {port} of {host} ({error}), and will keep"
                     " trying. Check metrics_host, and give each run on a node its own"
@@ -162,7 +161,7 @@ class Publisher:
             replace_file(f"{path}.try", b"")
             os.unlink(f"{path}.try")
         except OSError as error:
-            self._note.add("textfile", _cannot_write(path, error))
+            self._warnings.add("textfile", _cannot_write(path, error))
 
     def _write_textfile(self, path: str) -> float | None:
         try:
@@ -171,21 +170,21 @@ class Publisher:
             # The node exporter is another user.
             replace_file(path, format_points(points), mode=0o644)
         except Exception as error:
-            self._note.tell("textfile", _cannot_write(path, error))
+            self._warnings.warn("textfile", _cannot_write(path, error))
         return None
 
-    def _send(self, courier: SingleTrySender) -> float | None:
-        if remaining := courier.throttled_for():
+    def _send(self, sender: SingleTrySender) -> float | None:
+        if remaining := sender.throttled_for():
             return remaining
         again = None
         try:
             collection = self.series.collect()
             if not collection.points:
                 return _SOON_S
-            if not courier.send(*encode_metrics(collection, time.time_ns())).rejected:
+            if not sender.send(*encode_metrics(collection, time.time_ns())).rejected:
                 return None
         except Exception:  # counted below; a collector's troubles are told by the other signals
-            again = min(self._plan["interval"], _RETRY_S)
+            again = min(self._metrics.interval, _RETRY_S)
         self.series.metric_failures = (self.series.metric_failures or 0) + 1
         return again
 

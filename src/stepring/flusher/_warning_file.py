@@ -5,7 +5,6 @@ import os
 import threading
 
 from stepring._atomic import replace_file
-from stepring.recording._metrics_plan import note_path
 
 _MOST_PROBLEMS = 40
 
@@ -13,8 +12,8 @@ _MOST_PROBLEMS = 40
 class WarningFile:
     """For any thread."""
 
-    def __init__(self, run_path: str, key: str) -> None:
-        self._path = note_path(run_path, key)
+    def __init__(self, path: str) -> None:
+        self._path = path
         self._problems: dict[str, str] = {}
         self._lock = threading.RLock()
         self._removed = False
@@ -25,7 +24,7 @@ class WarningFile:
             if len(self._problems) < _MOST_PROBLEMS:
                 self._problems.setdefault(topic, problem)
 
-    def tell(self, topic: str, problem: str) -> None:
+    def warn(self, topic: str, problem: str) -> None:
         with self._lock:
             known = len(self._problems)
             self.add(topic, problem)

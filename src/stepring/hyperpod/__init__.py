@@ -8,6 +8,7 @@ from types import ModuleType
 
 from stepring.hyperpod._adapters import EventProcessor, KerasAdapter
 from stepring.hyperpod._auto import AutoInstrumentor
+from stepring.hyperpod._auto import lightning_callback as lightning_callback  # private
 from stepring.hyperpod._config import Config, ExporterType, FrameworkType, OTLPConfig
 from stepring.hyperpod._manual import ManualInstrumentor
 

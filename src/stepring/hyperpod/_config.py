@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from stepring.recording._option_parsers import parse_boolean
-from stepring.recording._options import (
+from stepring.config import (
+    absolute,
+    parse_boolean,
     parse_option,
     read_json_object,
     shown,
     unknown_name,
 )
-from stepring.recording._places import absolute
 
 FILE_NAME = "sagemaker-hyperpod-observability.json"
 
@@ -61,7 +61,7 @@ class Config:
         from_code(self)
 
 
-def from_code(config: Config | None) -> dict[str, Any]:
+def from_code(config: Config | None) -> dict[str, object]:
     """The values that are given, checked, with those of `otlp_config` among the rest."""
     if config is None:
         return {}
@@ -70,7 +70,7 @@ def from_code(config: Config | None) -> dict[str, Any]:
     return _values(vars(config), "Config's ")
 
 
-def from_file() -> dict[str, Any]:
+def from_file() -> dict[str, object]:
     """Like `from_code`, for the file in the working directory, if there is one."""
     if not os.path.lexists(FILE_NAME):
         return {}
@@ -117,7 +117,7 @@ def _given(content: Mapping[str, object], kind: type, where: str) -> dict[str, o
     return {key: value for key, value in content.items() if value is not None}
 
 
-def _values(content: Mapping[str, object], where: str) -> dict[str, Any]:
+def _values(content: Mapping[str, object], where: str) -> dict[str, object]:
     given = _given(content, Config, where)
     collector = given.pop("otlp_config", {})
     if isinstance(collector, OTLPConfig):

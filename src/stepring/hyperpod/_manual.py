@@ -5,8 +5,7 @@ from typing import Any, Self, SupportsIndex
 
 from stepring.hyperpod._config import Config
 from stepring.hyperpod._setup import resolve, start
-from stepring.recording._recorder import Recorder
-from stepring.recording._writer import Span
+from stepring.recording import Recorder, Span
 
 
 class ManualInstrumentor:

@@ -4,15 +4,22 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from stepring._warn import warn_once
+from stepring.config import (
+    DEFAULT,
+    HYPERPOD_RANKS,
+    check_options,
+    read_options,
+    require_transport,
+    resolve_settings,
+)
 from stepring.hyperpod._config import Config, FrameworkType, boolean, from_code, from_file
-from stepring.recording._attachment import Attachment
-from stepring.recording._current import current_recorder
-from stepring.recording._destinations import require_transport
-from stepring.recording._link import HYPERPOD_RANKS
-from stepring.recording._options import DEFAULT, check_options, resolve_settings
-from stepring.recording._recorder import Recorder
-from stepring.recording._start import start_for_framework
-from stepring.recording._warn import warn_once
+from stepring.recording import (
+    Attachment,
+    Recorder,
+    make_way_for_hyperpod,
+    start_for_framework,
+)
 
 AUTO_VARIABLE = "HYPERPOD_OBSERVABILITY_AUTO_INSTRUMENT"
 
@@ -31,7 +38,7 @@ _OTHER_SIGNALS = ("OTEL_EXPORTER_OTLP_TRACES_", "OTEL_EXPORTER_OTLP_METRICS_")
 class Setup(NamedTuple):
     """A whole configuration. It survives pickle and JSON."""
 
-    options: dict[str, Any]  # of `stepring.start()`, but for those that the environment gives
+    options: Mapping[str, Any]  # of `stepring.start()`, but for those that the environment gives
     frameworks: list[str]
     auto_instrument: bool
     all_ranks: bool
@@ -48,7 +55,7 @@ def resolve(config: Config | None) -> Setup:
     }
 
     options = {key: code[key] for key in _DEFAULT_OPTIONS if key in code}
-    sources = resolve_settings(check_options(options), environ).sources
+    _, sources = read_options(check_options(options), environ)
     own_file = environ.get("STEPRING_CONFIG", "").strip()
     for key, default in _DEFAULT_OPTIONS.items():
         if key in file and sources[key] in (DEFAULT, own_file):
@@ -97,11 +104,7 @@ def _about(setup: Setup) -> Mapping[str, str]:
 
 
 def _joins_another_format() -> bool:
-    recorder = current_recorder()
-    if recorder is None or HYPERPOD_RANKS in recorder._settings.resource:
-        return False
-    if not recorder._programs_holds:
-        recorder._release(None)  # the program never asked for it, so it gives way
+    if make_way_for_hyperpod():
         return False
     warn_once(
         "hyperpod",

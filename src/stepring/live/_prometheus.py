@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from stepring._warn import warn_once
+from stepring.config import require_prometheus
 from stepring.live._series import RunSeries
 from stepring.model import BOUNDS_S, Histogram, Point
-from stepring.recording._options import require_prometheus
-from stepring.recording._warn import warn_once
 from stepring.run import RunError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -22,7 +22,7 @@ import os
 from typing import NamedTuple
 
 from stepring._atomic import replace_file
-from stepring.recording._destinations import Destination, describe
+from stepring.config import Destination, describe_endpoint
 
 _VERSION = 1
 _LONGEST_FILE = 4096
@@ -39,7 +39,7 @@ class CursorStore:
     """The positions of one signal at one destination. No method raises on a bad file."""
 
     def __init__(self, run_path: str, signal: str, destination: Destination) -> None:
-        identity = f"{destination['protocol']} {describe(destination)}"
+        identity = f"{destination['protocol']} {describe_endpoint(destination)}"
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self._directory = os.path.join(run_path, "export", digest)
         self._signal = signal

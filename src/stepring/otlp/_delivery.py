@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stepring import _core
+from stepring._ids import stream_prefix
+from stepring._warn import warn_once
+from stepring.config import Destination
 from stepring.otlp._cursors import Position
 from stepring.otlp._exporter import Signal, SignalExporter
 from stepring.otlp._progress import OnProgress, Progress
 from stepring.otlp._sample_offer import SampleOffer, configured_choice
 from stepring.otlp._sender import FailedAttempt, open_senders
 from stepring.otlp._transport import Verdict
-from stepring.recording._destinations import Destination
-from stepring.recording._identity import stream_prefix
-from stepring.recording._warn import warn_once
 
 _SIGNALS: tuple[Signal, ...] = ("logs", "traces")
 

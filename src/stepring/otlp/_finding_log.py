@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from stepring._periodic import PeriodicTask
+from stepring.config import Destination
 from stepring.model.report import FindingChange, Origin, to_json
 from stepring.otlp._messages import add_attributes, set_scope, set_value
 from stepring.otlp._single_try import NotSentError, SingleTrySender
-from stepring.recording._destinations import Destination
 
 EVENT_NAME = "STEPRING_FINDING"
 MAX_WAITING = 256

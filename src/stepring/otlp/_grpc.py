@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from stepring.config import Destination
 from stepring.otlp import _messages
 from stepring.otlp._transport import MAX_RESPONSE_BYTES, Reply, Verdict, is_loopback, user_agent
-from stepring.recording._destinations import Destination
 
 _METHODS = {
     "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",

@@ -12,9 +12,9 @@ from functools import partial
 from urllib.parse import SplitResult, urlsplit
 
 from stepring._http_client import HttpClient, Response
+from stepring.config import Destination
 from stepring.otlp import _messages
 from stepring.otlp._transport import MAX_RESPONSE_BYTES, Reply, Verdict, is_loopback, user_agent
-from stepring.recording._destinations import Destination
 
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 _GZIP_LEVEL = 1  # the flusher shares its cores with training

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Mapping
 
+from stepring._warn import warn_once
 from stepring.otlp._cursors import Position
-from stepring.recording._warn import warn_once
 
 OnProgress = Callable[[str, int, int, str], None]
 

@@ -5,7 +5,7 @@ import contextlib
 import re
 from urllib.parse import unquote, urlsplit
 
-from stepring.recording._destinations import Destination
+from stepring.config import Destination
 
 _LONGEST_TEXT = 300
 _SHORT_SECRET = 6

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 
 from stepring import _core
+from stepring._warn import warn_once
 from stepring.model import OFFER, WELCOME, samples_path
 from stepring.otlp._exporter import Batch, SignalExporter
 from stepring.otlp._progress import SAMPLES
 from stepring.otlp._sender import FailedAttempt
-from stepring.recording._warn import warn_once
 
 VARIABLE = "STEPRING_SEND_SAMPLES"
 _CHOICES = {"": None, "auto": None, "true": True, "1": True, "false": False, "0": False}

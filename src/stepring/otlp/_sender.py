@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from stepring.config import Destination, describe_endpoint, require_transport
 from stepring.otlp import _messages
 from stepring.otlp._redaction import Redactor
 from stepring.otlp._transport import Reply, Transport, Verdict
-from stepring.recording._destinations import Destination, describe, require_transport
 
 _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 8.0
@@ -116,7 +116,7 @@ class Sender:
         )
 
     def _explain(self, reply: Reply) -> str:
-        where, signal = describe(self.destination), self.signal
+        where, signal = describe_endpoint(self.destination), self.signal
         remedy = ""
         if reply.verdict is Verdict.ACCEPTED:
             what = f"{where} {'rejected some' if reply.rejected else 'warned about'} {signal}"

@@ -3,8 +3,8 @@
 import threading
 import time
 
+from stepring.config import Destination
 from stepring.otlp._sender import ExportResult, FailedAttempt, Sender, open_senders
-from stepring.recording._destinations import Destination
 
 
 class NotSentError(Exception):

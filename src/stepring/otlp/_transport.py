@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple, Protocol
 
 from stepring._version import VERSION
-from stepring.recording._destinations import Destination
+from stepring.config import Destination
 
 MAX_RESPONSE_BYTES = 4 << 20
 

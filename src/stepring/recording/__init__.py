@@ -6,17 +6,12 @@ An adapter's hooks pass the exception barrier (`guarded`, `around`), and drive a
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stepring.model import ABORTED, FAILED, OK, SKIPPED
 from stepring.recording._after_import import after_import
-from stepring.recording._current import current_options, current_recorder
-from stepring.recording._identity import distributed_rank, distributed_size
-from stepring.recording._job import placed
-from stepring.recording._options import DEFAULT, GivenOptions, check_options, resolve_settings
-from stepring.recording._recorder import Recorder
-from stepring.recording._start import start_until_exit
+from stepring.recording._checkpoint import Checkpoint
+from stepring.recording._recorder import Recorder, current_options, current_recorder
+from stepring.recording._start import make_way_for_hyperpod, start_for_framework, start_until_exit
 from stepring.recording._torch_compile import hide_hooks
-from stepring.recording._warn import warn_once
-from stepring.recording._writer import Flag
+from stepring.recording._writer import Flag, Span, uses_cycle_counter
 
 if TYPE_CHECKING:
     from stepring.recording._attachment import Attachment, export_token
@@ -43,8 +38,7 @@ _FOR_ADAPTERS = ("_barrier", "_attachment", "_steps")
 
 __all__ = [  # noqa: RUF022
     "Around", "Flag", "Method", "around", "guarded", "guarded_and_retried", "on_error",
-    "StepMachine", "ABORTED", "FAILED", "OK", "SKIPPED",
-    "Attachment", "Recorder", "current_recorder", "export_token", "start_until_exit",
-    "DEFAULT", "GivenOptions", "check_options", "current_options", "resolve_settings",
-    "distributed_rank", "distributed_size", "placed", "after_import", "hide_hooks", "warn_once",
+    "StepMachine", "Attachment", "export_token", "after_import", "hide_hooks",
+    "Checkpoint", "Recorder", "Span", "current_options", "current_recorder", "uses_cycle_counter",
+    "make_way_for_hyperpod", "start_for_framework", "start_until_exit",
 ]  # fmt: skip

@@ -6,8 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from stepring._warn import warn_once
 from stepring.recording._exceptions import is_asynchronous
-from stepring.recording._warn import warn_once
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
 

@@ -6,14 +6,20 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stepring.recording._current import current_recorder
-from stepring.recording._destinations import require_transport
+from stepring._warn import warn_once
+from stepring.config import (
+    check_options,
+    identify,
+    multiprocessing_parent,
+    new_run_name,
+    read_options,
+    read_parent,
+    require_transport,
+    resolve_settings,
+)
 from stepring.recording._exceptions import is_asynchronous
-from stepring.recording._identity import identify, multiprocessing_parent, new_run_name
-from stepring.recording._options import check_options, resolve_settings
-from stepring.recording._recorder import Recorder
+from stepring.recording._recorder import Recorder, current_recorder
 from stepring.recording._start import start_for_framework
-from stepring.recording._warn import warn_once
 
 __all__ = ["Attachment", "export_token"]
 
@@ -78,7 +84,9 @@ class Attachment:
                 raise
             warn_once("start", f"nothing is recorded, and training goes on: {error}")
             return None
-        if recorder._link is None and recorder._forked_from is None:  # disabled, or it has warned
+        if (
+            recorder._connection is None and recorder._forked_from is None
+        ):  # disabled, or it has warned
             recorder.close()
             return None
         self._recorder, self._path = recorder, recorder.path
@@ -118,14 +126,15 @@ class Attachment:
     def _path_of_workers(self) -> str | None:
         """Workers get a copy of the adapter, so their launcher has to look for what they made."""
         try:
-            settings = resolve_settings(self._options, os.environ)
+            options, sources = read_options(self._options, os.environ)
             prefix = f"{self._workers_name}-"
-            names = os.listdir(settings.options.dir)
+            names = os.listdir(options.dir)
             # The numbers in them are not padded, so a longer name is a later one.
             ours = sorted((len(name), name) for name in names if name.startswith(prefix))
             if not ours and self._path is not None:
                 return None
-            path = identify(settings, 0, ours[-1][1] if ours else prefix).path
+            token = ours[-1][1] if ours else prefix
+            path = identify(options, sources, read_parent(os.environ), 0, token).path
         except (OSError, ValueError):
             return None
         return path if os.path.isdir(path) else None

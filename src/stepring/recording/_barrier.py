@@ -7,17 +7,13 @@ through: whatever the wrapped call raises, an interrupt, and an asynchronous exc
 import functools
 from collections.abc import Callable, Generator
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakSet
 
-from stepring.recording._current import current_recorder
-from stepring.recording._exceptions import VARARGS, describe_exception, is_asynchronous
+from stepring._warn import warn_once
+from stepring.recording._exceptions import VARARGS, hook_failure_listeners, is_asynchronous
 from stepring.recording._torch_compile import hide_hook
-from stepring.recording._warn import warn_once
 from stepring.recording._writer import Flag, Hook
-
-if TYPE_CHECKING:
-    from stepring.recording._steps import StepMachine
 
 Method = Callable[..., Any]
 Around = Generator[
@@ -25,7 +21,12 @@ Around = Generator[
 ]
 _Function = TypeVar("_Function", bound=Method)
 
-machines: "WeakSet[StepMachine]" = WeakSet()  # to be told when a hook fails
+
+class _Machine(Protocol):
+    def recover(self, passing: BaseException | None) -> None: ...
+
+
+machines: "WeakSet[_Machine]" = WeakSet()  # to be told when a hook fails
 
 
 def guarded(function: _Function, *, default: object = None, tries: int = 1) -> _Function:
@@ -81,8 +82,8 @@ def _absorb(error: BaseException) -> bool:
             "hook",
             f"one of stepring's hooks failed, so the record has a gap. Training goes on: {error!r}",
         )
-        if (recorder := current_recorder()) is not None:
-            recorder._record("HOOK_FAILED", None, describe_exception(error))
+        for listener in hook_failure_listeners:
+            listener(error)
     for machine in list(machines):
         machine.recover(None if ours else error)
     return ours

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from stepring._warn import warn_once
 from stepring.model import FAILED, OK
 from stepring.recording._exceptions import describe_exception, is_asynchronous
-from stepring.recording._warn import warn_once
-
-if TYPE_CHECKING:
-    from stepring.recording._recorder import Recorder
+from stepring.recording._writer import Tracer
 
 
 class Checkpoint:
     """The context manager that `Recorder.checkpoint()` returns."""
 
-    def __init__(self, recorder: "Recorder", step: int | None) -> None:
+    def __init__(self, recorder: Tracer, step: int | None) -> None:
         self._recorder = recorder
         self._given_step = step
         self._step: int | None = None
@@ -64,7 +62,7 @@ class Checkpoint:
 
 
 def await_background(
-    recorder: "Recorder",
+    recorder: Tracer,
     step: int | None,
     futures: list[Any],
     on_success: Callable[[], None] = lambda: None,

@@ -7,9 +7,9 @@ from itertools import pairwise
 from threading import get_ident
 from typing import Any
 
+from stepring._warn import warn_once
 from stepring.model import OK
 from stepring.recording._exceptions import is_asynchronous
-from stepring.recording._warn import warn_once
 
 _KEYS = {
     "BATCH": "batch_ns",

@@ -1,6 +1,7 @@
 """What an exception means for a span and for a run, and how it is described."""
 
 import signal
+from collections.abc import Callable
 from functools import partial
 from types import FrameType, TracebackType
 
@@ -8,6 +9,9 @@ VARARGS = 0x04  # a flag of code objects; `inspect` is slow to import
 _MAX_TRACE_BYTES = 8000
 _MAX_MESSAGE_BYTES = 2000
 _SIGNAL_EXITS = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+# Here, since the barrier that calls them is loaded only with an adapter.
+hook_failure_listeners: list[Callable[[BaseException], None]] = []
 
 
 def is_failure(error: BaseException) -> bool:

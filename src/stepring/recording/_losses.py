@@ -1,6 +1,6 @@
 """The one warning for each kind of thing that could not be recorded as given."""
 
-from stepring.recording._warn import warn_once
+from stepring._warn import warn_once
 
 
 def _named(value: object) -> str:

@@ -1,32 +1,41 @@
 """The recorder: the calls that a program makes, and its life from opening to closing."""
 
+import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from stepring._warn import warn_once
+from stepring.config import (
+    Config,
+    Options,
+    announce,
+    distributed_rank,
+    make_run_directory,
+    resolve_settings,
+    shown,
+    withdraw,
+)
 from stepring.model import FAILED, OK
-from stepring.recording import _current, _identity
 from stepring.recording._checkpoint import Checkpoint
-from stepring.recording._device_timer import DeviceTimer
+from stepring.recording._connection import Connection
 from stepring.recording._exceptions import (
     cause_of,
     describe_exception,
+    hook_failure_listeners,
     is_asynchronous,
     is_failure,
     outcome_of,
 )
-from stepring.recording._identity import Identity
-from stepring.recording._link import Link
 from stepring.recording._losses import warn_of_loss
-from stepring.recording._options import Settings, shown
-from stepring.recording._places import make_run_directory
 from stepring.recording._torch_compile import hide_from_torch_compile
-from stepring.recording._warn import warn_once
 from stepring.recording._wrappers import TimedIterable, decorate, timed
 from stepring.recording._writer import LOSSES, Span, Tracer, with_fast_calls
+from stepring.recording.process import ExitWatch
 
 _T = TypeVar("_T")
 
@@ -43,6 +52,8 @@ class Recorder(Tracer):
     __slots__ = (
         "__weakref__",
         "_before_close",
+        "_config",
+        "_connection",
         "_exceptions",
         "_final_stats",
         "_flushed",
@@ -50,25 +61,21 @@ class Recorder(Tracer):
         "_holders",
         "_identity",
         "_kept",
-        "_link",
         "_older_exception",
-        "_outer_marker",
         "_rank_settled",
-        "_settings",
         "_stopped",
     )
 
-    def __init__(self, settings: Settings, identity: Identity) -> None:
+    def __init__(self, config: Config) -> None:
         hide_from_torch_compile(Recorder)
-        self._settings = settings
-        self._identity = identity
+        self._config = config
+        self._identity = config.identity
         self._holders = 1
         self._kept = False  # one of the holders is auto-instrumentation, until exit
         self._before_close: Callable[[BaseException | None], None] | None = None
-        self._link: Link | None = None
-        self._forked_from: Link | None = None
-        self._rank_settled = settings.options.rank is not None and not identity.child
-        self._outer_marker = os.environ.get(_identity.PARENT_VARIABLE)
+        self._connection: Connection | None = None
+        self._forked_from: Connection | None = None
+        self._rank_settled = config.options.rank is not None and not config.identity.child
         self._exceptions = 0
         self._older_exception = id(sys.exception())
         self._stopped = False  # training was told to stop early
@@ -95,15 +102,15 @@ class Recorder(Tracer):
 
         With no timeout, it waits for as long as delivery makes progress.
         """
-        link = self._link
-        return self._flushed if link is None else link.flush(timeout)
+        connection = self._connection
+        return self._flushed if connection is None else connection.flush(timeout)
 
     def stats(self) -> dict[str, int]:
         """This process's counts of events: `recorded`, `dropped`, `unsent` and more."""
         status = self._status()
         if status is None:
             return dict(self._final_stats)
-        exports = self._link is not None and self._link.exports
+        exports = self._connection is not None and self._connection.exports
         return {
             "recorded": status["recorded"],
             "unsent": max(status["recorded"] - status["exported"], 0) if exports else 0,
@@ -132,18 +139,13 @@ class Recorder(Tracer):
     def __repr__(self) -> str:
         return f"<stepring.Recorder of rank {self._identity.rank} in {self.path!r}>"
 
-    # A model or data set that holds a recorder must stay copyable and picklable.
+    # A model or data set that holds a recorder must stay copyable; _pickled.py does the rest.
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
-
-    def __reduce__(self) -> tuple[Callable[..., "Recorder"], tuple[object, ...]]:
-        from stepring import _pickled
-
-        return _pickled.recorder, (self.path,)
 
     # Opening and closing.
 
@@ -152,7 +154,7 @@ class Recorder(Tracer):
         try:
             if forked is None:
                 self._identity = self._identity._replace(path=make_run_directory(self.path))
-            self._link = Link(self, self._settings, self._identity, forked)
+            self._connection = Connection(self, self._config, self._identity, forked)
         except BaseException as error:
             self._close()
             self._flushed = False
@@ -160,24 +162,26 @@ class Recorder(Tracer):
                 raise
             warn_once("start", f"nothing is recorded, and training goes on: {error}")
             return
-        if self._settings.options.device_timing and forked is None:
+        if self._config.options.device_timing and forked is None:
+            from stepring.recording._device_timer import DeviceTimer
+
             self._timer = DeviceTimer(partial(self._record, "DEVICE_TIME"))
         self._announce()
-        _current.exit_watch.arm()
+        _exit_watch.arm()
 
     def _announce(self) -> None:
-        if self._link is not None and not self._identity.child:
-            _identity.announce(self._identity, self._settings, self._link.process)
+        if self._connection is not None and not self._identity.child:
+            announce(self._config, self._identity, self._connection.process)
 
     def _join(self, given: Mapping[str, object], rank: int | None) -> None:
-        in_force = {**self._settings.options._asdict(), "run": self._identity.run}
+        in_force = {**self._config.options._asdict(), "run": self._identity.run}
         for name, value in given.items():
             if name == "rank" and (not self._rank_settled or self._identity.child):
                 continue
-            current = self._identity.rank if name == "rank" else in_force[name]
-            if value != current:
+            held = self._identity.rank if name == "rank" else in_force[name]
+            if value != held:
                 raise ValueError(
-                    f"a recorder is already open with {name}={shown(name, current)}, so it cannot"
+                    f"a recorder is already open with {name}={shown(name, held)}, so it cannot"
                     f" be joined with {name}={shown(name, value)}. Leave the option out, give the"
                     " same value, or close the first recorder."
                 )
@@ -192,12 +196,13 @@ class Recorder(Tracer):
         self._rank_settled = True
         if self._forked_from is not None:
             self._connect()
-        elif self._link is not None:
-            self._link.become_rank(rank)
+        elif self._connection is not None:
+            self._connection.become_rank(rank)
             self._announce()
 
     def _release(self, error: BaseException | None, *, everyone: bool = False) -> None:
-        with _current.lock:
+        global current
+        with lock:
             if self._holders == 0:
                 return
             self._status_after(error)
@@ -208,21 +213,21 @@ class Recorder(Tracer):
             try:
                 if self._before_close is not None:
                     self._before_close(error)
-                if self._link is not None:
-                    self._shut_down(self._link, error)
+                if self._connection is not None:
+                    self._shut_down(self._connection, error)
             except Exception as failure:
                 if is_asynchronous(failure):
                     raise
                 warn_once("close", f"could not close cleanly: {failure!r}")
             finally:
                 self._final_stats = self.stats()
-                self._link = self._timer = None
+                self._connection = self._timer = None
                 self._close()
-                if _current.recorder is self:
-                    _current.recorder = None
-                    _identity.withdraw(self._outer_marker)
+                if current is self:
+                    current = None
+                    withdraw(self._config)
 
-    def _shut_down(self, link: Link, error: BaseException | None) -> None:
+    def _shut_down(self, connection: Connection, error: BaseException | None) -> None:
         self._on_first_batch()
         if self._timer is not None:
             self._timer.finish()
@@ -236,7 +241,7 @@ class Recorder(Tracer):
             attributes["stepring.exception"] = vars(error).get(_SEEN, ("", 0))[1]
         self._finish(FAILED if outcome == "failed" else OK, attributes)
         self._final_stats = self.stats()
-        self._flushed = link.close()
+        self._flushed = connection.close()
 
     def _exception_in_flight(self) -> BaseException | None:
         """Not one that was already being handled when the recorder opened, as in a retry."""
@@ -247,11 +252,11 @@ class Recorder(Tracer):
         """The child gets a ring of its own if it ever records anything."""
         if self._timer is not None:
             self._timer.abandon()
-        if self._link is not None:
-            self._identity = self._identity._replace(child=True, parent=self._link.process)
-            self._forked_from, self._link = self._link, None
+        if self._connection is not None:
+            self._identity = self._identity._replace(child=True, parent=self._connection.process)
+            self._forked_from, self._connection = self._connection, None
         # An inherited process group says nothing about the child.
-        self._rank_settled = _identity.distributed_rank() is not None
+        self._rank_settled = distributed_rank() is not None
 
     # For the step machine.
 
@@ -268,9 +273,12 @@ class Recorder(Tracer):
             error = cause_of(error)
             if self._forked_from is not None:
                 self._on_closed()
-            if self._link is not None and vars(error).get(_SEEN, ("",))[0] != self._link.process:
+            if (
+                self._connection is not None
+                and vars(error).get(_SEEN, ("",))[0] != self._connection.process
+            ):
                 self._exceptions += 1
-                vars(error)[_SEEN] = (self._link.process, self._exceptions)
+                vars(error)[_SEEN] = (self._connection.process, self._exceptions)
                 attributes = describe_exception(error) | {"stepring.exception": self._exceptions}
                 self._record("EXCEPTION_DETECTED", None, attributes)
         except Exception as failure:
@@ -285,7 +293,7 @@ class Recorder(Tracer):
         return decorate(span, function)
 
     def _on_first_batch(self) -> None:
-        if not self._rank_settled and (rank := _identity.distributed_rank()) is not None:
+        if not self._rank_settled and (rank := distributed_rank()) is not None:
             self._become_rank(rank)
 
     def _on_closed(self) -> bool:
@@ -293,10 +301,10 @@ class Recorder(Tracer):
         if self._final_stats["recorded"] > 0:
             warn_once("closed", "events given to a recorder after it was closed are not recorded")
             return True
-        with _current.lock:  # another thread may be connecting
+        with lock:  # another thread may be connecting
             if self._forked_from is not None:
                 self._connect()
-        return self._settings.options.disabled or not self._flushed
+        return self._config.options.disabled or not self._flushed
 
     def _on_long_wait(self) -> None:
         warn_once(
@@ -312,3 +320,53 @@ class Recorder(Tracer):
             self._report_journal_error()
         else:
             warn_of_loss(loss, culprit)
+
+
+# The one recorder that a process has open, and what a fork or an exit does to it.
+
+# Both are replaced, so they are used as `_recorder.lock` and never imported by name.
+lock = threading.RLock()  # held to open, join or close a recorder
+current: Recorder | None = None
+
+
+def current_recorder() -> Recorder | None:
+    return current
+
+
+def current_options() -> Options:
+    """The open recorder's options, else the environment's. A bad one raises ValueError."""
+    return (resolve_settings({}, os.environ) if current is None else current._config).options
+
+
+def record_exec(event: str) -> None:
+    if current is not None and current._connection is not None:  # a fork that only execs has none
+        with contextlib.suppress(Exception):
+            current._record(event)
+
+
+def _on_hook_failure(error: BaseException) -> None:
+    if current is not None:
+        current._record("HOOK_FAILED", None, describe_exception(error))
+
+
+def _on_uncaught(error: BaseException) -> None:
+    if current is not None:
+        current._status_after(error)
+
+
+def _on_exit(error: BaseException | None) -> None:
+    if current is not None:
+        error = current._exception_in_flight() if error is None else error
+        current._release(error, everyone=True)
+
+
+def _after_fork() -> None:
+    global lock
+    lock = threading.RLock()  # another thread may have held it
+    if current is not None:
+        current._after_fork()
+
+
+hook_failure_listeners.append(_on_hook_failure)
+_exit_watch = ExitWatch(_on_uncaught, _on_exit)
+os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,7 @@ import threading
 from typing import TextIO
 
 from stepring import _core
-from stepring.recording._warn import warn_once
+from stepring._warn import warn_once
 
 _INTERVAL_S = 0.1
 

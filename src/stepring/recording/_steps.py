@@ -4,11 +4,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from stepring.config import placed
 from stepring.model import ABORTED, OK, SKIPPED
 from stepring.recording._attachment import Attachment
 from stepring.recording._barrier import machines
 from stepring.recording._checkpoint import await_background
-from stepring.recording._job import placed
 from stepring.recording._recorder import Recorder
 from stepring.recording._writer import SpanStack, with_fast_spans
 

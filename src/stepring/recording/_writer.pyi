@@ -29,6 +29,7 @@ class _Status(TypedDict):
 class Span:
     """A context manager and decorator that records a span each time it is used."""
 
+    def _arguments(self) -> tuple[Any, str, int | None]: ...
     def __enter__(self) -> None: ...
     def __exit__(
         self,
@@ -48,6 +49,8 @@ class Tracer:
         """Record one event. `X_START` and `X_END` pair into a span `X`."""
     def span(self, name: str, /, step: SupportsIndex | None = None, **attributes: object) -> Span:
         """A context manager and decorator that records a span. It can be kept and shared."""
+    def _status_after(self, error: BaseException | None) -> int:
+        """A subclass gives this: the status of a span that `error` leaves."""
     def _record(
         self,
         name: str,

@@ -2,7 +2,7 @@
 
 import os
 
-from stepring.recording._options import resolve_settings
+from stepring.config import resolve_settings
 from stepring.run._reader import RunError
 
 

@@ -12,8 +12,8 @@ import time
 from collections.abc import Mapping
 
 from stepring import _core
+from stepring._ids import clock_attributes
 from stepring.model import SECOND
-from stepring.recording._job import clock_attributes
 from stepring.run._processes import MOST_SKEW_NS, clock_of
 
 _SLACK_NS = 2 * SECOND

@@ -6,9 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 
 from stepring import _core
-from stepring.recording import _writer
-from stepring.recording._options import resolve_settings
-from stepring.recording._places import ring_directories
+from stepring.config import read_options, ring_directories
 
 _SWEEP_TIMEOUT_S = 30.0
 # csrc/journal/format.h specifies the note, and csrc/flusher/unsaved.h its link beside a ring.
@@ -71,7 +69,7 @@ def _own_directories() -> set[str]:
     """Where a job started with this environment would put its rings."""
     directories: set[str] = set()
     with contextlib.suppress(ValueError, OSError):
-        directories.update(ring_directories(resolve_settings({}, os.environ).options.shm_dir))
+        directories.update(ring_directories(read_options({}, os.environ)[0].shm_dir))
     return directories
 
 
@@ -84,4 +82,4 @@ def _matches(directory: str, pattern: str) -> list[re.Match[str]]:
 
 def _sweep(directories: set[str]) -> None:
     for directory in directories - {""}:
-        _writer.sweep(os.fsencode(directory), "", _SWEEP_TIMEOUT_S)
+        _core.sweep(directory, _SWEEP_TIMEOUT_S)

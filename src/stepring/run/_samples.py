@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from stepring import _core
+from stepring._ids import stream_prefix
 from stepring.model import SECOND, Metric, gpus_of, is_link_error
-from stepring.recording._identity import stream_prefix
 from stepring.run._processes import Process, clock_of
 from stepring.run._reader import reading_journal
 

@@ -8,8 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stepring import _core
+from stepring._ids import digest
+from stepring.config import safe_run_name
 from stepring.model import GAP_KEY, samples_path, stored_about
-from stepring.recording._identity import digest, safe_run_name
 from stepring.run import NUMBERED, UNNUMBERED
 from stepring.serve import _limits
 from stepring.serve._limits import RefusalError, Why

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from stepring._ids import digest
 from stepring._words import ranges
-from stepring.recording._identity import digest
 
 if TYPE_CHECKING:
     from stepring.diagnosis import Fact

@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterator, Mapping
 
 from stepring._periodic import PeriodicTask
+from stepring._warn import warn_once
+from stepring.config import Destination, export_interval, resolve_destinations
 from stepring.model import Collection, Point
 from stepring.model.report import Origin
 from stepring.otlp import FindingLog, NotSentError, SingleTrySender, encode_metrics
-from stepring.recording._destinations import Destination, resolve_destinations
-from stepring.recording._metrics_plan import export_interval
-from stepring.recording._warn import warn_once
 
 _RETRY_S = 5.0
 _LAST_EXPORT_S = 1.0

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from stepring._warn import warn_once
 from stepring.live import CONTENT_TYPE
-from stepring.recording._warn import warn_once
 from stepring.serve import _limits
 from stepring.serve._access import Access
 from stepring.serve._limits import MAX_REQUEST_BYTES, RefusalError, Why, too_large

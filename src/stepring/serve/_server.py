@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepring.recording._warn import warn_once
+from stepring._warn import warn_once
 from stepring.serve._access import TOKEN_VARIABLE, Access
 from stepring.serve._store import Store
 from stepring.serve._watch import Watch

@@ -9,8 +9,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from stepring import _core
+from stepring._warn import warn_once
 from stepring.model import OFFER, WELCOME
-from stepring.recording._warn import warn_once
 from stepring.serve._batches import StreamBatch, read_request, split_by_stream
 from stepring.serve._deduplication import Deduplicator, Record
 from stepring.serve._limits import RefusalError, Why

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from stepring import _core
-from stepring.recording._warn import warn_once
+from stepring._warn import warn_once
 from stepring.run import is_run
 from stepring.serve import _limits
 from stepring.serve._batches import Key, StreamBatch

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from stepring import _core
 from stepring._periodic import PeriodicTask
+from stepring._warn import warn_once
 from stepring.live import INTERVAL_S, LiveFindings, RunSeries, Update, rest_after
 from stepring.model import SECOND
-from stepring.recording._warn import warn_once
 from stepring.run import written_ns
 from stepring.serve._printer import FindingPrinter
 from stepring.serve._scrape import Scrape

@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from stepring._warn import warn_once
 from stepring._words import counted
-from stepring.recording._identity import new_run_name, safe_run_name
-from stepring.recording._warn import warn_once
+from stepring.config import new_run_name, safe_run_name
 from stepring.serve._envelopes import envelope_frames
 from stepring.serve._zeromq_store import TraceStore
 

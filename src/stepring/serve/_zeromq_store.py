@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from stepring import _core
 from stepring._atomic import replace_file
+from stepring._ids import digest
+from stepring._warn import warn_once
 from stepring.files import (
     YEAR_NS,
     BadLine,
@@ -21,8 +23,6 @@ from stepring.files import (
     meaning_of,
     parse_line,
 )
-from stepring.recording._identity import digest
-from stepring.recording._warn import warn_once
 from stepring.run import IMPORT_NOTES, import_notes, is_run
 from stepring.serve import _limits
 

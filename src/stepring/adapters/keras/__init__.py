@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters.keras._fit import record_fit
-from stepring.recording import Attachment, GivenOptions, guarded_and_retried
+from stepring.config import GivenOptions
+from stepring.recording import Attachment, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 

@@ -9,9 +9,11 @@ from time import monotonic_ns
 from types import SimpleNamespace
 from typing import Any
 
+from stepring._warn import warn_once
 from stepring.adapters._fit import Fit
 from stepring.adapters.keras._steps import batches_before, batches_left
-from stepring.recording import SKIPPED, Around, around, on_error, warn_once
+from stepring.model import SKIPPED
+from stepring.recording import Around, around, on_error
 
 _STACKING_MODULE = "keras.src.trainers.data_adapters.data_adapter_utils"
 

@@ -7,9 +7,11 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from stepring._warn import warn_once
 from stepring.adapters._fit import Fit
 from stepring.adapters.keras._batches import Batches, batches_for
-from stepring.recording import Around, Attachment, distributed_rank, distributed_size, warn_once
+from stepring.config import distributed_rank, distributed_size
+from stepring.recording import Around, Attachment
 
 # What else `fit` calls on the model. The error of a batch that was only queued comes out of these.
 _BETWEEN_BATCHES = ("reset_metrics", "_get_metrics_result_or_logs", "state_sync", "jax_state_sync")

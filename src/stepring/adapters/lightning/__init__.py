@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters._fit import gpu_index
 from stepring.adapters.lightning._fit import LightningFit
-from stepring.recording import Attachment, GivenOptions, export_token, guarded, guarded_and_retried
+from stepring.config import GivenOptions
+from stepring.recording import Attachment, export_token, guarded, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from stepring.adapters._fit import Fit
 from stepring.adapters._writes import Writes
-from stepring.recording import SKIPPED, Around, Flag
+from stepring.model import SKIPPED
+from stepring.recording import Around, Flag
 
 
 class LightningFit(Fit):

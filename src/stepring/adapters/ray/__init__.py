@@ -7,17 +7,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Unpack
 
+from stepring._warn import warn_once
 from stepring.adapters.ray._worker import Worker
-from stepring.recording import (
-    DEFAULT,
-    Attachment,
-    GivenOptions,
-    check_options,
-    guarded,
-    guarded_and_retried,
-    resolve_settings,
-    warn_once,
-)
+from stepring.config import DEFAULT, GivenOptions, check_options, resolve_settings
+from stepring.recording import Attachment, guarded, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 

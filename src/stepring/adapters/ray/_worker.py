@@ -5,7 +5,8 @@ from typing import Any
 
 from stepring.adapters._fit import Fit
 from stepring.adapters._writes import Writes
-from stepring.recording import OK, SKIPPED, Around, guarded, on_error
+from stepring.model import OK, SKIPPED
+from stepring.recording import Around, guarded, on_error
 
 
 class Worker(Fit):

@@ -11,9 +11,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from stepring._warn import warn_once
 from stepring.adapters._patches import Patches
 from stepring.adapters.torch._loop import Loop
-from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks, warn_once
+from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 4)  # from which torch.compile can be kept out of our hooks
 _KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0

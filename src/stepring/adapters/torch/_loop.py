@@ -13,16 +13,8 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from stepring.adapters.torch._modules import Modules
-from stepring.recording import (
-    ABORTED,
-    OK,
-    SKIPPED,
-    Around,
-    Flag,
-    Recorder,
-    StepMachine,
-    guarded_and_retried,
-)
+from stepring.model import ABORTED, OK, SKIPPED
+from stepring.recording import Around, Flag, Recorder, StepMachine, guarded_and_retried
 
 
 class Loop:

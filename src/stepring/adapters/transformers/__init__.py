@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters._fit import gpu_index
 from stepring.adapters.transformers._fit import TrainerFit
-from stepring.recording import Attachment, GivenOptions, guarded, guarded_and_retried
+from stepring.config import GivenOptions
+from stepring.recording import Attachment, guarded, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 

@@ -10,7 +10,8 @@ from itertools import repeat
 from typing import Any
 
 from stepring.adapters._fit import Fit
-from stepring.recording import OK, Around, Flag, around
+from stepring.model import OK
+from stepring.recording import Around, Flag, around
 
 # Trainer has no exception hook, and is already in `train` when it first calls us. These are the
 # calls in which it spends the rest of it. Before version 5.3, the loop is all one method.

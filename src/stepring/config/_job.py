@@ -1,23 +1,14 @@
-"""What a process can tell of its job and its clock, as resource attributes."""
+"""What a process can tell of its job, as resource attributes."""
 
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from itertools import takewhile
 
-from stepring.recording._destinations import resource_attributes
-from stepring.recording._identity import (
-    SIZE_VARIABLES,
-    boot_id,
-    digest,
-    distributed_size,
-    multiprocessing_parent,
-    namespace,
-    process_fingerprint,
-)
+from stepring._ids import namespace, process_fingerprint
+from stepring.config._identity import SIZE_VARIABLES, distributed_size, multiprocessing_parent
 
 _DRIVERS = {"nvidia": "/dev/nvidiactl", "amd": "/dev/kfd"}
 _LOCAL_RANK_VARIABLES = (
@@ -83,14 +74,6 @@ def describe_job(environ: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in about.items() if value is not None} | _slurm(environ)
 
 
-def clock_attributes() -> dict[str, str]:
-    """Streams with one clock can be compared even if the wall clock was stepped."""
-    return {
-        "stepring.clock": digest(boot_id(), namespace("time"))[:16],
-        "stepring.clock_offset_ns": str(time.time_ns() - time.monotonic_ns()),
-    }
-
-
 def _misleading_variables(environ: Mapping[str, str]) -> set[str]:
     """Those of Slurm's that this process has inherited, and that are not true of it."""
     names = set()
@@ -109,9 +92,8 @@ def _slurm(environ: Mapping[str, str]) -> dict[str, str]:
         return {}
     # Slurm sets the count only from the first requeue.
     known = {"SLURM_RESTART_COUNT": "0", **environ, "SLURM_JOB_PARTITION": _partitions(environ)}
-    given = {key for key in resource_attributes(environ) if key.startswith("slurm.")}
     about = {key: _printable(known.get(name, ""))[:_MAX_NAME_BYTES] for key, name in _SLURM.items()}
-    return {key: value for key, value in about.items() if value and key not in given}
+    return {key: value for key, value in about.items() if value}
 
 
 def _partitions(environ: Mapping[str, str]) -> str:

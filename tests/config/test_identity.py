@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import stepring
-from stepring.recording._identity import launcher_rank, shared_run_name
+from stepring.config._identity import launcher_rank, shared_run_name
 from support.processes import (
     helpers,
     json_lines,

@@ -1,22 +1,20 @@
 """Which run a process belongs to and which rank it is, found without any communication."""
 
-import hashlib
 import json
 import os
 import re
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stepring.recording._option_parsers import parse_rank
-from stepring.recording._options import CODE, Settings, check_options
-from stepring.recording._warn import warn_once
+from stepring._ids import digest, process_fingerprint, read_proc, stat_field
+from stepring._warn import warn_once
+from stepring.config._options import CODE, Options
+from stepring.config._parsers import parse_rank
 
 # Set while a recorder is open, so that the processes it starts know whose they are.
 PARENT_VARIABLE = "_STEPRING_PARENT"
-# These keys of a resource choose the wire format. The rest are true of one process only.
-_INHERITED = ".hyperpod."
 
 # Open MPI's before Slurm's: in a Slurm job, all of mpirun's ranks on a node are within one task.
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "PMIX_RANK", "PMI_RANK")
@@ -33,89 +31,57 @@ class Identity(NamedTuple):
     parent: str | None  # the recording process that started this one, or became it by exec
 
 
-def identify(settings: Settings, rank: int | None, token: str | None) -> Identity:
-    """`rank` and `token` are a framework's: its rank, and a run name that its ranks agree on."""
-    options, environ = settings.options, os.environ
-    parent = _parent(environ)
-    if parent is not None and (
-        options.run not in (None, parent["run"])
-        or (settings.sources["dir"] == CODE and options.dir != parent["dir"])
-    ):
-        parent = None
+class Parent(NamedTuple):
+    """What a recording process tells the processes that it starts."""
 
-    told = options.rank if settings.sources["rank"] == CODE else rank
-    if parent is not None and told is None and _rank_marks(environ) == parent["marks"]:
-        child = parent.get("os_process") != process_fingerprint(os.getpid())  # or it has exec'd
-        return Identity(parent["run"], parent["path"], parent["rank"], child, parent["process"])
-
-    known = (options.rank, rank, distributed_rank(), launcher_rank(environ), 0)
-    own_rank = next(each for each in known if each is not None)
-    if parent is not None:
-        return Identity(parent["run"], parent["path"], own_rank, False, parent["process"])
-    run = options.run or shared_run_name(environ, token) or lone_run_name(environ)
-    return Identity(run, os.path.join(options.dir, run), own_rank, False, None)
+    run: str
+    dir: str
+    path: str
+    rank: int
+    process: str
+    marks: list[str | None]
+    os_process: str | None = None
+    options: Mapping[str, object] = {}  # those that it was given in code
+    resource: Mapping[str, str] = {}
 
 
-def announce(identity: Identity, settings: Settings, process: str) -> None:
-    """Tell the processes that this one starts which run and rank they come from."""
-    os.environ[PARENT_VARIABLE] = json.dumps(
-        {
-            "run": identity.run,
-            "dir": settings.options.dir,
-            "path": identity.path,
-            "rank": identity.rank,
-            "process": process,
-            "os_process": process_fingerprint(os.getpid()),
-            "marks": _rank_marks(os.environ),
-            "options": {
-                name: value
-                for name, value in settings.options._asdict().items()
-                if settings.sources[name] == CODE and name != "rank"
-            },
-            "resource": {
-                key: value for key, value in settings.resource.items() if key.startswith(_INHERITED)
-            },
-        }
-    )
-
-
-def withdraw(outer_marker: str | None) -> None:
-    """Undo `announce`, back to what this process inherited."""
-    if outer_marker is None:
-        os.environ.pop(PARENT_VARIABLE, None)
-    else:
-        os.environ[PARENT_VARIABLE] = outer_marker
-
-
-def parent_path() -> str | None:
-    """The run directory of the recording process that started this one."""
-    parent = _parent(os.environ)
-    return None if parent is None else str(parent["path"])
-
-
-def parent_options() -> dict[str, object]:
-    """The options that were given in code to the recording process that started this one."""
-    return check_options((_parent(os.environ) or {}).get("options", {}))
-
-
-def parent_resource() -> dict[str, str]:
-    """What this process takes over of the resource of the recording process that started it."""
-    return dict((_parent(os.environ) or {}).get("resource", {}))
-
-
-def _parent(environ: Mapping[str, str]) -> dict[str, Any] | None:
+def read_parent(environ: Mapping[str, str]) -> Parent | None:
     try:
-        parent = json.loads(environ.get(PARENT_VARIABLE, ""))
-        return (
-            dict(parent)
-            if {"run", "dir", "path", "rank", "process", "marks"} <= set(parent)
-            else None
-        )
+        told = dict(json.loads(environ.get(PARENT_VARIABLE, "")))
+        return Parent(**{name: told[name] for name in Parent._fields if name in told})
     except (ValueError, TypeError):
         return None
 
 
-def _rank_marks(environ: Mapping[str, str]) -> list[str | None]:
+def identify(
+    options: Options,
+    sources: Mapping[str, str],
+    parent: Parent | None,
+    rank: int | None,
+    token: str | None,
+) -> Identity:
+    """`rank` and `token` are a framework's: its rank, and a run name that its ranks agree on."""
+    environ = os.environ
+    if parent is not None and (
+        options.run not in (None, parent.run)
+        or (sources["dir"] == CODE and options.dir != parent.dir)
+    ):
+        parent = None
+
+    told = options.rank if sources["rank"] == CODE else rank
+    if parent is not None and told is None and rank_marks(environ) == parent.marks:
+        child = parent.os_process != process_fingerprint(os.getpid())  # or it has exec'd
+        return Identity(parent.run, parent.path, parent.rank, child, parent.process)
+
+    known = (options.rank, rank, distributed_rank(), launcher_rank(environ), 0)
+    own_rank = next(each for each in known if each is not None)
+    if parent is not None:
+        return Identity(parent.run, parent.path, own_rank, False, parent.process)
+    run = options.run or shared_run_name(environ, token) or lone_run_name(environ)
+    return Identity(run, os.path.join(options.dir, run), own_rank, False, None)
+
+
+def rank_marks(environ: Mapping[str, str]) -> list[str | None]:
     """What a launcher sets for each rank. A process that merely inherited them is no new rank."""
     return [environ.get(name) for name in _MARKS]
 
@@ -199,15 +165,6 @@ def new_run_name(stem: str | None = None) -> str:
     return f"{stem or _program()}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
-def stream_prefix(key: str) -> str:
-    """Begins the name of each stream of the flusher with this key, so its successor finds them."""
-    return key[:8]
-
-
-def new_stream_name(key: str) -> str:
-    return stream_prefix(key) + os.urandom(6).hex()
-
-
 def lone_run_name(environ: Mapping[str, str], stem: str | None = None, nodes: str = "1") -> str:
     """A new name, with a warning if the job has other parts, which will not arrive at it."""
     sizes = (nodes, *(environ.get(name, "1") for name in SIZE_VARIABLES))
@@ -238,41 +195,6 @@ def multiprocessing_parent() -> int | None:
 def _torchrun_agent() -> int:
     """The nearest ancestor that torchrun did not start: a rank may be wrapped in a shell."""
     pid = os.getppid()
-    while pid > 1 and "TORCHELASTIC_RUN_ID=" in _read(f"/proc/{pid}/environ"):
-        pid = int(_stat_field(pid, 4) or 0)
+    while pid > 1 and "TORCHELASTIC_RUN_ID=" in read_proc(f"/proc/{pid}/environ"):
+        pid = int(stat_field(pid, 4) or 0)
     return pid
-
-
-def process_fingerprint(pid: int) -> str:
-    """Tells a process from every other, though ids are reused and repeat across containers."""
-    # /proc may be that of an outer PID namespace, where our own number is another process's.
-    started = _stat_field("self" if pid == os.getpid() else pid, 22)
-    return digest(boot_id(), namespace("pid"), pid, started)[:10]
-
-
-def _stat_field(pid: int | str, number: int) -> str:
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return fields[number - 3] if len(fields) > number - 3 else ""
-
-
-def boot_id() -> str:
-    return _read("/proc/sys/kernel/random/boot_id").strip()
-
-
-def namespace(kind: str) -> str:
-    try:
-        return os.readlink(f"/proc/self/ns/{kind}")
-    except OSError:
-        return ""
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, encoding="latin-1") as file:
-            return file.read()
-    except OSError:
-        return ""

@@ -6,10 +6,8 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-from stepring.recording._helper_command import outlast_helper
-from stepring.recording._identity import multiprocessing_parent
-
-LAUNCHED_VARIABLE = "_STEPRING_LAUNCHED"  # set by `stepring run`
+from stepring.config import multiprocessing_parent
+from stepring.recording.process._helper_command import outlast_helper
 
 
 class ExitWatch:

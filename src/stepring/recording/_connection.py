@@ -1,81 +1,87 @@
-"""A process's link to its flusher, from making the ring to the last word on what was delivered."""
+"""A process's connection to its flusher, from making the ring to the last delivery."""
 
 import os
 import select
 import time
 from typing import TYPE_CHECKING
 
+from stepring._ids import boot_id, clock_attributes, digest, namespace, new_stream_name
 from stepring._version import VERSION
-from stepring.recording import _writer
-from stepring.recording._destinations import describe, resource_attributes
-from stepring.recording._helper_command import Assignment, helper_command
-from stepring.recording._identity import Identity, boot_id, digest, namespace, new_stream_name
-from stepring.recording._job import clock_attributes, describe_job
-from stepring.recording._metrics_plan import (
-    MetricsPlan,
-    note_path,
-    plan_metrics,
-    plan_sampling,
-    relay_note,
+from stepring._warn import warn_once
+from stepring.config import (
+    Config,
+    FlusherConfig,
+    Identity,
+    MetricsConfig,
+    describe_endpoint,
+    describe_job,
+    metrics_config,
+    object_store_trouble,
+    require_room,
+    ring_directories,
+    sampling_config,
 )
-from stepring.recording._object_stores import object_store_trouble
-from stepring.recording._options import Settings
-from stepring.recording._places import require_room, ring_directories
-from stepring.recording._warn import warn_once
+from stepring.recording import _writer
+from stepring.recording.process import helper_command
 
 if TYPE_CHECKING:
     from stepring.flusher import InlineHost
     from stepring.recording._stdout import StdoutExporter
-
-# In a process's About, this asks for HyperPod's wire format, from the "first" rank or from "all".
-HYPERPOD_RANKS = ".hyperpod.ranks"
 
 _MIB = 1 << 20
 _SWEEP_TIMEOUT_S = 3.0
 _ATTACH_TIMEOUT_S = 15.0
 _LEAST_PATIENCE_S = 5.0
 _CHILD_WAIT_S = 0.5
-_NOTE_TIMEOUT_S = 5.0
-_MAX_RESOURCE_BYTES = 16 << 10
+_WARNINGS_TIMEOUT_S = 5.0
+_MAX_WARNINGS_BYTES = 16 << 10
 
 
 def _pause(seconds: float) -> None:
     select.select([], [], [], seconds)  # time.sleep fails under some tools that fake the clock
 
 
-class Link:
+def _lines(path: str) -> list[str] | None:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read(_MAX_WARNINGS_BYTES).splitlines()
+    except OSError:
+        return None
+
+
+class Connection:
     """Opens `tracer`'s ring and sees that a flusher drains it. Raises OSError if it cannot."""
 
     def __init__(
-        self, tracer: _writer.Tracer, settings: Settings, identity: Identity, forked: "Link | None"
+        self,
+        tracer: _writer.Tracer,
+        config: Config,
+        identity: Identity,
+        forked: "Connection | None",
     ) -> None:
-        self._own_format = HYPERPOD_RANKS not in settings.resource
-        if not self._own_format:
-            logs = {signal: to for signal, to in settings.destinations.items() if signal == "logs"}
-            settings = settings._replace(destinations=logs)
         self._tracer = tracer
-        self._settings = settings
+        self._config = config
         self._identity = identity
         self._inline: InlineHost | None = None
         self._stdout: StdoutExporter | None = None
-        self._has_exporter = bool(settings.destinations)
+        self._has_exporter = bool(config.destinations)
         self.process = ""
         if not identity.child and (trouble := object_store_trouble(identity.path)):
             warn_once("object store", trouble)
 
         opened = forked is not None and self._follow(forked)
-        if not opened and (settings.options.flusher == "inline" or not self._open_with_helper()):
+        if not opened and (config.options.flusher == "inline" or not self._open_with_helper()):
             self._open_inline()
-        self._hear_of_metrics(_NOTE_TIMEOUT_S)
+        self._relay_warnings(_WARNINGS_TIMEOUT_S)
         tracer._begin()
-        if "stdout" in settings.options.exporters:
+        if "stdout" in config.options.exporters:
             self._print_events()
 
     @property
     def exports(self) -> bool:
         """Whether this process's events are sent as they come."""
         first = self._identity.rank == 0 and not self._identity.child
-        only_first = self._settings.resource.get(HYPERPOD_RANKS) == "first"
+        only_first = self._config.hyperpod_ranks == "first"
         return self._has_exporter and (first or not only_first)
 
     def _print_events(self) -> None:
@@ -83,23 +89,26 @@ class Link:
 
         self._stdout = StdoutExporter(self._identity.path, self.process)
 
-    def _hear_of_metrics(self, timeout: float) -> None:
+    def _relay_warnings(self, timeout: float) -> None:
         """Warn if the flusher could not have its port, its directory, its rules or a device."""
-        plan = self._assignment["metrics"]
+        metrics = self._flusher.metrics
         if self._identity.child:
             return
-        if plan is None or not (plan["port"] or plan["textfile"] or plan["rules"]):
-            timeout = 0  # nothing can go wrong yet, so no note is on its way
-        path = note_path(self._identity.path, self._assignment["key"])
+        if metrics is None or not (metrics.port or metrics.textfile or metrics.rules):
+            timeout = 0  # nothing can go wrong yet, so no file is on its way
         deadline = time.monotonic() + timeout
-        while not relay_note(path) and time.monotonic() < deadline:
+        while (problems := _lines(self._flusher.warnings_path)) is None:
+            if time.monotonic() >= deadline:
+                return
             _pause(0.005)
+        for problem in problems:
+            warn_once(problem, f"{problem} Training goes on.")
 
-    def _follow(self, parent: "Link") -> bool:
+    def _follow(self, parent: "Connection") -> bool:
         """Join the parent's flusher without waiting: this happens inside a recording call."""
         self.helped: bool = parent.helped
         try:
-            self._open_at(parent._assignment)
+            self._open_at(parent._flusher)
         except OSError:
             return False
         if not self.helped:
@@ -108,17 +117,17 @@ class Link:
 
     def _host_unless_hosted(self) -> None:
         # gRPC does not survive a fork, so a child that must host its own only keeps a journal.
-        self._host({**self._assignment, "destinations": {}, "metrics": None})
+        self._host(self._flusher._replace(destinations={}, metrics=None))
         self._has_exporter &= self._inline is None
 
     def _open_with_helper(self) -> bool:
         self.helped = True
         status = os.stat(self._identity.path)
-        metrics = self._plan_metrics(shared=True)
+        metrics = metrics_config(self._config, self._identity, shared=True)
         # All that must be the same for two processes to share a flusher.
         key = digest(
             VERSION, boot_id(), os.uname().nodename, os.geteuid(), namespace("time"),
-            self._identity.path, status.st_dev, status.st_ino, self._settings.destinations,
+            self._identity.path, status.st_dev, status.st_ino, self._config.destinations,
             metrics,
         )  # fmt: skip
         try:
@@ -137,36 +146,31 @@ class Link:
 
     def _open_inline(self) -> None:
         self.helped = False
-        metrics = self._plan_metrics(shared=False)
+        metrics = metrics_config(self._config, self._identity, shared=False)
         self._open_anywhere(os.urandom(8).hex(), metrics)
-        self._host(self._assignment)
+        self._host(self._flusher)
         self._await_flusher()
 
-    def _plan_metrics(self, *, shared: bool) -> MetricsPlan | None:
-        return plan_metrics(
-            self._settings, self._identity, shared=shared, own_format=self._own_format
-        )
-
-    def _host(self, assignment: Assignment) -> None:
+    def _host(self, flusher: FlusherConfig) -> None:
         from stepring.flusher import InlineHost
 
-        self._inline = InlineHost.start(assignment)
+        self._inline = InlineHost.start(flusher)
 
-    def _open_anywhere(self, shared: str, metrics: MetricsPlan | None) -> None:
-        options = self._settings.options
+    def _open_anywhere(self, shared: str, metrics: MetricsConfig | None) -> None:
+        options = self._config.options
         failure: OSError | None = None
         for directory in ring_directories(options.shm_dir):
             key = digest(shared, directory)[:16]
             _writer.sweep(os.fsencode(directory), key, _SWEEP_TIMEOUT_S)
             try:
                 self._open_at(
-                    Assignment(
+                    FlusherConfig(
                         directory=directory,
                         key=key,
                         run_path=self._identity.path,
-                        destinations=self._settings.destinations,
+                        destinations=self._config.destinations,
                         metrics=metrics,
-                        sampling=plan_sampling(self._settings),
+                        sampling=sampling_config(options),
                         linger=options.shutdown_timeout,
                     )
                 )
@@ -183,18 +187,18 @@ class Link:
             return
         raise failure or OSError("no directory for a ring")
 
-    def _open_at(self, assignment: Assignment) -> None:
-        options, identity = self._settings.options, self._identity
+    def _open_at(self, flusher: FlusherConfig) -> None:
+        options, identity = self._config.options, self._identity
         # A rank may have dozens of loader workers.
         ring_bytes = _MIB if identity.child else int(options.ring_mb * _MIB)
-        require_room(assignment["directory"], ring_bytes)
-        self._assignment: Assignment = assignment
-        self.process = new_stream_name(assignment["key"])
-        self._command = helper_command(assignment) if self.helped else None
+        require_room(flusher.directory, ring_bytes)
+        self._flusher: FlusherConfig = flusher
+        self.process = new_stream_name(flusher.key)
+        self._command = helper_command(flusher) if self.helped else None
         arguments, environment = self._command or ([], [])
         self._tracer._open(
-            directory=os.fsencode(assignment["directory"]),
-            key=assignment["key"],
+            directory=os.fsencode(flusher.directory),
+            key=flusher.key,
             stream=self.process,
             ring_bytes=ring_bytes,
             run_path=os.fsencode(identity.path),
@@ -208,23 +212,19 @@ class Link:
         )
 
     def _about(self) -> dict[str, str]:
-        resource = resource_attributes(os.environ)
-        if len(ascii(resource)) > _MAX_RESOURCE_BYTES:
-            warn_once("resource", "ignoring OTEL_RESOURCE_ATTRIBUTES: it is over 16 KiB")
-            resource = {}
         about = {
             "service.name": "stepring",
             "host.name": os.uname().nodename,
-            **{key: value for key, value in resource.items() if not key.startswith("stepring.")},
-            **self._settings.resource,
+            **self._config.resource,
             "service.instance.id": self.process,
             "process.pid": str(os.getpid()),
             "stepring.run": self._identity.run,
             "stepring.version": VERSION,
             **clock_attributes(),
-            ".shm_dir": self._assignment["directory"],
+            ".shm_dir": self._flusher.directory,
         }
-        about |= describe_job(os.environ)
+        job = describe_job(os.environ)
+        about |= {key: job[key] for key in job if not (key.startswith("slurm.") and key in about)}
         if self._identity.parent is not None:
             about["stepring.parent"] = self._identity.parent
         return about
@@ -248,7 +248,7 @@ class Link:
         if status is None:
             return False
         target, export = status["recorded"], export and self.exports
-        patience = max(self._settings.options.shutdown_timeout, _LEAST_PATIENCE_S)
+        patience = max(self._config.options.shutdown_timeout, _LEAST_PATIENCE_S)
         began = asked = advanced = time.monotonic()
         reached = (0, 0)
         self._tracer._request_flush()
@@ -279,7 +279,7 @@ class Link:
 
     def close(self) -> bool:
         """Deliver what can be within `shutdown_timeout`, and warn of the rest. True if none."""
-        timeout = self._settings.options.shutdown_timeout
+        timeout = self._config.options.shutdown_timeout
         deadline = time.monotonic() + timeout
         try:
             if not self.helped and self._inline is None:  # the parent may have closed since
@@ -291,7 +291,7 @@ class Link:
                 timeout if export else min(timeout, _CHILD_WAIT_S), export=export
             )
             self._tracer._report_journal_error()
-            self._hear_of_metrics(0)
+            self._relay_warnings(0)
             if export:
                 self._warn_of_undelivered()
             return delivered
@@ -316,8 +316,10 @@ class Link:
             )
         if not self.exports:
             return
-        destination = next(iter(self._settings.destinations.values()))
-        endpoint = describe(destination).removesuffix("/v1/logs").removesuffix("/v1/traces")
+        destination = next(iter(self._config.destinations.values()))
+        endpoint = (
+            describe_endpoint(destination).removesuffix("/v1/logs").removesuffix("/v1/traces")
+        )
         command = f"stepring export {path} --otlp {shlex.quote(endpoint)}"
         if (destination["protocol"] == "grpc") != endpoint.endswith(":4317"):
             command += f" --protocol {destination['protocol']}"

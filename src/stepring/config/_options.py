@@ -7,13 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from stepring.recording._destinations import (
-    Destination,
-    endpoint_is_set,
-    resolve_destinations,
-)
-from stepring.recording._option_parsers import PARSERS
-from stepring.recording._places import absolute
+from stepring.config._destinations import Destination, endpoint_is_set, resolve_destinations
+from stepring.config._parsers import PARSERS
+from stepring.config._places import absolute
 
 _CONFIG_VARIABLE = "STEPRING_CONFIG"
 _MAX_CONFIG_BYTES = 1 << 20
@@ -81,9 +77,8 @@ class Options(NamedTuple):
 
 class Settings(NamedTuple):
     options: Options
-    sources: dict[str, str]  # by option: CODE, DEFAULT, a variable's name, or a file's path
+    sources: Mapping[str, str]  # by option: CODE, DEFAULT, a variable's name, or a file's path
     destinations: dict[str, Destination]  # by OTLP signal; empty if nothing is to be sent
-    resource: Mapping[str, str] = {}  # what an adapter adds to the process's description
 
 
 def require_prometheus() -> None:
@@ -148,7 +143,7 @@ def check_options(given: Mapping[str, object]) -> dict[str, object]:
     return _parse_all(given, "stepring has no option", "stepring's option")
 
 
-def read_json_object(path: str) -> dict[str, Any]:
+def read_json_object(path: str) -> dict[str, object]:
     """A settings file, as editors save it. Keys are made lower-case."""
     try:
         with open(path, "rb") as file:
@@ -166,8 +161,8 @@ def read_json_object(path: str) -> dict[str, Any]:
     return content
 
 
-def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
+def _distinct_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    content: dict[str, object] = {}
     for key, value in pairs:
         first = content.setdefault(key.strip().lower(), value)
         if first is not value and first != value:
@@ -186,6 +181,13 @@ def _otel_variable(option: str, environ: Mapping[str, str]) -> str | None:
 
 def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
     """Combine checked options from code with the environment, the settings file and defaults."""
+    return complete(*read_options(given, environ), environ)
+
+
+def read_options(
+    given: Mapping[str, object], environ: Mapping[str, str]
+) -> tuple[Options, dict[str, str]]:
+    """Each option's value and source."""
     config_path = environ.get(_CONFIG_VARIABLE, "").strip()
     from_file = _from_file(config_path) if config_path else {}
     from_otel = {
@@ -209,13 +211,18 @@ def resolve_settings(given: Mapping[str, object], environ: Mapping[str, str]) ->
             sources[name] = DEFAULT
 
     values.setdefault("dir", absolute(Options().dir))
-    values.setdefault("exporters", () if sources["endpoint"] == DEFAULT else ("otlp",))
-    options = Options(**values)
+    return Options(**values), sources
+
+
+def complete(options: Options, sources: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
+    """Check what the options need of this machine, and work out where OTLP goes."""
+    if sources["exporters"] == DEFAULT and sources["endpoint"] != DEFAULT:
+        options = options._replace(exporters=("otlp",))
     if (options.metrics_port or options.metrics_textfile_dir) and not options.disabled:
         require_prometheus()
     for name, kind in (("rules", "YAML"), ("dcgm_counters", "CSV")):
-        if values.get(name) is not None and not options.disabled:
-            _require_file(name, values[name], sources[name], kind)
+        if (path := getattr(options, name)) is not None and not options.disabled:
+            _require_file(name, path, sources[name], kind)
     sdk_disabled = environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     if "otlp" not in options.exporters or options.disabled or sdk_disabled:
         return Settings(options, sources, {})

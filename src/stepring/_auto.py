@@ -5,8 +5,9 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from stepring.adapters._patches import Patches
-from stepring.adapters.torch._hooks import Hooks
+from stepring._warn import warn_once
+from stepring.adapters import Patches
+from stepring.adapters.torch import Hooks
 from stepring.recording import (
     Around,
     Method,
@@ -15,7 +16,6 @@ from stepring.recording import (
     current_options,
     current_recorder,
     start_until_exit,
-    warn_once,
 )
 
 _CALLBACKS_POSITION = 6  # among the arguments of Keras's fit, after the model
@@ -40,7 +40,7 @@ def lightning_callbacks(*, asked: bool, hyperpod: bool) -> list[object]:
     callback: Any = None
     try:
         if hyperpod:
-            from stepring.hyperpod._auto import lightning_callback
+            from stepring.hyperpod import lightning_callback
 
             callback = lightning_callback()
         if callback is None and _is_on(quietly=not asked):

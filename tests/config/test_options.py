@@ -5,7 +5,7 @@ import os
 import pytest
 
 import stepring
-from stepring.recording._options import check_options, resolve_settings
+from stepring.config._options import check_options, resolve_settings
 
 
 def settings(environ=None, **given):
@@ -54,7 +54,7 @@ def test_code_beats_the_environment_which_beats_the_file(tmp_path):
         "STEPRING_RANK": "",
         "OTEL_EXPORTER_OTLP_ENDPOINT": "http://otel:4317",
     }
-    options, sources, destinations, _ = settings(environ, run="code", ring_mb=None)
+    options, sources, destinations = settings(environ, run="code", ring_mb=None)
     assert (options.run, options.ring_mb, options.rank, options.on_full) == ("code", 3, 7, "drop")
     assert [sources[name] for name in ("run", "ring_mb", "rank", "on_full")] == [
         *("code", "STEPRING_RING_MB", str(path), "default"),

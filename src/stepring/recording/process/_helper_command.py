@@ -6,15 +6,9 @@ import os
 import select
 import sys
 import time
-from typing import TypedDict
 
-from stepring.recording._destinations import Destination
-from stepring.recording._metrics_plan import MetricsPlan, SamplingPlan
-from stepring.recording._places import absolute
+from stepring.config import FLUSHER_VARIABLE, FlusherConfig, absolute
 
-# Not an argument, since it holds the export's headers and anyone can list a process's arguments.
-ASSIGNMENT_VARIABLE = "_STEPRING_FLUSHER"
-CLAIM_DESCRIPTOR = 3
 _LAUNCHER_ADOPTS = "_STEPRING_LAUNCHER_ADOPTS"  # see csrc/ring/helper.h
 _WCLONE = -0x80000000  # has a wait see only children that have no exit signal
 _RETIREMENT_S = 0.75
@@ -25,19 +19,7 @@ from stepring.flusher._helper import main
 main()"""
 
 
-class Assignment(TypedDict):
-    """What the host of a flusher is to do."""
-
-    directory: str
-    key: str
-    run_path: str
-    destinations: dict[str, Destination]
-    metrics: MetricsPlan | None
-    sampling: SamplingPlan | None  # only a helper samples: a trainer must load no GPU library
-    linger: float  # how long to keep trying to export once the writers are gone
-
-
-def helper_command(assignment: Assignment) -> tuple[list[bytes], list[bytes]] | None:
+def helper_command(config: FlusherConfig) -> tuple[list[bytes], list[bytes]] | None:
     """The helper's arguments and environment, or None if there is no interpreter to run it."""
     name = os.path.basename(sys.executable or "")
     # In a frozen or embedding program, sys.executable would start the training over again.
@@ -45,12 +27,12 @@ def helper_command(assignment: Assignment) -> tuple[list[bytes], list[bytes]] | 
         return None
     environment = {
         **os.environ,
-        ASSIGNMENT_VARIABLE: json.dumps(assignment),
+        FLUSHER_VARIABLE: json.dumps(config),
         "_STEPRING_PATH": ":".join(absolute(p) for p in sys.path if isinstance(p, str)),
         "STEPRING_DISABLED": "true",  # for start-up hooks that instrument every interpreter
         _LAUNCHER_ADOPTS: "1" if _launcher_adopts() else "0",
     }
-    arguments = [sys.executable, "-P", "-c", _BOOT, "stepring-flusher", assignment["run_path"]]
+    arguments = [sys.executable, "-P", "-c", _BOOT, "stepring-flusher", config.run_path]
     return (
         [os.fsencode(argument) for argument in arguments],
         [os.fsencode(f"{key}={value}") for key, value in environment.items()],

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from stepring.recording import _destinations, _warn
-from stepring.recording._destinations import (
-    describe,
+from stepring import _warn
+from stepring.config import _destinations
+from stepring.config._destinations import (
+    describe_endpoint,
     endpoint_is_set,
     require_transport,
     resolve_destinations,
@@ -169,7 +170,7 @@ def test_credentials_in_the_url_become_a_header_and_are_not_described():
     assert destination["headers"] == {
         "authorization": "Basic " + base64.b64encode(b"me:p/w").decode()
     }
-    assert describe(destination) == "https://c:1/otlp/v1/logs"
+    assert describe_endpoint(destination) == "https://c:1/otlp/v1/logs"
 
 
 def test_file_paths_become_absolute(tmp_path, monkeypatch):

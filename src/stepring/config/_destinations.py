@@ -12,10 +12,11 @@ from importlib.util import find_spec
 from typing import TypedDict, TypeVar
 from urllib.parse import SplitResult, unquote, unquote_to_bytes, urlsplit
 
-from stepring.recording._warn import warn_once
+from stepring._warn import warn_once
 
 SIGNALS = ("logs", "traces", "metrics")
 PROTOCOLS = ("grpc", "http/protobuf")
+DEFAULT_INTERVAL_S = 60.0
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _GRPC_PORT = 4317
@@ -30,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class Destination(TypedDict):
-    """All that is needed to send one signal. It holds secrets: print only `describe(...)`."""
+    """All that is needed to send one signal. It holds secrets: see `describe_endpoint`."""
 
     url: str  # http:// or https://, without credentials; over HTTP, the very URL to post to
     protocol: str
@@ -55,18 +56,18 @@ def resolve_destinations(
 
     A bad argument raises ValueError. A bad variable gives one warning and is ignored.
     """
-    given_url = _argument("endpoint", endpoint, _url)
+    given_url = _argument("endpoint", endpoint, parse_url)
     protocol = _argument("protocol", protocol, _protocol)
     given_headers = _argument("headers", headers, _header_mapping) or {}
     timeout = _argument("timeout", timeout, _seconds)
     if insecure is not None and not isinstance(insecure, bool):
         raise ValueError(f"insecure must be True or False, not {insecure!r}")
 
-    base = given_url or _variable(environ, _PREFIX + "ENDPOINT", _url)
+    base = given_url or _variable(environ, _PREFIX + "ENDPOINT", parse_url)
     any_endpoint = base is not None or endpoint_is_set(environ)
     destinations = {}
     for signal in SIGNALS:
-        own = None if given_url else _variable(environ, _own(signal, "ENDPOINT"), _url)
+        own = None if given_url else _variable(environ, _own(signal, "ENDPOINT"), parse_url)
         # Someone who names only a trace store has no collector for the rest on localhost.
         if _switched_off(environ, signal) or (any_endpoint and not (own or base)):
             continue
@@ -75,7 +76,7 @@ def resolve_destinations(
         url = own or base
         chosen = protocol or _setting(environ, signal, "PROTOCOL", _protocol)
         if url is None:
-            url = _url(f"http://localhost:{_GRPC_PORT if chosen == 'grpc' else _HTTP_PORT}")
+            url = parse_url(f"http://localhost:{_GRPC_PORT if chosen == 'grpc' else _HTTP_PORT}")
         chosen = chosen or ("grpc" if url.port == _GRPC_PORT else "http/protobuf")
         if not url.scheme:
             plain = _first(insecure, _setting(environ, signal, "INSECURE", _boolean))
@@ -98,7 +99,7 @@ def resolve_destinations(
 def endpoint_is_set(environ: Mapping[str, str]) -> bool:
     """Whether the environment gives a usable endpoint for any signal."""
     names = [_PREFIX + "ENDPOINT", *(_own(signal, "ENDPOINT") for signal in SIGNALS)]
-    return any(_variable(environ, name, _url) for name in names)
+    return any(_variable(environ, name, parse_url) for name in names)
 
 
 def resource_attributes(environ: Mapping[str, str]) -> dict[str, str]:
@@ -125,7 +126,12 @@ def require_transport(destinations: Mapping[str, Destination]) -> None:
         )
 
 
-def describe(destination: Destination) -> str:
+def export_interval(environ: Mapping[str, str]) -> float:
+    """Seconds between OTLP requests of metrics."""
+    return _variable(environ, "OTEL_METRIC_EXPORT_INTERVAL", _interval) or DEFAULT_INTERVAL_S
+
+
+def describe_endpoint(destination: Destination) -> str:
     """The endpoint, without the parts that can hold a secret."""
     url = urlsplit(destination["url"])
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
@@ -171,7 +177,7 @@ def _switched_off(environ: Mapping[str, str], signal: str) -> bool:
     return environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none"
 
 
-def _url(text: object) -> SplitResult:
+def parse_url(text: object) -> SplitResult:
     """Split an endpoint. The scheme is empty for a bare `host:port`."""
     expected = "must look like http://host:4318, https://host/path or host:4317"
     if not isinstance(text, str):
@@ -258,6 +264,12 @@ def _milliseconds(text: str) -> float:
         )
         return number
     return _seconds(number / 1000)
+
+
+def _interval(text: str) -> float:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= 100):
+        raise ValueError("must be a whole number of milliseconds, from 100 to 999999999")
+    return int(text) / 1000
 
 
 def _file(path: str) -> str:

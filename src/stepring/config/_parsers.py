@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from stepring.recording._destinations import resolve_destinations
-from stepring.recording._places import absolute
+from stepring.config._destinations import parse_url
+from stepring.config._places import absolute
 
 MAX_RUN_NAME_BYTES = 200
 
@@ -85,11 +85,8 @@ def _exporters(value: object) -> tuple[str, ...]:
     raise ValueError("must be a list of 'otlp' and 'stdout', which may be empty")
 
 
-def _endpoint(value: Any) -> str:
-    try:
-        resolve_destinations(value, None, {})
-    except ValueError as error:
-        raise ValueError(str(error).removeprefix("endpoint ")) from None
+def _endpoint(value: object) -> str:
+    parse_url(value)
     return str(value).strip()
 
 

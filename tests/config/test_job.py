@@ -5,8 +5,8 @@ import os
 import pytest
 
 import stepring
-from stepring.recording import _job
-from stepring.recording._job import describe_job, placed
+from stepring.config import _job
+from stepring.config._job import describe_job, placed
 from support.collector import Collector
 from support.processes import json_lines, run_script, run_stepring
 from support.serving import serve_process

@@ -1,0 +1,115 @@
+"""Options, destinations, run name and rank, from code and the environment. Standard library only.
+
+A recorder gets one frozen `Config` from `configure`. A command gets `Settings`, which has no run.
+"""
+
+from stepring.config._config import (
+    HYPERPOD_RANKS,
+    LAUNCHED_VARIABLE,
+    Config,
+    announce,
+    configure,
+    withdraw,
+)
+from stepring.config._destinations import (
+    Destination,
+    describe_endpoint,
+    export_interval,
+    require_transport,
+    resolve_destinations,
+)
+from stepring.config._flusher import (
+    FLUSHER_VARIABLE,
+    FlusherConfig,
+    MetricsConfig,
+    SamplingConfig,
+    metrics_config,
+    sampling_config,
+)
+from stepring.config._identity import (
+    Identity,
+    distributed_rank,
+    distributed_size,
+    identify,
+    launcher_rank,
+    lone_run_name,
+    multiprocessing_parent,
+    new_run_name,
+    read_parent,
+    safe_run_name,
+    shared_run_name,
+)
+from stepring.config._job import describe_job, placed
+from stepring.config._options import (
+    DEFAULT,
+    GivenOptions,
+    Options,
+    Settings,
+    check_options,
+    parse_option,
+    read_json_object,
+    read_options,
+    require_prometheus,
+    resolve_settings,
+    shown,
+    unknown_name,
+)
+from stepring.config._parsers import parse_boolean
+from stepring.config._places import (
+    absolute,
+    make_run_directory,
+    object_store_trouble,
+    require_room,
+    ring_directories,
+)
+
+__all__ = [
+    "DEFAULT",
+    "FLUSHER_VARIABLE",
+    "HYPERPOD_RANKS",
+    "LAUNCHED_VARIABLE",
+    "Config",
+    "Destination",
+    "FlusherConfig",
+    "GivenOptions",
+    "Identity",
+    "MetricsConfig",
+    "Options",
+    "SamplingConfig",
+    "Settings",
+    "absolute",
+    "announce",
+    "check_options",
+    "configure",
+    "describe_endpoint",
+    "describe_job",
+    "distributed_rank",
+    "distributed_size",
+    "export_interval",
+    "identify",
+    "launcher_rank",
+    "lone_run_name",
+    "make_run_directory",
+    "metrics_config",
+    "multiprocessing_parent",
+    "new_run_name",
+    "object_store_trouble",
+    "parse_boolean",
+    "parse_option",
+    "placed",
+    "read_json_object",
+    "read_options",
+    "read_parent",
+    "require_prometheus",
+    "require_room",
+    "require_transport",
+    "resolve_destinations",
+    "resolve_settings",
+    "ring_directories",
+    "safe_run_name",
+    "sampling_config",
+    "shared_run_name",
+    "shown",
+    "unknown_name",
+    "withdraw",
+]
