@@ -29,7 +29,7 @@ FOUND = {
 @pytest.mark.parametrize(
     ("kind", "make", "least"),
     [
-        ("real", make_real, 56),
+        ("real", make_real, 106),
         ("simulated", make_simulated, 280),
         ("no-collectives", partial(make_simulated, collectives=False), 280),
         ("parallel", make_parallel, 180),

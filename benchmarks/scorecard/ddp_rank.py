@@ -1,15 +1,14 @@
-"""One rank of the real runs: `python -m benchmarks.scorecard.ddp_rank SCRATCH SEED PLAN=RUN...`.
+"""One rank of the real two-rank runs.
 
 Two cores cannot compute for two ranks and a flusher without disturbing one another, so most of each
 phase is a sleep that stands for a device's time. Gradients are real, and so is their reduction.
 """
 
 import contextlib
-import json
 import os
-import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepring
-from benchmarks.scorecard.plans import CHECKPOINT_EVERY, PLANS, STEP_S, STEPS, Plan
+from benchmarks.scorecard.clock import Clock
+from benchmarks.scorecard.plans import CHECKPOINT_EVERY, STEP_S, STEPS, Plan
 
 _DEVICE_S = {"FORWARD": 0.008, "BACKWARD": 0.013, "OPTIMIZER": 0.002, "CHECKPOINT": 0.01}
 _HANG_TIMEOUT = timedelta(seconds=5)
@@ -26,12 +26,9 @@ _BATCH, _WIDTH = 32, 128
 
 
 class Training:
-    """One run. It keeps its own clock, which owes nothing to stepring."""
-
-    def __init__(self, plan: Plan, rank: int, clock_file: Path) -> None:
-        self.plan, self.rank, self.clock_file = plan, rank, clock_file
-        self.slept_s = [0.0] * STEPS
-        self.batch_ends: list[float] = []
+    def __init__(self, plan: Plan, rank: int, scratch: Path, run: Path) -> None:
+        self.plan, self.rank, self.clock = plan, rank, Clock([0.0] * STEPS)
+        self.save_clock = partial(self.clock.save, scratch, run, rank)
         group = dist.new_group(timeout=_HANG_TIMEOUT) if plan.cause == "hang" else None
         norm = nn.BatchNorm1d(_WIDTH) if plan.buffers else nn.LayerNorm(_WIDTH)
         layers = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), norm, nn.ReLU(), nn.Linear(_WIDTH, 1))
@@ -46,23 +43,19 @@ class Training:
         for _ in range(self.epochs):
             with recorder.span("EPOCH"):
                 for inputs, targets in recorder.iterate(self._batches()):
-                    step = len(self.batch_ends)
+                    step = len(self.clock.batch_ends)
                     with recorder.span("BATCH"):
                         self._learn(recorder, step, inputs, targets)
-                    self.batch_ends.append(time.monotonic())
+                    self.clock.batch_ends.append(time.monotonic())
                     self._save(recorder, step)
                 if self.plan.epochs:
                     with recorder.span("VALIDATION"), torch.no_grad():
                         time.sleep(3 * STEP_S)
                         dist.all_reduce(self.model.module(inputs).mean())
 
-    def write_clock(self, hung_at: float | None = None) -> None:
-        clock = {"slept_s": self.slept_s, "batch_ends": self.batch_ends, "hung_at": hung_at}
-        self.clock_file.write_text(json.dumps(clock))
-
     def _batches(self):
         for batch in self.loader:
-            self._spend("DATA", len(self.batch_ends))
+            self._spend("DATA", len(self.clock.batch_ends))
             yield batch
 
     def _learn(self, recorder, step, inputs, targets) -> None:
@@ -100,37 +93,30 @@ class Training:
         self._inject(phase, step)
 
     def _inject(self, phase: str, step: int) -> None:
-        plan, began = self.plan, time.monotonic()
+        plan = self.plan
         if (plan.cause, plan.phase, plan.first, plan.rank) == ("hang", phase, step, self.rank):
-            self.write_clock(hung_at=began)
+            self.clock.hung_at = time.monotonic()
+            self.save_clock()
             time.sleep(120)  # the launcher kills it long before, unless that has died
             os._exit(1)
         if seconds := plan.sleep_s(phase, step, self.rank):
-            time.sleep(seconds)
-            self.slept_s[step] += time.monotonic() - began
+            self.clock.sleep(step, seconds)
 
 
-def main(scratch: str, seed: str, *orders: str) -> None:
-    rank = int(os.environ["RANK"])
+def main(rank: int, scratch: Path, seed: int, plans: dict[Path, Plan]) -> None:
+    ((run, plan),) = plans.items()
     torch.set_num_threads(1)
-    torch.manual_seed(2 * int(seed) + rank)
+    torch.manual_seed(2 * seed + rank)
     store = f"file://{scratch}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
-    for order in orders:
-        number, _, path = order.partition("=")
-        run = Path(path)
-        training = Training(PLANS[int(number)], rank, Path(scratch, f"{run.name}.{rank}"))
-        try:
-            with stepring.start(run=run.name, dir=str(run.parent)) as recorder:
-                training.train(recorder)
-        except RuntimeError as error:
-            if training.plan.cause != "hang" or "Timed out" not in str(error):
-                raise
-            training.write_clock()
-            os._exit(0)  # PyTorch's own exit would lengthen the hang by a second or so
-        training.write_clock()
+    training = Training(plan, rank, scratch, run)
+    try:
+        with stepring.start(run=run.name, dir=str(run.parent)) as recorder:
+            training.train(recorder)
+    except RuntimeError as error:
+        if plan.cause != "hang" or "Timed out" not in str(error):
+            raise
+        training.save_clock()
+        os._exit(0)  # PyTorch's own exit would lengthen the hang by a second or so
+    training.save_clock()
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

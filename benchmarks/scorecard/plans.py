@@ -1,8 +1,9 @@
-"""The real two-rank runs, and where each sleeps to cause its fault."""
+"""The real runs, of two ranks and of four, and where each sleeps to cause its fault."""
 
+import random
 from dataclasses import dataclass
 
-from benchmarks.scorecard.truth import HEALTHY
+from benchmarks.scorecard.truth import FIFTH, HEALTHY, TWENTIETH
 
 STEPS = 100
 STEP_S = 0.03  # what a healthy step takes, roughly; the truth has what it really took
@@ -101,3 +102,44 @@ PLANS = (
     Plan("hang", "BACKWARD", 1, first=50, last=50),
     Plan("hang", "BACKWARD", 0, first=30, last=30, accumulation=4),
 )
+
+
+MESH_RANKS, MESH_STEPS, MICROBATCHES = 4, 32, 4
+LAYOUTS = {
+    "ddp": "DDP",
+    "fsdp": "FSDP2",
+    "tp": "DTensor tensor parallelism",
+    "pp": "a pipeline",
+    "fsdp_tp": "FSDP2 by tensor parallelism",
+}
+
+
+@dataclass(frozen=True)
+class MeshPlan:
+    cause: str
+    layout: str
+    phase: str | None = None
+    rank: int | None = None
+    delay: float = 0.0  # in steps
+    first: int = 0
+    gpipe: bool = False  # or else 1F1B
+
+    def __str__(self) -> str:
+        schedule = " (GPipe)" if self.gpipe else " (1F1B)"
+        return f"{MESH_RANKS} ranks of {LAYOUTS[self.layout]}{schedule * (self.layout == 'pp')}"
+
+
+def mesh_plans(layout: str, seed: int) -> list[MeshPlan]:
+    """In a pipeline, delays go where no bubble hides any of them, so the loss is what was slept."""
+    rng = random.Random(f"{layout} {seed}")
+    plans = [MeshPlan(HEALTHY, layout, gpipe=gpipe) for gpipe in (False, True)]
+    for delay in (FIFTH, TWENTIETH):
+        for phase in ("DATA", "FORWARD", "BACKWARD", "OPTIMIZER"):
+            rank, gpipe = rng.randrange(MESH_RANKS), rng.random() < 0.5
+            if layout == "pp" and phase in ("DATA", "OPTIMIZER"):
+                rank = 0
+            elif layout == "pp" and not gpipe:
+                rank = MESH_RANKS - 1
+            first = rng.choice([0, 0, 2 * MESH_STEPS // 5])
+            plans.append(MeshPlan("straggler", layout, phase, rank, delay, first, gpipe))
+    return plans
