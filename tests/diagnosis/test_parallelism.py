@@ -12,8 +12,6 @@ from support.jobs import Script
 from support.pipeline import REDUCE_S, SEND_S, WORK, Pipeline
 from support.processes import run_stepring
 
-ANALYSED = 80 / 83  # of the steps: the rest are the warm-up
-
 
 def diagnose(factor=lambda *_: 1, replicas=2, stages=2, **options):
     """The findings that blame something, the report, and what the fault truly cost."""
@@ -21,7 +19,7 @@ def diagnose(factor=lambda *_: 1, replicas=2, stages=2, **options):
     healthy_s = Pipeline("healthy", replicas, stages, **options).train()
     report = stepring.open_run("run").report()
     findings = [each for each in report["findings"] if each["type"] != "compute_bound"]
-    return findings, report, (wall_s - healthy_s) * ANALYSED
+    return findings, report, wall_s - healthy_s
 
 
 def slow(ranks, phase, by, steps=range(1000)):

@@ -47,6 +47,19 @@ class Calls:
             group, size = self._resolve(operations.texts[number] if number >= 0 else "", place[own])
             rows["channel"][own], rows["members"][own] = group * _OPS + self.op[own], size
 
+    def first_members(self) -> Numbers:
+        """For each call, the first that matches it by order. -1 for other operations."""
+        rows, channel = self._table.operations.rows, self.rows["channel"]
+        at = np.flatnonzero(channel > 0)
+        shared = np.unique(channel[at], return_inverse=True)[1] * len(self._table.steps)
+        shared += rows["step"][at]
+        position = positions(shared * len(self._places) + rows["place"][at])
+        match = shared * (position.max(initial=0) + 1) + position
+        _, firsts, which = np.unique(match, return_index=True, return_inverse=True)
+        found = np.full(len(rows), -1)
+        found[at] = at[firsts[which]]
+        return found
+
     def members(self, channel: int) -> tuple[int, ...]:
         """Their places."""
         if channel >= _PAIRS:
@@ -73,3 +86,12 @@ class Calls:
             number[list(group)] = self._groups.setdefault(group, len(self._groups) + 1)
             size[list(group)] = len(group)
         return number[places], size[places]
+
+
+def positions(groups: Numbers) -> Numbers:
+    """For each value, how many of its group come before it."""
+    order = np.argsort(groups, kind="stable")
+    new = np.diff(groups[order], prepend=-1) != 0
+    found = np.empty(len(groups), int)
+    found[order] = np.arange(len(groups)) - np.flatnonzero(new)[new.cumsum() - 1]
+    return found

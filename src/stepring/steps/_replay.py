@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from stepring import _core
-from stepring.steps._calls import Calls
+from stepring.steps._calls import Calls, positions
+from stepring.steps._offsets import clock_offsets
 from stepring.steps._table import Mask, Numbers, Records, Seconds, StepTable, Values
 
 # Of csrc/spans/replay.h.
@@ -22,7 +23,13 @@ class Replay:
     def __init__(self, table: StepTable) -> None:
         self.calls, self._table = Calls(table), table
         shape = table.seconds.shape
-        self._native = _core.Replay(table.operations.rows.data, self.calls.rows.data, *shape[:0:-1])
+        rows = table.operations.rows
+        if table.clocks.any():
+            ahead_ns = clock_offsets(rows, self.calls.first_members(), table.clocks)[rows["place"]]
+            rows = rows.copy()
+            rows["start_ns"] -= ahead_ns
+            rows["end_ns"] -= ahead_ns * (rows["end_ns"] > 0)
+        self._native = _core.Replay(rows.data, self.calls.rows.data, shape[2], shape[1])
         self.cyclic = self._native.cyclic
         self.played: Mask = np.frombuffer(self._native.played(), bool)
         pieces = np.frombuffer(self._native.pieces(), _PIECE)
@@ -32,6 +39,10 @@ class Replay:
         index[[phase.number for phase in table.phases]] = range(len(table.phases))
         self.phase: Numbers = index[pieces["phase"]]  # its place in the table
         self.cell = np.ravel_multi_index((self.phase, pieces["step"], pieces["place"]), shape)
+        self.place: Numbers = pieces["place"].astype(int)
+        self.step: Numbers = pieces["step"].astype(int)
+        self.start_s = np.zeros(shape[2])  # each rank's, in the window
+        self.start_s[self.place[::-1]] = pieces["start"][::-1]
         self.stage = self._stages()  # by place, from 0
         self.work_s: Values = pieces["seconds"] - self._unrecorded_waits(pieces)
         totals_s = np.bincount(self.cell, self.work_s, table.seconds.size)
@@ -61,9 +72,7 @@ class Replay:
         early = latest[peers] - pieces["start"]
         lead = early - (np.bincount(peers, early) / np.maximum(np.bincount(peers), 1))[peers]
         squares = np.bincount(kind, lead * lead)
-        least_s = max(
-            self._table.clock_error_s / 2, _LEAST_LEAD * self._table.seconds[:, 0, 0].sum()
-        )
+        least_s = _LEAST_LEAD * self._table.seconds[:, 0, 0].sum()
         waits = np.bincount(kind, lead * pieces["seconds"]) > 0.6 * squares
         waits &= squares > np.bincount(kind) * least_s**2
         found: Values = np.minimum(early, pieces["seconds"]) * waits[kind]
@@ -109,15 +118,6 @@ class Replay:
         """For each transfer, the median of its kind."""
         played = self.played[self._table.operations.rows["step"][self.operation]]
         return medians(self.transfer_s, np.where(played, self.kind + 1, 0))
-
-
-def positions(groups: Numbers) -> Numbers:
-    """For each value, how many of its group come before it."""
-    order = np.argsort(groups, kind="stable")
-    new = np.diff(groups[order], prepend=-1) != 0
-    found = np.empty(len(groups), int)
-    found[order] = np.arange(len(groups)) - np.flatnonzero(new)[new.cumsum() - 1]
-    return found
 
 
 def medians(values: Values, groups: Numbers) -> Values:

@@ -12,6 +12,7 @@ from stepring.steps._table import (
     FORWARD,
     OPTIMIZER,
     VALIDATION,
+    WAITING,
     Mask,
     Numbers,
     Phase,
@@ -21,9 +22,8 @@ from stepring.steps._table import (
 )
 from stepring.steps._window import Memory, Window, middle, sort_steps
 
-_WAITING = Phase(0, -1, "COMM", True)
 _ALIKE_SHARE = 0.025  # of a step: ranks whose work differs by less go at one pace
-_BASELINE_STEPS = 16
+_BASELINE_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class ReplayedWindow(Window):
     excess_s: Seconds  # in those, over what its stage's healthy ranks took
     steady_s: Seconds  # by phase and rank: its mean in the ordinary steps, over theirs
     unsure: bool  # most of a stage has always been slower than the rest, which may have less to do
+
+    @property
+    def scale(self) -> float:
+        """What has gone on from the first steps is taken to have gone on in the warm-up too."""
+        return (len(self.ordinary) + self.table.warmup) / int(self.ordinary.sum())
 
     def saving_s(self, removed: Seconds, phase: int) -> Seconds:
         by_phase = np.zeros_like(self.seconds)
@@ -61,13 +66,14 @@ class ReplayedWindow(Window):
 
 
 def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> ReplayedWindow:
-    phases, played = (*table.phases, _WAITING), replay.played
+    phases, played = (*table.phases, WAITING), replay.played
     totals = table.seconds.sum(axis=0)
     work = replay.totals_s.astype(np.float32)
     work[:, ~played] = np.median(work[:, played], axis=1, keepdims=True)
     seconds = np.concatenate([work, np.maximum(totals - work.sum(axis=0), 0)[None]])
-    own = np.array([each.number not in (CHECKPOINT, VALIDATION, -1) for each in phases])
-    step_s = np.diff(totals.cumsum(axis=0, dtype=float).max(axis=1), prepend=0).astype(np.float32)
+    own = np.array([each.number not in (CHECKPOINT, VALIDATION, WAITING.number) for each in phases])
+    ends_s = totals.cumsum(axis=0, dtype=float) + replay.start_s - replay.start_s.max()
+    step_s = np.diff(ends_s.max(axis=1), prepend=0).astype(np.float32)
     stages = [np.flatnonzero(replay.stage == each) for each in range(replay.stage.max() + 1)]
 
     # First by each stage's median rank, to leave out the stalls; then by its healthy ranks.
@@ -89,7 +95,8 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
         apart = in_all[:, places] - in_all[:, places].mean(axis=1, keepdims=True)
         error_s = float(np.median(apart.std(axis=0))) / len(in_all) ** 0.5
         alike_s = max(_ALIKE_SHARE * median_step_s, 5 * error_s)
-        healthy, doubt = _healthy(means[places], growth[places], alike_s)
+        elsewhere = np.delete(means, places) if len(stages) > 1 else None
+        healthy, doubt = _healthy(means[places], growth[places], elsewhere, alike_s)
         usual[:, :, places] = middle(seconds[:, :, places[healthy]])[:, :, None]
         pace = np.median(by_phase[:, places[healthy]], axis=1, keepdims=True)
         steady[:, places] = by_phase[:, places] - pace
@@ -135,11 +142,13 @@ def _baseline(
     return np.array([memory.first_work[1].get(phase, np.zeros(first.shape[1])) for phase in phases])
 
 
-def _healthy(means: Seconds, growth: Seconds, alike_s: float) -> tuple[Mask, bool]:
+def _healthy(
+    means: Seconds, growth: Seconds, elsewhere: Seconds | None, alike_s: float
+) -> tuple[Mask, bool]:
     """Which of a stage's ranks set its pace, and whether that is in doubt.
 
     It is the quickest quarter and those like them, so that a slow majority is seen. Fewer than that
-    are a fast minority, as are any that have sped up while the rest stayed as they were.
+    are a fast minority, as are any that have sped up, or that alone are unlike the other stages.
     """
     ordered = np.sort(means)
     pace = ordered[(len(means) - 1) // 4]
@@ -148,6 +157,8 @@ def _healthy(means: Seconds, growth: Seconds, alike_s: float) -> tuple[Mask, boo
     if 2 * quick.sum() >= len(means):
         return quick & (means >= pace - alike_s), False
     sped_up, slowed = -float(np.median(growth[quick])), float(np.median(growth[~quick]))
-    if sped_up > max(slowed, alike_s):
+    usual = np.nan if elsewhere is None else np.median(elsewhere)
+    odd = abs(np.median(means[~quick]) - usual) < abs(pace - usual) and slowed <= alike_s
+    if odd or sped_up > max(slowed, alike_s):
         return ~quick, False
     return quick, bool(slowed <= alike_s)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepring.steps._table import CHECKPOINT, VALIDATION, Phase, Seconds, StepTable
+from stepring.steps._table import CHECKPOINT, VALIDATION, WAITING, Phase, Seconds, StepTable
 
 _LEAST_S = 0.1
 _ENOUGH_STEPS = 5  # of a kind, for their median to be what is usual
@@ -37,7 +37,8 @@ def find_stalls(
     if (index := table.phase("OPTIMIZER")) is not None:
         updates = np.append(table.before[index].any(), table.seconds[index].any(axis=1))
         kinds = 2 * ~updates[1:] + ~updates[:-1]
-        if not updates.all():  # in those steps no rank need wait, even in the last phase
+        # In the other steps no rank need wait, even in the last phase.
+        if not updates.all() and WAITING not in phases:
             behind = (seconds[-1] - seconds[-1].min(axis=1, keepdims=True)) * (kinds >= 2)[:, None]
             behind *= late.max(axis=1, keepdims=True) < behind.max(axis=1, keepdims=True) / 2
             late, work_s = late + behind, work_s + behind.max(axis=1)
@@ -61,8 +62,9 @@ def find_stalls(
         place = int(lateness.argmax())
         own = seconds[:, :, place]
         growth = own[:, index] - (np.median(own[:, ~long], axis=1) if not long.all() else 0)
-        phase = int(np.where(work, growth, -np.inf).argmax())
         alone = lateness[place] > excess[index] / 2
+        growth[-1] -= np.inf if alone and WAITING in phases else 0
+        phase = int(np.where(work, growth, -np.inf).argmax())
         stalls.append(Stall(index, float(excess[index]), phase, place if alone else None))
     counts = Counter(stall.phase for stall in stalls)
     least = max(_RECURRING_STEPS, _RECURRING_SHARE * len(work_s))

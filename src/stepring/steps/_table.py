@@ -30,6 +30,9 @@ class Phase(NamedTuple):
     collective: bool
 
 
+WAITING = Phase(0, -1, "COMM", True)  # for other ranks, where that is known apart from work
+
+
 class Signal(NamedTuple):
     """Asks for the spans or single events of one name as operations, and for a column of them."""
 
@@ -112,7 +115,8 @@ class StepTable:
     ranks: Numbers
     all_ranks: bool  # if not, those here may be waiting for one that is out of view
     whole: bool  # and each of them has steps here
-    clock_error_s: float  # between the ranks' times
+    clocks: Numbers  # the same number, from 0, for ranks that share a clock
+    warmup: int  # how many steps were left out just before these
     axes: Mapping[str, Numbers]  # each rank's coordinate in the job's layout, or -1
     phases: tuple[Phase, ...]
     seconds: Seconds

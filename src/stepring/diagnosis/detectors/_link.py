@@ -20,6 +20,7 @@ LINK = Scope(
 )
 
 _SLOW_RATIO = 2
+_CLOCK_ERROR_S = 0.001
 _LEAST_TRANSFERS = 8
 
 
@@ -40,8 +41,9 @@ class SlowLink(Detector):
         )
         own_s = medians(replay.transfer_s[at], line)  # of this kind, between these ranks
         usual_s = medians(own_s[first], replay.kind[at][first])[line]
-        doubt_s = replay.by_clocks[at] * 2 * window.table.clock_error_s
-        slow = own_s > _SLOW_RATIO * usual_s + doubt_s
+        slow = own_s > _SLOW_RATIO * usual_s
+        if window.table.clocks.any():
+            slow &= own_s > usual_s + replay.by_clocks[at] * _CLOCK_ERROR_S
         slow &= np.bincount(which)[which] >= _LEAST_TRANSFERS
         lost_s = np.bincount(which, (own_s - usual_s) * slow)
         if not lost_s.any():

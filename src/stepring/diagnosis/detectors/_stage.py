@@ -34,7 +34,8 @@ class StageImbalance(Detector):
         excess, places = work[:, busiest] - usual, window.stages[busiest]
         removed = np.zeros_like(window.seconds)
         removed[:, :, places] = np.maximum(excess, 0)[:, None, None]
-        if len(places) > 1:  # so it is the layers, which can only be moved, and no slow device
+        # Layers can only be moved. One rank's excess in one phase is more likely a delay.
+        if len(places) > 1 or excess.max() < 0.85 * np.maximum(excess, 0).sum():
             removed -= removed.mean(axis=2, keepdims=True)
         cost_s = window.saving_of(removed).sum()
         metrics = {

@@ -179,6 +179,7 @@ def _subject(
 ) -> Subject:
     marked, blame, same = culprits
     held, ordinary = marked.max(axis=1), window.ordinary
+    scale = window.scale if held[ordinary][0] else len(held) / ordinary.sum()
     metrics = more | {
         "held_steps": held.sum(),
         "held_share": held.sum() / ordinary.sum(),
@@ -186,7 +187,7 @@ def _subject(
         "delay_share": delays.sum() / window.step_s[ordinary].sum(),
         "same_rank_share": same,
         "held_ends": held[ordinary][[0, -1]].sum(),
-        "delay_cost_s": delays.sum() * window.scale,
+        "delay_cost_s": delays.sum() * scale,
     }
     places = sorted(np.flatnonzero(marked.any(axis=0)).tolist(), key=lambda place: -blame[place])
     step = int(window.table.steps[delays.argmax()])

@@ -31,7 +31,7 @@ rules:
     confidence: same_rank_share * held_steps / (held_steps + 2) * (1 - 0.3 * fillna0(unsure))
     cost_s: delay_cost_s
     opportunity_tags: [load_balance]
-    suppresses_tags: [compute_bound, input_imbalance, stall_recurring, straggler_rotating]
+    suppresses_tags: [compute_bound, input_imbalance, stall_recurring, straggler_rotating, work_imbalance]
     summary: "{who} held the others up in {phase}, by {delay_s} a step."
     advice: >-
       Compare the slow rank's {phase} with its peers': its share of the data, what else runs on its host, and
