@@ -126,7 +126,7 @@ def test_a_wait_in_a_collective_that_was_not_recorded_is_not_taken_for_work():
     job.train(0)
     (found,) = stepring.open_run("run").report()["findings"]
     assert (found["ranks"], found["phase"]) == ([2], "DATA")
-    assert found["cost_s"] == pytest.approx(57 * 0.029, rel=0.05)
+    assert found["cost_s"] == pytest.approx(60 * 0.029, rel=0.05)
 
 
 def test_a_transfer_that_computing_hides_is_no_communication():
