@@ -3,6 +3,7 @@ project(stepring LANGUAGES CXX)
 
 option(STEPRING_WERROR "Treat compiler warnings as errors" OFF)
 set(STEPRING_FUZZ "" CACHE STRING "Build the fuzz targets: seeded or libfuzzer")
+set(STEPRING_CORE "" CACHE FILEPATH "Link this libstepring.a, from a build of the same sources")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -11,6 +12,14 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(STEPRING_WARNINGS -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${STEPRING_WERROR}>:-Werror>)
+
+# ThreadSanitizer can find nothing in code that runs on one thread, so that is left out.
+string(REGEX MATCH "-fsanitize=thread" STEPRING_ONLY_THREADED "${CMAKE_CXX_FLAGS}")
+
+# The hot paths force inlining, and a sanitizer would instrument each copy, which takes minutes.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
+  add_compile_definitions(always_inline=unused flatten=unused)
+endif()
 
 add_subdirectory(csrc)
 if(SKBUILD)
@@ -21,11 +30,7 @@ else()
   if(STEPRING_FUZZ)
     add_subdirectory(csrc/fuzz)
   endif()
-  # Parsing these is half of a test build. The wheel's build goes without, and so still notices a
-  # missing #include in the library.
-  foreach(target stepring stepring_tests)
-    target_precompile_headers(${target} PRIVATE
-      <algorithm> <atomic> <chrono> <filesystem> <fstream> <functional> <map> <memory> <mutex>
-      <optional> <random> <span> <sstream> <string> <thread> <unordered_map> <vector>)
-  endforeach()
+  # As one file each, so that a header is parsed and a template instantiated once. The wheel's build
+  # compiles the library file by file, and so still notices a missing #include.
+  set_target_properties(stepring stepring_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()

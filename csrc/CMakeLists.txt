@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-add_library(stepring STATIC
+set(sources
   base/crc32c.cpp base/posix.cpp
   ring/clock.cpp ring/helper.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp
   ring/session.cpp ring/writer.cpp
@@ -13,6 +13,18 @@ add_library(stepring STATIC
   otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
   receive/request.cpp receive/schema.cpp receive/stream.cpp receive/values.cpp
 )
-target_include_directories(stepring PUBLIC .)
-target_compile_options(stepring PRIVATE ${STEPRING_WARNINGS})
-target_link_libraries(stepring PUBLIC Threads::Threads)
+if(STEPRING_ONLY_THREADED)
+  list(FILTER sources EXCLUDE REGEX "^(lines|otlp|receive|samples)/")
+endif()
+
+if(STEPRING_CORE)  # it knows nothing of Python, so one build serves every version
+  add_library(stepring STATIC IMPORTED GLOBAL)
+  set_target_properties(stepring PROPERTIES IMPORTED_LOCATION ${STEPRING_CORE})
+else()
+  add_library(stepring STATIC ${sources})
+  target_include_directories(stepring PRIVATE .)
+  target_compile_options(stepring PRIVATE ${STEPRING_WARNINGS})
+  target_link_libraries(stepring PRIVATE Threads::Threads)
+endif()
+target_include_directories(stepring INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(stepring INTERFACE Threads::Threads)

@@ -1,8 +1,21 @@
 # Each <suite>_test.cpp is one ctest test. `stepring_tests WORD` runs the cases with WORD in
 # "<file>: <name>".
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+if(STEPRING_ONLY_THREADED)
+  foreach(suite IN LISTS suites)
+    # The suite starts a thread, or includes a part that does.
+    file(STRINGS ${suite} threaded
+      REGEX "std::(j?thread|async)|pthread_|include \"(flusher/|ring/(keeper|producer|session))")
+    if(NOT threaded)
+      list(REMOVE_ITEM suites ${suite})
+    endif()
+  endforeach()
+endif()
 
 add_executable(stepring_tests call_faults.cpp check.cpp write_faults.cpp ${suites})
+# The rest are compiled as one file, and share their names. List here a file whose names clash.
+set_source_files_properties(call_faults.cpp receive_test.cpp write_faults.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(stepring_tests PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(stepring_tests PRIVATE stepring)
 # See call_faults.h and write_faults.h.
