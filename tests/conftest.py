@@ -30,6 +30,7 @@ INHERITED = (
 INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
 SLOWEST_FIRST = (
     "test_keras",
+    "test_injection",
     "test_auto_frameworks",
     "test_lightning_ranks",
     "test_real_jobs",
@@ -45,7 +46,17 @@ def pytest_collection_modifyitems(items):
     """Slow files begin first, so that no worker is left with one at the end."""
     places = {name: place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
-    gc.freeze()  # or each full collection walks the frameworks that the test files imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking, again and again, the frameworks that we import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

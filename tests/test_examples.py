@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import stepring
-from support.processes import run_command, torchrun
+from support.forked_ranks import torchrun
+from support.processes import run_command
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -7,7 +7,6 @@ import itertools
 import pytest
 import torch
 import transformers
-from lightning.fabric.utilities import registry
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch.utils.data import DataLoader
@@ -123,8 +122,7 @@ def lightning_fit(recorded, *, manual=False, extras=False, failing=False):
     return train
 
 
-def test_lightning(monkeypatch):
-    monkeypatch.setattr(registry, "entry_points", functools.cache(registry.entry_points))  # speed
+def test_lightning():
     variants = ({}, {"extras": True}, {"manual": True}, {"failing": True})
     tried, problems = survey(*(functools.partial(lightning_fit, **each) for each in variants))
     assert not problems, "\n".join(problems)

@@ -10,6 +10,11 @@ import pytest
 from support.processes import run_command, run_script, warnings_in
 
 PHASES = ("FORWARD", "BACKWARD", "OPTIMIZER")
+# Hundreds of fits compile the same few tiny functions.
+QUICK_COMPILING = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
 _results = {}
 
 
@@ -24,6 +29,7 @@ def case(backend, tmp_path):
     if backend not in _results:
         _results[backend] = None
         env = {"KERAS_BACKEND": backend, "KERAS_HOME": str(tmp_path)}
+        env |= QUICK_COMPILING | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled")}
         env["PYTHONPATH"] = str(Path(__file__).parents[1])
         run_command([sys.executable, "-m", "support.keras_job"], env=env, timeout=600)
         _results[backend] = json.loads(Path("cases.json").read_text())

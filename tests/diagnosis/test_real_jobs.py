@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import stepring
-from support.processes import run_command, torchrun, write_script
+from support.forked_ranks import torchrun
+from support.processes import run_command, write_script
 
 JOB = """
     import json, os, signal, sys, time

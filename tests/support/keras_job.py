@@ -5,6 +5,7 @@ Importing a back end takes longer than all the cases, so they share this process
 
 import contextlib
 import copy
+import gc
 import io
 import json
 import pickle
@@ -327,6 +328,7 @@ def injected():
 
 
 def main():
+    gc.freeze()  # or each full collection walks the back end
     results = {}
     for function in CASES:
         _warn._given.clear()

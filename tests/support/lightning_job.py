@@ -1,5 +1,6 @@
 """A tiny Lightning job, for tests in this process and for the scripts that they start."""
 
+import functools
 import os
 import time
 from importlib import import_module
@@ -8,6 +9,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 pl = import_module(os.environ.get("TEST_LIGHTNING_PACKAGE", "lightning.pytorch"))
+
+# Each new Trainer would read the metadata of every installed package again.
+_registry = import_module(
+    pl.trainer.connectors.callback_connector._load_external_callbacks.__module__
+)
+_registry.entry_points = functools.cache(_registry.entry_points)
 
 
 class Rows(Dataset):
