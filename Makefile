@@ -3,7 +3,8 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
-PYTEST_ARGS ?= -n 2 --durations 15
+# One more worker than CI has cores, since many tests mostly wait.
+PYTEST_ARGS ?= -n 3 --durations 15
 FUZZ_SECONDS ?= 600
 FUZZ_CXX ?= clang++
 
@@ -21,7 +22,7 @@ NATIVE := CMakeLists.txt \
 	$(shell find csrc bindings -path csrc/tests -prune -o -path csrc/fuzz -prune -o -print)
 CXX_SOURCES := $(shell find csrc bindings benchmarks -name '*.h' -o -name '*.cpp')
 
-CORE_REQUIREMENTS := googleapis-common-protos hypothesis psutil pytest pytest-timeout pytest-xdist trustme
+CORE_REQUIREMENTS := hypothesis psutil pytest pytest-timeout pytest-xdist trustme
 CORE_TESTS := tests/diagnosis/test_{findings,hangs,rules}.py tests/goodput tests/run/test_{folding,run}.py \
 	tests/cli/test_main.py \
 	tests/flusher/test_rank_death.py tests/recording/test_{concurrency,event_values,exceptions}.py \
@@ -36,43 +37,46 @@ FUZZ_address := seeded
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
-.PHONY: stress fuzz dependencies test-newest
+.PHONY: stress fuzz dependencies test-newest build-thread build-address
 MAKEFLAGS += --no-print-directory
-.NOTPARALLEL:  # two installers in one environment would corrupt it
 
 demo: $(VENV)/.stepring
 	"$(BIN)/stepring" demo
 
-# Installing and type-checking use one core, so the C++ tests are built beside them.
-test: $(VENV)/.build-tools
-	@$(MAKE) test-native & native=$$!; $(MAKE) lint; linted=$$?; wait $$native && exit $$linted
-	@$(MAKE) test-python test-newest
+# Side by side, so that compiling and type-checking use the time that installs and tests wait.
+test:
+	@$(MAKE) --jobs --keep-going --output-sync=target lint test-native test-python test-newest
 
 lint: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	"$(BIN)/mypy"
+	nice "$(BIN)/mypy"
 	@"$(BIN)/clang-format" --dry-run -Werror $(CXX_SOURCES)
 
 test-native: test-thread test-address
 
-test-thread test-address: test-%: $(VENV)/.build-tools
+build-thread build-address: build-%: $(VENV)/.build-tools
 	"$(BIN)/cmake" -S . -B build/$* -G Ninja --log-level=WARNING -DSTEPRING_WERROR=ON \
 		-DSTEPRING_FUZZ=$(FUZZ_$*) \
 		-DCMAKE_CXX_FLAGS="$(OPTIMISE_$*) -g1 -fno-omit-frame-pointer $(SANITIZE_$*)"
 	"$(BIN)/cmake" --build build/$*
+
+test-thread test-address: test-%: build-%
 	$(FIXED_ADDRESSES) "$(BIN)/ctest" --test-dir build/$* -j 2 --output-on-failure --no-tests=error
 
 test-python: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" $(PYTEST_ARGS)
 
 # The tests that need no framework, from an installed wheel, on the newest Python that there is.
-test-newest: $(VENV)/bin/uv
+# Only the bindings are compiled again.
+test-newest: $(VENV)/.stepring
 	@newest=$$("$(BIN)/python" .ci/newest_python.py) && if [ -n "$$newest" ]; then set -x && \
 		"$$newest" -m venv --without-pip build/newest && \
-		$(UV) --python build/newest/bin/python --reinstall-package stepring -Cbuild-dir=build/newest/native \
-			-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 '.[otlp]' $(CORE_REQUIREMENTS) && \
-		build/newest/bin/pytest -n 2 -q $(CORE_TESTS); \
+		nice $(UV) --python build/newest/bin/python --reinstall-package stepring \
+			-Cbuild-dir=build/newest/native -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
+			-Ccmake.define.STEPRING_CORE="$(CURDIR)/build/python/csrc/libstepring.a" \
+			'.[otlp]' $(CORE_REQUIREMENTS) && \
+		build/newest/bin/pytest -q -p no:cacheprovider $(CORE_TESTS); \
 	else echo "There is no newer Python than $(VENV)'s."; fi
 
 stress: $(VENV)/.dev $(VENV)/.stepring
@@ -101,6 +105,11 @@ format: $(VENV)/.dev
 
 dependencies: $(VENV)/.build-tools $(VENV)/.dev
 
+# Two installers at once would corrupt the environment, so each waits for the one before.
+ifneq ($(filter-out demo test-newest,$(MAKECMDGOALS)),)
+$(VENV)/.stepring: | $(VENV)/.dev
+endif
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -121,11 +130,11 @@ $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
 	@touch $@
 
 # PyTorch first, or Lightning would bring in the newest one, with gigabytes of CUDA.
-$(VENV)/.dev: requirements-dev.txt | $(VENV)/bin/uv
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.build-tools
 	$(PIP) --no-deps $(shell grep '^torch==' $<)
 	$(UV) -r $<
 	@touch $@
 
-$(VENV)/.peers: benchmarks/peers/requirements.txt | $(VENV)/.dev
+$(VENV)/.peers: benchmarks/peers/requirements.txt | $(VENV)/.stepring
 	$(UV) -r $<
 	@touch $@
