@@ -51,6 +51,7 @@ lint: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	nice "$(BIN)/mypy"
+	"$(BIN)/lint-imports"
 	@"$(BIN)/clang-format" --dry-run -Werror $(CXX_SOURCES)
 
 test-native: test-thread test-address

@@ -28,5 +28,5 @@ endforeach()
 foreach(suite IN LISTS suites)
   get_filename_component(name ${suite} NAME_WE)
   add_test(NAME ${name} COMMAND stepring_tests /${suite})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)  # they share the cores with a build
 endforeach()
