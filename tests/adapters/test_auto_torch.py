@@ -237,7 +237,7 @@ def test_the_optimizers_hooks_break_no_graph(recorder):
 @pytest.mark.parametrize(
     ("module", "name", "value", "said"),
     [
-        ("torch", "__version__", "2.3.1", "Upgrade to 2.4"),
+        ("torch", "__version__", "2.2.2", "Upgrade to 2.3"),
         ("torch.utils.data.dataloader", "_BaseDataLoaderIter", None, "_BaseDataLoaderIter"),
         ("torch.jit", "_builtins", None, "_get_builtin_table"),
         ("torch._dynamo.eval_frame", "FrameAction", None, "SKIP"),

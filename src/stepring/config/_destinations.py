@@ -3,16 +3,17 @@
 Headers and endpoints can hold secrets, so no message here quotes either.
 """
 
-import binascii
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
-from typing import TypedDict, TypeVar
-from urllib.parse import SplitResult, unquote, unquote_to_bytes, urlsplit
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from stepring._warn import warn_once
+
+if TYPE_CHECKING:  # urllib is slow to import, and most trainers are given no endpoint
+    from urllib.parse import SplitResult
 
 SIGNALS = ("logs", "traces", "metrics")
 PROTOCOLS = ("grpc", "http/protobuf")
@@ -133,6 +134,8 @@ def export_interval(environ: Mapping[str, str]) -> float:
 
 def describe_endpoint(destination: Destination) -> str:
     """The endpoint, without the parts that can hold a secret."""
+    from urllib.parse import urlsplit
+
     url = urlsplit(destination["url"])
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
@@ -177,8 +180,10 @@ def _switched_off(environ: Mapping[str, str], signal: str) -> bool:
     return environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() == "none"
 
 
-def parse_url(text: object) -> SplitResult:
+def parse_url(text: object) -> "SplitResult":
     """Split an endpoint. The scheme is empty for a bare `host:port`."""
+    from urllib.parse import urlsplit
+
     expected = "must look like http://host:4318, https://host/path or host:4317"
     if not isinstance(text, str):
         raise ValueError(f"{expected}, but is of type {type(text).__name__}")
@@ -200,7 +205,7 @@ def parse_url(text: object) -> SplitResult:
     return url
 
 
-def _request_url(url: SplitResult, protocol: str, signal_to_append: str | None) -> str:
+def _request_url(url: "SplitResult", protocol: str, signal_to_append: str | None) -> str:
     origin = f"{url.scheme}://{url.netloc.rpartition('@')[2].lower()}"
     if protocol == "grpc":
         return origin
@@ -208,7 +213,10 @@ def _request_url(url: SplitResult, protocol: str, signal_to_append: str | None) 
     return origin + (path or "/") + (f"?{url.query}" if url.query else "")
 
 
-def _basic_authorization(url: SplitResult) -> dict[str, str]:
+def _basic_authorization(url: "SplitResult") -> dict[str, str]:
+    import binascii
+    from urllib.parse import unquote_to_bytes
+
     if not (url.username or url.password):
         return {}
     credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
@@ -327,6 +335,8 @@ def _headers(environ: Mapping[str, str], signal: str) -> dict[str, str]:
 
 
 def _pair(text: str) -> tuple[str, str]:
+    from urllib.parse import unquote
+
     name, equals, value = text.partition("=")
     if not (equals and name.strip()):
         raise ValueError("must have the form name=value,name=value")

@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 from stepring.config._destinations import parse_url
 from stepring.config._places import absolute
@@ -114,6 +113,8 @@ def _sample_interval(value: object) -> float:
 
 
 def _exporter_url(value: object) -> str:
+    from urllib.parse import urlsplit
+
     if isinstance(value, str) and (text := value.strip()).isprintable() and " " not in text:
         with contextlib.suppress(ValueError):
             url = urlsplit(text if "://" in text else f"http://{text}")

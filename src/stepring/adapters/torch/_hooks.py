@@ -16,7 +16,7 @@ from stepring.adapters._patches import Patches
 from stepring.adapters.torch._loop import Loop
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
-_OLDEST = (2, 4)  # from which torch.compile can be kept out of our hooks
+_OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
 _KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0
 
 # Module, function, and the position and name of the argument that says where it writes.
