@@ -88,7 +88,7 @@ def test_the_process_has_rays_tags(tmp_path, monkeypatch, actor):
         monkeypatch.setattr(ray, "is_initialized", lambda: True)
     worker = Worker(tmp_path, StepringCallback(run="mine"), rank=1)
     with stepring.start() as recorder:
-        resource = recorder._settings.resource
+        resource = recorder._config.resource
     worker.train(lambda: None)
 
     assert os.path.basename(worker.path) == "mine"
