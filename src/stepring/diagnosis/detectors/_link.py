@@ -21,7 +21,7 @@ LINK = Scope(
 
 _SLOW_RATIO = 2
 _CLOCK_ERROR_S = 0.001
-_LEAST_TRANSFERS = 8
+_LASTING_STEPS = 6
 
 
 class SlowLink(Detector):
@@ -30,21 +30,29 @@ class SlowLink(Detector):
     def detect(self, window: Window) -> Iterator[Subject]:
         if not isinstance(window, ReplayedWindow):
             return
-        replay = window.replay
-        at = np.flatnonzero(window.ordinary[window.table.operations.rows["step"][replay.operation]])
-        if not len(at):
+        replay, steps = window.replay, len(window.ordinary)
+        step = window.table.operations.rows["step"][replay.operation]
+        if not len(at := np.flatnonzero(window.ordinary[step])):
             return
-        channel = replay.calls.rows["channel"][replay.operation[at]]
+        channel, step = replay.calls.rows["channel"][replay.operation[at]], step[at]
         channels, which = np.unique(channel, return_inverse=True)
+        # A line is the transfers of one kind between the same ranks, in one step.
+        kind = np.unique(replay.kind[at] * steps + step, return_inverse=True)[1]
         _, first, line = np.unique(
-            replay.kind[at] * len(channels) + which, return_index=True, return_inverse=True
+            kind * len(channels) + which, return_index=True, return_inverse=True
         )
-        own_s = medians(replay.transfer_s[at], line)  # of this kind, between these ranks
-        usual_s = medians(own_s[first], replay.kind[at][first])[line]
+        own_s = medians(replay.transfer_s[at], line)
+        usual_s = medians(own_s[first], kind[first])[line]
         slow = own_s > _SLOW_RATIO * usual_s
         if window.table.clocks.any():
             slow &= own_s > usual_s + replay.by_clocks[at] * _CLOCK_ERROR_S
-        slow &= np.bincount(which)[which] >= _LEAST_TRANSFERS
+        # A link is slow step after step, and not now and then.
+        used, by_step = np.zeros((2, len(channels), steps), bool)
+        used[which, step], by_step[which[slow], step[slow]] = True, True
+        used &= by_step.cumsum(axis=1) > 0
+        used &= by_step[:, ::-1].cumsum(axis=1)[:, ::-1] > 0
+        least = np.maximum(0.8 * used.sum(axis=1), min(_LASTING_STEPS, window.ordinary.sum()))
+        slow &= (by_step.sum(axis=1) >= least)[which]
         lost_s = np.bincount(which, (own_s - usual_s) * slow)
         if not lost_s.any():
             return
@@ -52,13 +60,15 @@ class SlowLink(Detector):
         transfer_s = replay.transfer_s.copy()
         transfer_s[at] = np.maximum(transfer_s[at] - (own_s - usual_s) * slow, 0)
         cost_s = (replay.real_s - replay.run(transfer_s=transfer_s)).sum()
+        where = np.bincount(step[slow], minlength=steps) > 0
+        scale = window.scale if where[window.ordinary][0] else steps / window.ordinary.sum()
         metrics = {
             "link_ratio": own_s[slow].sum() / max(usual_s[slow].sum(), 1e-9),
             "link_share": cost_s / window.step_s[window.ordinary].sum(),
-            "link_cost_s": cost_s * window.scale,
+            "link_cost_s": cost_s * scale,
         }
         # Where several groups are slow, the ranks that most of them have in common.
         groups = {frozenset(replay.calls.members(each)) for each in channels[guilty].tolist()}
         counts = Counter(place for group in groups for place in group)
         places = sorted(place for place, count in counts.items() if count == max(counts.values()))
-        yield subject_over(window, LINK, metrics, places=places, phase="COMM", shared=True)
+        yield subject_over(window, LINK, metrics, where, places=places, phase="COMM", shared=True)

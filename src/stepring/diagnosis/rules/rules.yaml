@@ -91,8 +91,8 @@ rules:
   - id: slow_link
     scope: link
     priority: 85
-    when: link_share >= 0.03
-    adjoining: link_share >= 0.01
+    when: link_share >= 0.02 and steps >= 6
+    adjoining: link_share > 0
     severity_score: 0.2 + 2 * link_share
     confidence: 0.8
     cost_s: link_cost_s
