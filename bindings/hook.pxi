@@ -13,6 +13,7 @@ cdef extern from "Python.h":
         PYGEN_ERROR
 
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* names)
+    Py_ssize_t PyVectorcall_NARGS(size_t count)
     object PyObject_CallNoArgs(object function)
     object PyVectorcall_Call(object function, object args, object kwargs)
     object PyMethod_New(object function, object instance)
@@ -144,13 +145,13 @@ cdef inline object advance(object generator, object value, bint* paused):
     return result
 
 
-cdef int call_hooks_as_functions() except -1:
-    """With no tuple of arguments and no bound method, which Cython has no way to ask for."""
-    cdef Hook sample = Hook(None, None)
-    cdef CallableType* kind = <CallableType*><PyObject*>Hook
-    kind.tp_vectorcall_offset = <char*>&sample.vectorcall - <char*><PyObject*>sample
+cdef int call_as_function(object sample, void** vectorcall) except -1:
+    """Its type, with no tuple of arguments and no bound method, which Cython cannot ask for."""
+    cdef CallableType* kind = <CallableType*>(<PyObject*>sample).ob_type
+    kind.tp_vectorcall_offset = <char*>vectorcall - <char*><PyObject*>sample
     kind.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR
     return 0
 
 
-call_hooks_as_functions()
+cdef Hook SAMPLE_HOOK = Hook(None, None)
+call_as_function(SAMPLE_HOOK, &SAMPLE_HOOK.vectorcall)

@@ -36,6 +36,7 @@ cdef class Tracer:
     cdef uint32_t warned  # a bit for each Loss
     cdef public object _timer  # told of each start and end of a standard span
     cdef int64_t latest_stack_step  # of a SpanStack's batch; any other batch is the program's own
+    cdef unsigned long batch_thread  # the one that trains, or 0 before the first batch
     cdef dict names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
 
@@ -172,6 +173,8 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
         if not is_open(tracer):
             tracer.producer.stamp(kind, status, name, step)  # the program may rely on `step`
             return 0
+    if name == native.kBatch:
+        tracer.batch_thread = PyThread_get_thread_ident()
     if name == native.kBatch and tracer.before_batches:
         tracer.before_batches = False
         tracer._on_first_batch()

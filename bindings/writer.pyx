@@ -43,6 +43,7 @@ include "calls.pxi"
 include "iterate.pxi"
 include "span_stack.pxi"
 include "hook.pxi"
+include "collective.pxi"
 
 
 def sweep(bytes directory, str keep, double timeout):

@@ -31,6 +31,7 @@ INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
 SLOWEST_FIRST = (
     "test_keras",
     "test_injection",
+    "test_collectives",
     "test_auto_frameworks",
     "test_lightning_ranks",
     "test_real_jobs",

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from stepring.config import GivenOptions
-from stepring.recording import Recorder, current_options, start_for_framework
+from stepring.recording import Recorder, after_import, current_options, start_for_framework
 
 
 def start(**options: Unpack[GivenOptions]) -> Recorder:
@@ -17,4 +17,12 @@ def start(**options: Unpack[GivenOptions]) -> Recorder:
         from stepring._auto import attach
 
         attach()
+    if current_options().collectives and not current_options().disabled:
+        after_import("torch", _record_collectives)
     return recorder
+
+
+def _record_collectives() -> None:
+    from stepring.adapters.torch import record_collectives
+
+    record_collectives()

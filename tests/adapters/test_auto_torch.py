@@ -295,4 +295,6 @@ def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
     assert (report["state"], report["attempts"]) == ("finished", 1)
     expected = {(rank, name): 4 for rank in range(ranks) for name in PHASES}
     found = {(row["rank"], row["name"]): row["count"] for row in report["spans"]}
+    counts_of_comm = [found.pop((rank, "COMM"), 0) for rank in range(ranks)]
+    assert counts_of_comm == [4 * (ranks > 1)] * ranks
     assert found == expected | {(0, "CHECKPOINT"): 2}

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from stepring.adapters._patches import Patches
-from stepring.recording import StepMachine
+from stepring.recording import StepMachine, after_import
 
 
 class Fit:
@@ -24,6 +24,7 @@ class Fit:
         """Once the step machine is open. A second try keeps the recorder of the first."""
         self._tries += 1
         self.patches.undo()
+        after_import("torch", _record_collectives)
         try:
             self._hook(*parts)
         except Exception:
@@ -40,6 +41,12 @@ class Fit:
         self.is_new = False
         self.patches.undo()
         self.steps.close(error)
+
+
+def _record_collectives() -> None:
+    from stepring.adapters.torch import record_collectives
+
+    record_collectives()
 
 
 def gpu_index(device: Any) -> int | None:

@@ -44,6 +44,7 @@ class GivenOptions(TypedDict, total=False):
     dcgm_url: str | None
     dcgm_counters: str | os.PathLike[str] | None
     device_timing: bool | None
+    collectives: bool | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -71,6 +72,7 @@ class Options(NamedTuple):
     dcgm_url: str | None = None
     dcgm_counters: str | None = None
     device_timing: bool = False
+    collectives: bool = True
     auto_instrument: bool = False
     disabled: bool = False
 

@@ -17,7 +17,8 @@ def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         _run(name, action)
         return
-    _waiting.setdefault(name, []).append(action)
+    if action not in _waiting.setdefault(name, []):
+        _waiting[name].append(action)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 

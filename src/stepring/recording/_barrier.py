@@ -23,6 +23,8 @@ _Function = TypeVar("_Function", bound=Method)
 
 
 class _Machine(Protocol):
+    @property
+    def phase(self) -> str | None: ...
     def recover(self, passing: BaseException | None) -> None: ...
 
 
@@ -31,7 +33,7 @@ machines: "WeakSet[_Machine]" = WeakSet()  # to be told when a hook fails
 
 def guarded(function: _Function, *, default: object = None, tries: int = 1) -> _Function:
     """`function`, which returns `default` if it fails."""
-    hook = Hook(function, _absorb, default=default, tries=tries)
+    hook = Hook(function, absorb, default=default, tries=tries)
     return cast(_Function, _dress(hook, function, function, _do_nothing))
 
 
@@ -54,15 +56,13 @@ def around(original: Method, hook: Method, *, tries: int = 1) -> Method:
         or code.co_argcount > hasattr(hook, "__self__")
         or bool(code.co_flags & VARARGS)
     )
-    wrapper = Hook(hook, _absorb, original=original, tries=tries, takes_arguments=takes_arguments)
+    wrapper = Hook(hook, absorb, original=original, tries=tries, takes_arguments=takes_arguments)
     return _dress(wrapper, hook, original, original)
 
 
 def on_error(original: Method, hook: Callable[[BaseException], object]) -> Method:
     """`original`. What it raises is shown to `hook` on its way out."""
-    return _dress(
-        Hook(hook, _absorb, original=original, errors_only=True), hook, original, original
-    )
+    return _dress(Hook(hook, absorb, original=original, errors_only=True), hook, original, original)
 
 
 def _dress(wrapper: Hook, ours: object, model: Method, traced: Method) -> Method:
@@ -74,7 +74,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-def _absorb(error: BaseException) -> bool:
+def absorb(error: BaseException) -> bool:
     """Whether `error`, which a hook raised, is ours. Either way the hook left its work undone."""
     ours = isinstance(error, Exception) and not is_asynchronous(error)
     if ours:

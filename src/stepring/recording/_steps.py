@@ -35,6 +35,10 @@ class StepMachine(SpanStack):
         self._epoch: int | None = None
         machines.add(self)
 
+    @staticmethod
+    def any_in_phase() -> bool:
+        return any(each.phase for each in list(machines))
+
     # Opening and closing.
 
     def open(

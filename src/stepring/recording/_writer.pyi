@@ -178,6 +178,66 @@ class Hook:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def __getattr__(self, name: str) -> Any: ...
 
+@final
+class Group:
+    """How the spans of a process group name it. `ranks` gives the world rank of each member."""
+
+    def __new__(cls, name: str, ranks: Iterable[int], on_device: bool) -> Self: ...
+
+@final
+class Transfer:
+    """An open COMM span."""
+
+    def end(self, error: BaseException | None = None) -> None: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None: ...
+
+@final
+class Collectives:
+    """Records COMM spans, unless the program records any itself.
+
+    `describe` is asked once for each process group. `plain` and `traced` are the types of tensor
+    that always communicate, and that never do. Each of `in_mode` tells of a kind of mode.
+    """
+
+    def __new__(
+        cls,
+        describe: Callable[[Any], Group | None],
+        absorb: Callable[[BaseException], bool],
+        *,
+        plain: tuple[type, ...],
+        traced: tuple[type, ...],
+        in_mode: Iterable[Callable[[], object]],
+        storage_of: Callable[[Any], int],
+    ) -> Self: ...
+    @property
+    def tracer(self) -> Tracer | None: ...
+    @property
+    def program_gives_layout(self) -> bool: ...
+    def record_to(self, tracer: Tracer | None) -> None: ...
+    def forget_groups(self, *_: object) -> None: ...
+    def record_layout(self, layout: dict[str, int]) -> None: ...
+    def begin(self, op: str, process_group: object, on_device: bool) -> Transfer | None:
+        """For a call that blocks."""
+
+@final
+class Collective:
+    """`original`, which issues the collective `op` or, with no `op`, waits for one."""
+
+    def __new__(
+        cls,
+        collectives: Collectives,
+        original: Callable[..., Any],
+        op: str | None = None,
+        *,
+        owner: type | None = None,
+        group: int = 0,
+        data: int = -1,
+        peer: int = -1,
+        blocking_caller: object = None,
+    ) -> Self: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+
 def with_fast_calls(cls: _Class) -> _Class: ...
 def with_fast_spans(cls: _Stack) -> _Stack: ...
 def sweep(directory: bytes, keep: str, timeout: float) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from stepring._warn import warn_once
 from stepring.adapters._patches import Patches
+from stepring.adapters.torch import _pipeline
 from stepring.adapters.torch._loop import Loop
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
@@ -56,6 +57,8 @@ class Hooks:
             return
         with self._all_or_none():
             self._hook_training(torch)
+        _pipeline.attach()  # first, so that a batch is around its microbatches
+        _pipeline.around_steps(self._pipeline_step)
         os.register_at_fork(after_in_child=guarded(self.loop.forget))
         after_import("torch._dynamo", self._hook_compiler)
 
@@ -95,6 +98,9 @@ class Hooks:
         built_ins, key = torch.jit._builtins._get_builtin_table(), id(torch.autograd.backward)
         built_ins[key] = "aten::backward"
         self._undo.callback(built_ins.pop, key)
+
+    def _pipeline_step(self, schedule: Any, /, *args: object, **kwargs: object) -> Around | None:
+        return self.loop.pipeline_step(schedule._has_backward) if self._installed else None
 
     def _hook_compiler(self) -> None:
         if self._installed:

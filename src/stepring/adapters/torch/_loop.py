@@ -12,6 +12,7 @@ from time import monotonic_ns
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from stepring.adapters.torch._collectives import record_collectives
 from stepring.adapters.torch._modules import Modules
 from stepring.model import ABORTED, OK, SKIPPED
 from stepring.recording import Around, Flag, Recorder, StepMachine, guarded_and_retried
@@ -72,6 +73,7 @@ class Loop:
     def _connect(self) -> bool:
         if not self._steps.recording and (recorder := self._find_recorder()) is not None:
             self._steps.join(recorder, self._close)
+            record_collectives()
         return self._steps.recording
 
     def _is_ours(self) -> bool:
@@ -258,6 +260,35 @@ class Loop:
             if error is not None:
                 self._end_batch(self._steps.status_after(error))
             self.watch()
+
+    def pipeline_step(self, training: bool) -> Around:
+        """All its microbatches are one batch, which begins before the stage waits for any."""
+        if self._step_frame:
+            self._leave_step_that_raised()
+        if self._busy or self.resting or self._step_frame:
+            return
+        self._thread = get_ident()
+        if self._learned or not training:
+            self._end_batch()
+        if not training:
+            self._calls_since = self._calls_since or monotonic_ns()
+            self._ran_model = self._in_eval_mode = True
+            self._count_as_validation()
+        else:
+            if self._in_eval_mode and not self._fetched:
+                self._count_as_validation()
+            if not (self._steps.in_batch or self._begin_batch()):
+                return
+            self._steps.end_phase()
+            self._forget_calls()
+            self._feeds |= self._fetched
+            self._learned = self._steady = True
+        self.unwatch()
+        _, error = yield self._busy
+        self._last = monotonic_ns()
+        if error is not None:
+            self._end_batch(self._steps.status_after(error))
+        self.watch()
 
     def begin_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if self._begin_learning("OPTIMIZER"):
