@@ -81,11 +81,12 @@ py::list positions(const StepReader& self, bool in_pause) {
   py::list result;
   for (const auto& timer : self.timers()) {
     const spans::Position& at = in_pause ? timer->position_in_pause() : timer->position();
-    result.append(py::dict(
-        "key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
-        "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns, "moved_ns"_a = at.moved_ns,
-        "until_ns"_a = at.until_ns, "step_ns"_a = at.step_ns, "in_loop"_a = at.loops_open > 0,
-        "training_over"_a = at.training_over, "completed"_a = timer->completed()));
+    result.append(py::dict("key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
+                           "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns,
+                           "moved_ns"_a = at.moved_ns, "until_ns"_a = at.until_ns,
+                           "step_ns"_a = at.step_ns, "in_loop"_a = at.loops_open > 0,
+                           "training_over"_a = at.training_over, "completed"_a = timer->completed(),
+                           "whole"_a = timer->lately_whole() && !timer->operations().overflowed()));
   }
   return result;
 }
@@ -119,6 +120,11 @@ void bind_steps(py::module_& module) {
              return result;
            })
       .def("gather", gather)
+      .def("latest",
+           [](const StepReader& self) {
+             const spans::Operations found = without_gil([&] { return self.latest(); });
+             return py::make_tuple(to_bytes(found.rows), to_bytes(found.attributes));
+           })
       .def("positions", positions, "in_pause"_a = false)
       .def("silences",
            [](const StepReader& self, size_t phase) {

@@ -115,12 +115,15 @@ class OperationLog {
   }
 
   void end(const Span& span, const Ending& ending) {
-    if (ending.status != Status::kOk) return;
     auto each = entries_.rbegin();
     for (; each != entries_.rend() && each->id != span.id; ++each) {
       if (each->start_ns < wrapping_sub(span.start_ns, kDisorderNs)) return;
     }
     if (each == entries_.rend()) return;
+    if (ending.status != Status::kOk) {
+      each->failed_ns = ending.time_ns;
+      return;
+    }
     each->end_ns = ending.time_ns;
     each->wait_ns = std::max<int64_t>(wrapping_sub(ending.time_ns, span.start_ns), 1);
     for_each_attribute(ending.attributes, [&](const Attribute& given) {
@@ -136,11 +139,14 @@ class OperationLog {
       entries_[in_steps_].key = key;
       entries_[in_steps_].completed = completed;
     }
+    latest_ = key;
     return !std::exchange(overflowed_, false);
   }
 
+  // The latest step stays, for `copy_latest`.
   void pass_over(int64_t key) {
-    const auto kept = std::ranges::upper_bound(entries_, key, {}, &Entry::key);
+    const auto kept =
+        std::ranges::upper_bound(entries_, std::min(key, latest_ - 1), {}, &Entry::key);
     if (kept == entries_.begin()) return;
     const uint32_t first = attributes_from(kept);
     in_steps_ -= static_cast<size_t>(kept - entries_.begin());
@@ -152,15 +158,22 @@ class OperationLog {
   void copy_step(int64_t key, int32_t place, int32_t step, Operations& out) const {
     const auto [first, last] = std::ranges::equal_range(entries_, key, {}, &Entry::key);
     for (auto each = first; each != last; ++each) {
-      if (!each->completed) continue;
-      for (uint32_t i = each->first_attribute; i < attributes_from(each + 1); ++i) {
-        out.attributes.emplace_back(attributes_[i]).operation =
-            static_cast<uint32_t>(out.rows.size());
-      }
-      out.rows.push_back(
-          {each->start_ns, each->end_ns, each->wait_ns, place, step, each->name, each->phase});
+      if (each->completed) copy(each, place, step, out);
     }
   }
+
+  // Those of the last completed step, as step 0, and all since, as step 1. Here one that failed or
+  // was aborted has that time as its end, and a `wait_ns` of -1.
+  void copy_latest(int32_t place, Operations& out) const {
+    auto each = std::ranges::lower_bound(entries_, latest_, {}, &Entry::key);
+    for (; each != entries_.end(); ++each) {
+      if (each->name == Operation::kChange) continue;
+      Operation& row = copy(each, place, each->key == kOpenStep || !each->completed, out);
+      if (each->failed_ns != 0) row.end_ns = each->failed_ns, row.wait_ns = -1;
+    }
+  }
+
+  bool overflowed() const { return overflowed_; }
 
   // Its coordinate on each axis, from the latest RANK_LAYOUT.
   const std::map<std::string, int64_t>& layout() const { return layout_; }
@@ -175,6 +188,7 @@ class OperationLog {
     int64_t start_ns;
     int64_t end_ns;
     int64_t wait_ns;
+    int64_t failed_ns;
     uint32_t first_attribute;
     uint16_t name;
     int8_t phase;
@@ -185,8 +199,19 @@ class OperationLog {
     overflowed_ |= entries_.size() - in_steps_ == kMostInStep;
     if (overflowed_) return false;
     const auto attributes = static_cast<uint32_t>(attributes_.size());
-    entries_.push_back({kOpenStep, id, time_ns, time_ns, 0, attributes, name, phase, true});
+    entries_.push_back({kOpenStep, id, time_ns, time_ns, 0, 0, attributes, name, phase, true});
     return true;
+  }
+
+  Operation& copy(std::vector<Entry>::const_iterator entry, int32_t place, int32_t step,
+                  Operations& out) const {
+    for (uint32_t i = entry->first_attribute; i < attributes_from(entry + 1); ++i) {
+      out.attributes.emplace_back(attributes_[i]).operation =
+          static_cast<uint32_t>(out.rows.size());
+    }
+    out.rows.push_back(
+        {entry->start_ns, entry->end_ns, entry->wait_ns, place, step, entry->name, entry->phase});
+    return out.rows.back();
   }
 
   uint32_t attributes_from(std::vector<Entry>::const_iterator entry) const {
@@ -210,6 +235,7 @@ class OperationLog {
   std::vector<Entry> entries_;           // in order of key
   std::vector<OperationAttribute> attributes_;
   size_t in_steps_ = 0;  // how many entries have a key
+  int64_t latest_ = -1;  // the key of the last completed step
   bool overflowed_ = false;
   std::map<std::string, int64_t> layout_;
 };

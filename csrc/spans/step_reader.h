@@ -79,6 +79,14 @@ class StepReader {
     return operations;
   }
 
+  // Each rank's latest operations, as far as it has been read. See OperationLog::copy_latest.
+  Operations latest() const {
+    Operations operations;
+    int32_t place = 0;
+    for (const auto& timer : timers_) timer->operations().copy_latest(place++, operations);
+    return operations;
+  }
+
  private:
   const std::string run_path_;
   Phases phases_;

@@ -39,7 +39,10 @@ void StepTimer::on_chunk() {
   const journal::Reader& reader = pass_.reader();
   const Losses& losses = reader.state().losses;
   const uint64_t absent = reader.cursor() - reader.events();
-  whole_ &= std::exchange(absent_, absent) == absent;
+  if (std::exchange(absent_, absent) != absent) {
+    whole_ = false;
+    spoilt_ = completed_;
+  }
   drops_ = losses[kDropped] + losses[kDamaged] > 0;
 }
 
@@ -110,7 +113,10 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
   if (const auto role = operations_.role(event.name); role != Vocabulary::kIgnored) [[unlikely]] {
     operations_.begin(event, event.kind == Kind::kStart ? span : nullptr,
                       static_cast<int8_t>(now_.phase));
-    if (Vocabulary::overlays(role, event.attributes)) return;
+    if (Vocabulary::overlays(role, event.attributes)) {
+      if (thread == thread_) advance(event.time_ns);
+      return;
+    }
   }
   if (event.kind == Kind::kStart) {
     epochs_ += event.name == name::kEpoch;
@@ -177,13 +183,14 @@ inline void StepTimer::begin_batch(const Span& span) {
 }
 
 inline void StepTimer::on_span(const Span& span, const Ending& ending) {
-  if (const auto role = operations_.role(span.name); role != Vocabulary::kIgnored) [[unlikely]] {
+  const auto role = operations_.role(span.name);
+  if (role != Vocabulary::kIgnored) [[unlikely]] {
     operations_.end(span, ending);
-    if (Vocabulary::overlays(role, span.attributes)) return;
   }
   if (static_cast<uint32_t>(span.track) != thread_ || span.name == name::kCheckpointAsync) return;
   if (ending.status == Status::kFailed) note_failure(ending.time_ns);
   advance(ending.time_ns);
+  if (Vocabulary::overlays(role, span.attributes)) return;
   if (span.id == batch_) return end_batch(span, ending.status);
   if (span.name == name::kTraining || span.name == name::kEpoch) {
     now_.loops_open -= now_.loops_open > 0;

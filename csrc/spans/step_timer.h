@@ -51,6 +51,8 @@ class StepTimer {
   // The same or, if it failed on waking from a long silence in that step, where it was during it.
   const Position& position_in_pause() const;
   uint64_t completed() const { return completed_; }
+  // Whether no event is missing from its last completed step, or since.
+  bool lately_whole() const { return !spoilt_ || *spoilt_ + 1 < completed_; }
   // The longest that it has gone without an event in a phase, in the worst step and the next worst.
   const std::array<int64_t, 2>& silences(Phase phase) const { return silences_[phase]; }
 
@@ -98,7 +100,8 @@ class StepTimer {
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;
   uint64_t completed_ = 0;
-  uint64_t absent_ = 0;  // events, from the journal
+  uint64_t absent_ = 0;             // events, from the journal
+  std::optional<uint64_t> spoilt_;  // how many steps were complete when events last went missing
   bool whole_ = true;
   bool drops_ = false;  // so a jump in the steps is no choice of the program's
 };

@@ -182,6 +182,7 @@ class Position(TypedDict):
     in_loop: bool
     training_over: bool
     completed: int
+    whole: bool  # no event is missing from its last completed step, or since
 
 @final
 class StepReader:
@@ -197,6 +198,8 @@ class StepReader:
         """The StepMark of each of one rank's first rows."""
     def gather(self, keys: list[int], consume: bool, out: memoryview[Any]) -> tuple[bytes, bytes]:
         """Fills float32 [phase, place, key], and gives the operations and their attributes."""
+    def latest(self) -> tuple[bytes, bytes]:
+        """The same, of each rank's last completed step and since. See `copy_latest`."""
     def texts(self) -> list[str]: ...
     def layouts(self) -> list[dict[str, int]]: ...
     def positions(self, in_pause: bool = False) -> list[Position]: ...

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from stepring._words import ranges
 from stepring.diagnosis._facts import Fact
-from stepring.diagnosis.detectors import FAINT
+from stepring.diagnosis.detectors import FAINT, CollectiveHang
 from stepring.model import SECOND
 from stepring.model.report import Finding
 from stepring.run import Process
@@ -92,10 +92,10 @@ class FindingBuilder:
         rotating = rule.pattern == "rotating"
         ranks = sorted(rank for rank, blame in self.blame.items() if rotating or blame > most / 4)
         rank = None if rotating or subject.rank is None else self.blame.most_common(1)[0][0]
-        hosts = {processes[each].host for each in ranks}
-        host = (
-            processes[rank].host if rank is not None else hosts.pop() if len(hosts) == 1 else None
-        )
+        # A hang may name a rank of which nothing was seen.
+        host_of = {each: processes[each].host if each in processes else None for each in ranks}
+        hosts = set(host_of.values())
+        host = host_of[rank] if rank is not None else hosts.pop() if len(hosts) == 1 else None
         phase = self.phases.most_common(1)[0][0] or fact.wait
         severity, confidence, steps = self._scores
         values = {
@@ -115,6 +115,9 @@ class FindingBuilder:
             if rank is not None and self._symptom_weights[kind] >= self.phases.total() / 3
         ]
         meanwhile = f" Meanwhile {', and '.join(each.words for each in symptoms)}." * bool(symptoms)
+        evidence = fact.evidence | {each.metric: each.value for each in symptoms}
+        if isinstance(subject, CollectiveHang):
+            meanwhile, evidence = f" {subject.words}", subject.metrics | evidence
         on_device = any("stepring.accelerator" in p.facts["about"] for p in processes.values())
         return Finding(
             id=f"{rule.id}:{attempt}:{self._name}",
@@ -136,7 +139,7 @@ class FindingBuilder:
             cost_s=self.cost_s,
             ongoing=ongoing,
             upper_bound=on_device and fact.wait is not None and not device_time,
-            evidence=fact.evidence | {each.metric: each.value for each in symptoms},
+            evidence=evidence,
             symptoms=tuple(each.kind for each in symptoms),
             tags=rule.tags,
             summary=rule.summary(values) + meanwhile,

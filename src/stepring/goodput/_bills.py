@@ -1,18 +1,29 @@
 """What each fault cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stepring.goodput._ledger import Ledger
 from stepring.model import SECOND
-from stepring.model.report import Fault
+from stepring.model.report import HANG, Fault, Finding
+from stepring.run import ending_of
 
 
-def bill_faults(ledger: Ledger) -> Iterator[Fault]:
+def bill_faults(ledger: Ledger, findings: Iterable[Finding]) -> Iterator[Fault]:
+    """A collective that timed out is the fault of the rank that was absent from it."""
+    absent = {
+        each.attempt: each.ranks
+        for each in findings
+        if each.type == HANG and each.evidence.get("absent_ranks")
+    }
     entries = ledger.entries
     for number, entry in enumerate(entries, 1):
         if not entry.attempt.fault:
             continue
-        first, *victims = entry.attempt.endings
+        endings, ranks = entry.attempt.endings, entry.attempt.ranks
+        first = endings[0]
+        culprits = [rank for rank in absent.get(number, ()) if rank in ranks]
+        culprits = culprits or [first.process.rank]
+        cause = first if first.process.rank in culprits else ending_of(ranks[culprits[0]])
         own, resumed = entry.time, number < len(entries)
         later = entries[number].time if resumed else {"restart": 0, "reprocessing": 0}
         bill = own["detection"], own["downtime"] * resumed, later["restart"], later["reprocessing"]
@@ -22,13 +33,13 @@ def bill_faults(ledger: Ledger) -> Iterator[Fault]:
         yield Fault(
             kind=first.how,
             attempt=number,
-            rank=first.process.rank,
-            host=first.process.host,
+            rank=cause.process.rank,
+            host=cause.process.host,
             time_ns=first.time_ns,
-            step=first.moment["step"],
-            open_spans=tuple(first.moment["open_spans"]),
+            step=cause.moment["step"],
+            open_spans=tuple(cause.moment["open_spans"]),
             exception=first.exception,
-            victims=tuple(sorted(victim.process.rank for victim in victims)),
+            victims=tuple(sorted({each.process.rank for each in endings}.difference(culprits))),
             lost_steps=entry.lost_steps,
             detection_s=own["detection"] / SECOND,
             downtime_s=downtime_s,

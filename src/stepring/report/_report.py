@@ -35,7 +35,7 @@ def build_report(
         metrics=job_metrics(ledger),
         per_rank=tuple(_per_rank(attempts, spans, diagnosed.activity)),
         spans=spans,
-        faults=tuple(bill_faults(ledger)),
+        faults=tuple(bill_faults(ledger, diagnosed.findings)),
         findings=diagnosed.findings,
         diagnosis=diagnosed.coverage,
         parallelism=diagnosed.parallelism,

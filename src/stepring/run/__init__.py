@@ -1,10 +1,10 @@
 """Opens a run directory: its processes, attempts, spans and samples. It needs no NumPy."""
 
-from stepring.run._attempts import Attempt, Use, split_uses
+from stepring.run._attempts import DUMP, Attempt, Use, split_uses
 from stepring.run._clocks import clock_notes, host_offsets
 from stepring.run._counts import GAPS, IMPORT_NOTES, count_events, import_notes
 from stepring.run._directory import find_run, is_run
-from stepring.run._endings import ending_of
+from stepring.run._endings import Ending, ending_of
 from stepring.run._lags import written_ns
 from stepring.run._processes import NUMBERED, UNNUMBERED, Process
 from stepring.run._progress import listening, tell
@@ -14,11 +14,13 @@ from stepring.run._samples import Folded, Labels, Samples, Tally, device_order
 from stepring.run._spans import span_columns, span_rows
 
 __all__ = [
+    "DUMP",
     "GAPS",
     "IMPORT_NOTES",
     "NUMBERED",
     "UNNUMBERED",
     "Attempt",
+    "Ending",
     "Folded",
     "Labels",
     "Process",

@@ -11,6 +11,9 @@ from stepring.model.report import State
 from stepring.run._endings import Ending, ending_of
 from stepring.run._processes import Process
 
+# In the description of a rank imported from a Flight Recorder dump: "stopped", or "moving".
+DUMP = "stepring.dump"
+
 _AT_ONCE_NS = SECOND // 10
 _CLOCK_SKEW_NS = 30 * SECOND  # between hosts, an overlap this short is no proof of two lives
 

@@ -91,6 +91,9 @@ class WindowReader:
             self._operations_in_step = sum(map(self._operations_of, self.processes))
         return True
 
+    def follows(self, event: str) -> bool:
+        return event in self._events
+
     def _operations_of(self, process: Process) -> float:
         """In one of its steps."""
         counts = {name: sum(by_status) for name, (by_status, _) in process.facts["spans"].items()}
@@ -227,7 +230,16 @@ class WindowReader:
         )
 
     def _gather(self, marks: Records, consume: bool, spent: Seconds) -> Operations:
-        rows, attributes = self.native.gather(marks["key"].tolist(), consume, spent.data)
+        return self._operations(*self.native.gather(marks["key"].tolist(), consume, spent.data))
+
+    def latest(self) -> Operations:
+        """Each process's, of its last completed step, as step 0, and since, as step 1.
+
+        One that failed or was aborted has that time as its end, and a `wait_ns` of -1.
+        """
+        return self._operations(*self.native.latest())
+
+    def _operations(self, rows: bytes, attributes: bytes) -> Operations:
         found = Operations(
             np.frombuffer(rows, _OPERATION).copy(),
             np.frombuffer(attributes, _ATTRIBUTE),

@@ -1,7 +1,7 @@
 """Each file measures one kind of trouble, and gives the rules its subjects."""
 
 from stepring.diagnosis.detectors._detector import FAINT, Detector, Present, Scope, Subject
-from stepring.diagnosis.detectors._hang import SHORTEST_HANG_S
+from stepring.diagnosis.detectors._hang import SHORTEST_HANG_S, CollectiveHang
 from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
 from stepring.diagnosis.detectors._window import WINDOW
 
@@ -11,6 +11,7 @@ __all__ = [
     "SCOPES",
     "SHORTEST_HANG_S",
     "WINDOW",
+    "CollectiveHang",
     "Detector",
     "Present",
     "Scope",

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from stepring.diagnosis.detectors._chain import Chain, follow_chain
 from stepring.diagnosis.detectors._detector import Detector, Present, Scope, Subject
+from stepring.diagnosis.detectors._latest_calls import PAIRED, LatestCalls
 from stepring.model import SECOND
-from stepring.run import Attempt, Process
-from stepring.steps import BATCH, DATA, Phase, WindowReader
+from stepring.run import DUMP, Attempt, Ending, Process, ending_of
+from stepring.steps import BATCH, COMM, DATA, Phase, WindowReader
 
 if TYPE_CHECKING:
     from stepring._core import Position
+
+    Positions = dict[Process, Position]
 
 HANG = Scope(
     "hang",
     {
         "hang_s": "How long the job has made no progress",
         "limit_s": "The limit learned for the least advanced rank's phase",
-        "waiting_ranks": "Ranks that are further on",
+        "waiting_ranks": "Ranks that are further on, or wait in a collective",
+        "absent_ranks": "Ranks that the collectives show to be at fault",
+        "mismatched": "1 if ranks entered different collectives",
+        "stepless": "1 if the record has no step, as in Flight Recorder dumps",
+        "doubtful": "1 if the collectives leave room for another culprit",
     },
     in_window=False,
 )
@@ -30,20 +40,142 @@ _UNLEARNED_S = 600.0
 _STEPS = 10  # no limit is shorter than this many steps
 _MARGIN = 3  # over the longest silence that the phase is known to have
 _LEARNING_STEPS = 2
+_LONG_WORK = ("CHECKPOINT", "VALIDATION")
+
+
+@dataclass(frozen=True)
+class CollectiveHang(Subject):
+    words: str = ""  # who waits in what
 
 
 class Hang(Detector):
     scopes = (HANG,)
 
     def watch(self, present: Present) -> Iterable[Subject]:
-        return filter(None, [_find(present)])
+        positions = _positions(present.attempt, present.reader)
+        if not present.reader.follows(COMM) or not _at_a_standstill(present, positions):
+            return filter(None, [_by_progress(present, positions)])
+        latest = LatestCalls(present.reader, positions)
+        if chain := follow_chain(latest):
+            find = _in_dumps if latest.from_dumps else _by_collectives
+            return filter(None, [find(present, positions, chain)])
+        subject = _by_progress(present, positions)
+        if subject and any(call.op in PAIRED for call in latest.calls):
+            # A pipeline's stages are rightly at different places, so the last says nothing.
+            metrics = subject.metrics | {"waiting_ranks": 0}
+            subject = replace(subject, metrics=metrics, rank=None, ranks=sorted(latest.seen))
+        return filter(None, [subject])
 
 
-def _find(present: Present) -> Subject | None:
-    attempt, reader, alive_ns = present
+def _at_a_standstill(present: Present, positions: Positions) -> bool:
+    """Or the calls are not worth reading."""
+    if dumped := present.attempt.lead.facts["about"].get(DUMP):
+        return dumped == "stopped"
+    return any(
+        at["moved_ns"] and _silence_ns(present, p, at) >= SECOND and not _has_finished(p)
+        for p, at in positions.items()
+    )
+
+
+def _has_finished(process: Process) -> bool:
+    return process.facts["ended"] and ending_of(process).how == "finished"
+
+
+def _silence_ns(present: Present, process: Process, at: Position) -> int:
+    """On its own clock, since hosts' may differ."""
+    return (at["until_ns"] or present.alive_ns(process) - process.shift_ns) - at["moved_ns"]
+
+
+def _in_dumps(present: Present, positions: Positions, chain: Chain) -> Subject:
+    """A dump is asked for when a job has stopped, so an absent rank needs no limit."""
+    hang_ns, since_ns = min(
+        (_silence_ns(present, process, at), at["moved_ns"] + process.shift_ns)
+        for process, at in positions.items()
+        if process.rank in chain.waiting or process.rank in chain.ends
+    )
+    chain = chain._replace(sure=chain.sure and hang_ns >= SHORTEST_HANG_S * SECOND)
+    limit_s = 0 if chain.named or chain.mismatch else SHORTEST_HANG_S
+    return _subject(chain, since_ns, max(hang_ns, 0), limit_s, None, -1)
+
+
+def _by_collectives(present: Present, positions: Positions, chain: Chain) -> Subject | None:
+    attempt, reader, _ = present
+    phases = reader.phases()
+    silences = {process: _silence_ns(present, process, at) for process, at in positions.items()}
+    ends = [process for process in positions if process.rank in chain.ends]
+    absent = chain.named and not chain.mismatch
+    held = chain.waiting if absent else chain.waiting | chain.ends
+    waiting = [p for p in positions if p.rank in held and not _has_finished(p)]
+    if not waiting:
+        return None
+    # Whoever has left early, or is no longer heard of, is not silent for it: those who wait hang.
+    silent = [p for p in ends if not _has_finished(p) and (p.running or p.facts["ended"])]
+    longest = max(waiting, key=silences.__getitem__)
+    timed = min([longest, *silent], key=silences.__getitem__)
+    hang_ns = silences[timed]
+    first = next((each for each in attempt.endings[:1] if not each.silent), None)
+    if first is not None:
+        hang_ns = min(hang_ns, silences[first.process])
+    if hang_ns <= 0:
+        return None
+
+    def limit_of(processes: list[Process]) -> float:
+        places = {positions[each]["phase"]: positions[each] for each in processes}
+        return max((_limit(reader, phases, at, awaited=True) for at in places.values()), default=0)
+
+    saving = [p for p in waiting if phases[positions[p]["phase"]].name in _LONG_WORK]
+    busy = [process for process in ends if not _has_finished(process)]
+    limit_s = limit_of([*(busy or waiting), *saving])
+    if not ends or not (reader.all_ranks or chain.named or chain.mismatch):
+        limit_s = max(limit_s, _UNLEARNED_S)  # a rank that is out of view may be at long work
+    if first is not None and first.process in waiting and _timed_out(first, hang_ns):
+        limit_s = min(limit_s, hang_ns / SECOND)
+
+    at = positions[min(ends, key=lambda process: process.rank) if ends else longest]
+    step = at["step"] if at["step"] >= 0 else max(each["step"] for each in positions.values())
+    since_ns = positions[timed]["moved_ns"] + timed.shift_ns
+    phase = phases[at["phase"]].name if ends else None
+    return _subject(chain, since_ns, hang_ns, limit_s, phase, step)
+
+
+def _timed_out(ending: Ending, waited_ns: int) -> bool:
+    """Whether a rank that raised in a collective gave up on it, and was not cut off by a crash."""
+    if (error := ending.exception) is None:
+        return False
+    says_so = re.search(r"timed? ?out", f"{error.type} {error.message}", re.IGNORECASE)
+    return waited_ns >= (SECOND if says_so else SHORTEST_HANG_S * SECOND)
+
+
+def _subject(
+    chain: Chain, since_ns: int, hang_ns: int, limit_s: float, phase: str | None, step: int
+) -> Subject:
+    metrics = {
+        "hang_s": hang_ns / SECOND,
+        "limit_s": limit_s,
+        "waiting_ranks": len(chain.waiting),
+        "absent_ranks": len(chain.ends) * chain.named,
+        "mismatched": chain.mismatch,
+        "stepless": step < 0 or phase is None,
+        "doubtful": not (chain.named and chain.sure),
+    }
+    return CollectiveHang(
+        HANG,
+        {name: float(value) for name, value in metrics.items()},
+        (step, step),
+        since_ns,
+        since_ns + hang_ns,
+        rank=min(chain.ends) if chain.named else None,
+        ranks=sorted(chain.ends),
+        phase=phase,
+        step=step if step >= 0 else None,
+        words=chain.words,
+    )
+
+
+def _by_progress(present: Present, positions: Positions) -> Subject | None:
+    attempt, reader, _ = present
     all_ranks = reader.all_ranks
     phases = reader.phases()
-    positions = _positions(attempt, reader)
     # A process that runs no batches, such as an evaluator, holds nobody up once others have.
     begun = any(at["completed"] for at in positions.values())
     ranks = [
@@ -73,9 +205,7 @@ def _find(present: Present) -> Subject | None:
     since_ns = max(at["moved_ns"] + process.shift_ns for process, at in silent)
 
     def silence_ns(process: Process) -> int:
-        """On its own clock, since hosts' may differ."""
-        at = positions[process]
-        return (at["until_ns"] or alive_ns(process) - process.shift_ns) - at["moved_ns"]
+        return _silence_ns(present, process, positions[process])
 
     hang_ns = min(silence_ns(process) for process, _ in silent)
     if not any(process.facts["ended"] or process.running for process, _ in silent):
@@ -114,7 +244,7 @@ def _one_of_each_phase(ranks: list[tuple[Process, Position]]) -> list[Position]:
     return list({at["phase"]: at for _, at in ranks}.values())
 
 
-def _positions(attempt: Attempt, reader: WindowReader) -> dict[Process, Position]:
+def _positions(attempt: Attempt, reader: WindowReader) -> Positions:
     """Once a rank has given up, the one that it waited for may wake and move on, too late."""
     latest = dict(zip(reader.processes, reader.native.positions(), strict=True))
     if not attempt.endings:
@@ -133,7 +263,10 @@ def _progress(at: Position, phases: list[Phase]) -> tuple[int, float, float]:
     return at["key"], phase.place, phase.number
 
 
-def _limit(reader: WindowReader, phases: list[Phase], at: Position) -> float:
+def _limit(
+    reader: WindowReader, phases: list[Phase], at: Position, *, awaited: bool = False
+) -> float:
+    """`awaited` says that ranks are seen to wait in a collective."""
     phase = phases[at["phase"]]
     longest, second = (each / SECOND for each in reader.native.silences(phase.number))
     least = _STEPS * at["step_ns"] / SECOND
@@ -141,6 +274,12 @@ def _limit(reader: WindowReader, phases: list[Phase], at: Position) -> float:
         return max(_UNLEARNED_S, least)
     if phase.place < BATCH and phase.number != DATA:
         is_span = phase.name != "BETWEEN"
+        if awaited and phase.name not in _LONG_WORK and not at["training_over"]:
+            return max(
+                _UNLEARNED_S if is_span and not longest else SHORTEST_HANG_S,
+                least,
+                _MARGIN * longest,
+            )
         known = longest > 0 if is_span else at["in_loop"]
         return max(_LEAST_APART_S if known else _UNLEARNED_S, least, _MARGIN * longest)
     own = phase.number != phase.place  # which may come only now and then

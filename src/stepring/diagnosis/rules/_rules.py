@@ -202,7 +202,7 @@ def _build(fields: Fields) -> Rule:
         version=fields.name("rule_version", "1"),
         priority=fields.number("priority", int, 0, -(10**9), 10**9),
         scope=scope,
-        pattern=fields.choice("pattern", ("fixed", "rotating")),
+        pattern=fields.choice("pattern", ("fixed", "rotating", "mismatch")),
         bucket=fields.choice("bucket", BUCKETS),
         overall=fields.flag("overall", False),
         tags=fields.names("opportunity_tags"),

@@ -1,16 +1,45 @@
 # The built-in rules. docs/rules.md has the format and the metrics.
 rules:
+  - id: hang_mismatch
+    fact_type: hang
+    pattern: mismatch
+    scope: hang
+    priority: 102
+    when: hang_s >= limit_s and fillna0(mismatched)
+    severity_score: 1
+    confidence: 0.7 if doubtful else 0.9
+    cost_s: hang_s
+    suppresses_tags: [hang, compute_bound]
+    summary: "Ranks entered different collectives, and made no progress for {hang_s}."
+    advice: >-
+      Every rank of a group must make the same calls in the same order. Look for a branch that
+      depends on the rank or on its data, such as a skipped batch or logging on one rank.
+
+  - id: hang_stepless
+    fact_type: hang
+    scope: hang
+    priority: 101
+    when: hang_s >= limit_s and fillna0(stepless)
+    severity_score: 1
+    confidence: 0.7 if doubtful else 0.9
+    cost_s: hang_s
+    suppresses_tags: [hang, compute_bound]
+    summary: "{who} made no progress for {hang_s}."
+    advice: >-
+      Start with the ranks that the others wait for: read their logs, and look for device errors on
+      their hosts. If every rank had issued the call, look at the network and the devices.
+
   - id: hang
     scope: hang
     priority: 100
     when: hang_s >= limit_s
     severity_score: 1
-    confidence: 0.95 if waiting_ranks > 0 else 0.7
+    confidence: 0.95 if waiting_ranks > 0 and not fillna0(doubtful) else 0.7
     cost_s: hang_s
     suppresses_tags: [compute_bound]
     summary: "{who} made no progress for {hang_s}, in {phase} at step {step}."
     advice: >-
-      Start with the least advanced rank, since the others only wait for it: dump its stack with
+      Start with the rank that is named, since the others only wait for it: dump its stack with
       py-spy. If all are at the same place, look at the network and the devices.
 
   - id: straggler_fixed
