@@ -1,4 +1,4 @@
-"""Makes a run directory out of event lines or DFTracer traces."""
+"""Makes a run directory out of event lines, DFTracer traces or Flight Recorder dumps."""
 
 import contextlib
 import json
@@ -18,6 +18,7 @@ from stepring.files._json_lines import BadLine, read_lines
 from stepring.files._sample_lines import with_definitions
 from stepring.files._sorter import explaining_sort_errors
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
+from stepring.files.dumps import dumps_among, import_dumps
 from stepring.model import DEFINITION, samples_path, stored_about
 from stepring.run import IMPORT_NOTES
 
@@ -40,7 +41,7 @@ class _Source:
 
 
 def list_files(paths: Sequence[str]) -> list[str]:
-    """`paths`, with each directory replaced by the traces and event lines in it."""
+    """`paths`, with each directory replaced by the traces and event lines in it, or its dumps."""
     files = []
     for path in paths:
         if not os.path.exists(path):
@@ -49,9 +50,13 @@ def list_files(paths: Sequence[str]) -> list[str]:
             files.append(path)
             continue
         names = (name for name in sorted(os.listdir(path)) if not name.startswith("."))
-        inside = [os.path.join(path, name) for name in names if name.lower().endswith(_SUFFIXES)]
+        every = [os.path.join(path, name) for name in names]
+        inside = [each for each in every if each.lower().endswith(_SUFFIXES)] or dumps_among(every)
         if not inside:
-            raise FileNotFoundError(f"{path} has no file that ends in {', '.join(_SUFFIXES)}")
+            raise FileNotFoundError(
+                f"{path} has no file that ends in {', '.join(_SUFFIXES)},"
+                " and no Flight Recorder dump"
+            )
         files += inside
     return files
 
@@ -69,35 +74,46 @@ def import_run(
     """
     with new_directory(output) as scratch, explaining_sort_errors():
         counts: Counter[str] = Counter()
-        # Lines may come in any order, and there may be more of them than memory holds.
-        with (
-            contextlib.closing(sqlite3.connect("")) as sorter,
-            contextlib.closing(TraceImport(counts, warn)) as traces,
-        ):
-            sorter.execute("create table lines (source, time_ns, record, place)")
-            sources: dict[_Key, _Source] = {}
-            records = _records(paths, traces, counts, warn, advance)
-            sorter.executemany(
-                "insert into lines values (?,?,?,?)", _rows(records, sources, counts)
-            )
-            traces.write(scratch)
-            if sources:
-                _leave_out_misdated(sorter, counts, warn)
-            sorter.execute("create index in_order on lines (source, time_ns)")
-            query = "select record from lines where source = ? order by time_ns, rowid"
-            for source in sources.values():
-                rows = sorter.execute(query, (source.number,))
-                in_order = (Record(*marshal.loads(row)) for (row,) in rows)
-                kept = _distinct(in_order, source, counts)
-                _write(scratch, source, with_definitions(kept) if source.samples else kept)
-        if not counts["events"]:
-            raise ValueError(
-                'no event was found: an event line needs "time_ns" and "event",'
-                ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
-            )
+        dumps = dumps_among([path for path in paths if not path.lower().endswith(_SUFFIXES)])
+        if dumps and len(dumps) < len(paths):
+            raise ValueError("import Flight Recorder dumps by themselves, with no other files")
+        (import_dumps if dumps else _import_lines)(paths, scratch, counts, warn, advance)
         with open(os.path.join(scratch, IMPORT_NOTES), "w", encoding="utf-8") as notes:
             json.dump({k: counts[k] for k in ("doubled", "out_of_order", "bad_records")}, notes)
     return counts
+
+
+def _import_lines(
+    paths: Sequence[str],
+    scratch: str,
+    counts: Counter[str],
+    warn: Callable[[str], None],
+    advance: Callable[[int], None],
+) -> None:
+    # Lines may come in any order, and there may be more of them than memory holds.
+    with (
+        contextlib.closing(sqlite3.connect("")) as sorter,
+        contextlib.closing(TraceImport(counts, warn)) as traces,
+    ):
+        sorter.execute("create table lines (source, time_ns, record, place)")
+        sources: dict[_Key, _Source] = {}
+        records = _records(paths, traces, counts, warn, advance)
+        sorter.executemany("insert into lines values (?,?,?,?)", _rows(records, sources, counts))
+        traces.write(scratch)
+        if sources:
+            _leave_out_misdated(sorter, counts, warn)
+        sorter.execute("create index in_order on lines (source, time_ns)")
+        query = "select record from lines where source = ? order by time_ns, rowid"
+        for source in sources.values():
+            rows = sorter.execute(query, (source.number,))
+            in_order = (Record(*marshal.loads(row)) for (row,) in rows)
+            kept = _distinct(in_order, source, counts)
+            _write(scratch, source, with_definitions(kept) if source.samples else kept)
+    if not counts["events"]:
+        raise ValueError(
+            'no event was found: an event line needs "time_ns" and "event",'
+            ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
+        )
 
 
 def _records(
