@@ -11,7 +11,7 @@ GRID = [{"dp": rank // 2, "tp": rank % 2} for rank in range(4)]
 
 
 class Stopping:
-    """A job that has done 20 steps of 0.1 s. Each of the test's events comes 1 ms after the last."""
+    """A job that has done 20 steps of 0.1 s. Each further event comes 1 ms after the last."""
 
     def __init__(self, path, ranks=4, *, layout=(), unseen=(), live_s=None, **described):
         self.path, self.described = path, described

@@ -124,6 +124,20 @@ def test_a_missing_dump_is_noted(tmp_path, capsys, lost):
     assert f"no dump of rank {lost}" in capsys.readouterr().err
 
 
+def test_a_call_that_may_have_timed_out_for_a_rank_with_no_dump_is_not_its_fault(tmp_path):
+    entries = {
+        rank: [each | {"retired": True} for each in THREE_IS_ABSENT[rank]] for rank in range(3)
+    }
+    assert hangs(write(tmp_path / "d", entries, history=True)) == [[3]]
+
+
+def test_dumps_that_count_sends_but_lack_them_leave_a_doubt(tmp_path, capsys):
+    entries = THREE_IS_ABSENT | {0: [entry("3", 10, pg_id=4)]}
+    assert hangs(write(tmp_path / "d", entries, history=True, status={(0, "3"): 15})) == [[3]]
+    assert stepring.open_run(tmp_path / "d-run").report()["findings"][0]["confidence"] == 0.7
+    assert "leave out sends" in capsys.readouterr().err
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("ran",)

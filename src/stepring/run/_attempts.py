@@ -11,7 +11,8 @@ from stepring.model.report import State
 from stepring.run._endings import Ending, ending_of
 from stepring.run._processes import Process
 
-# In the description of a rank imported from a Flight Recorder dump: "stopped", or "moving".
+# In the description of a rank imported from a Flight Recorder dump. The job had "stopped", or
+# was "moving"; or it had stopped and the dump is "partial", since it lacks the sends and receives.
 DUMP = "stepring.dump"
 
 _AT_ONCE_NS = SECOND // 10

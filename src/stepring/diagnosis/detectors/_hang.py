@@ -70,7 +70,7 @@ class Hang(Detector):
 def _at_a_standstill(present: Present, positions: Positions) -> bool:
     """Or the calls are not worth reading."""
     if dumped := present.attempt.lead.facts["about"].get(DUMP):
-        return dumped == "stopped"
+        return dumped != "moving"
     return any(
         at["moved_ns"] and _silence_ns(present, p, at) >= SECOND and not _has_finished(p)
         for p, at in positions.items()
@@ -93,7 +93,8 @@ def _in_dumps(present: Present, positions: Positions, chain: Chain) -> Subject:
         for process, at in positions.items()
         if process.rank in chain.waiting or process.rank in chain.ends
     )
-    chain = chain._replace(sure=chain.sure and hang_ns >= SHORTEST_HANG_S * SECOND)
+    whole = present.attempt.lead.facts["about"][DUMP] == "stopped"
+    chain = chain._replace(sure=chain.sure and whole and hang_ns >= SHORTEST_HANG_S * SECOND)
     limit_s = 0 if chain.named or chain.mismatch else SHORTEST_HANG_S
     return _subject(chain, since_ns, max(hang_ns, 0), limit_s, None, -1)
 

@@ -42,6 +42,8 @@ def import_dumps(
         warn(f"There is no dump of rank{'s' * (len(missing) > 1)} {ranges(missing)[:200]}.")
     if not job.stopped:
         warn("The job was moving between one dump and the next, so no hang is looked for.")
+    elif job.hides_sends:
+        warn("Gloo's dumps leave out sends and receives, so a rank that waits in one looks idle.")
     for dump in dumps.values():
         counts["events"] += job.write(run_path, dump)
 
@@ -69,6 +71,11 @@ class _Job:
             for name, seq in reached.items():
                 self._issued[name][rank] = seq
         self.stopped = self._reopen_timed_out()
+        self.hides_sends = not any(entry.paired for entry in entries) and any(
+            dump.enqueued.get(number, 0) > self._issued[name].get(dump.rank, 0)
+            for dump in dumps
+            for name, number in dump.ids.items()
+        )
         self._waiting = not all(entry.finished for entry in entries)
         self._timed = any(entry.started for entry in entries)
 
@@ -124,7 +131,22 @@ class _Job:
                 stopped |= overdue
         for entry in lone if stopped else ():
             entry.finished = False
+        if stopped:
+            self._reopen_with_missing(seen)
         return stopped or not lone
+
+    def _reopen_with_missing(self, seen: set[int]) -> None:
+        """A rank's last call may have timed out too, for a member of which there is no dump."""
+        lasts = [dump.entries[-1] for dump in self._dumps if dump.entries]
+        ending = Counter((each.group, each.seq) for each in lasts if not each.paired)
+        for entry in lasts:
+            issued = self._issued.get(entry.group, {})
+            if entry.group in self._members:
+                lacks = not seen.issuperset(self._members[entry.group])
+            else:
+                lacks = len(issued) == 1 or len(seen) < self.size
+            if lacks and not entry.ended_ns and ending[entry.group, entry.seq] == len(issued):
+                entry.finished = False
 
     def write(self, run_path: str, dump: Dump) -> int:
         """Returns how many events it wrote."""
@@ -133,7 +155,7 @@ class _Job:
         last_ns = last.created_ns if last else max(dump.written_ns, 1)
         about = {
             ".imported": "",
-            DUMP: "stopped" if self.stopped else "moving",
+            DUMP: ("partial" if self.hides_sends else "stopped") if self.stopped else "moving",
             "service.instance.id": f"rank-{dump.rank}",
             "stepring.world_size": str(self.size),
         }
