@@ -195,7 +195,7 @@ def test_one_bad_resource_attribute_discards_them_all(value, capsys):
 def test_only_grpc_needs_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
     require_transport(resolve_destinations(None, "http/protobuf", {}))
-    with pytest.raises(ImportError, match="`otlp` extra: pip install grpcio opentelemetry-proto"):
+    with pytest.raises(ImportError, match="`otlp` extra: pip install grpcio"):
         require_transport(resolve_destinations(None, "grpc", {}))
 
 

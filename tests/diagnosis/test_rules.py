@@ -293,3 +293,12 @@ def test_the_manual_lists_every_metric_and_built_in_rule_and_its_examples_load()
     assert examples
     for example in examples:
         assert load(example) != load_rules()
+
+
+def test_bucket_and_overall_go_with_the_type_and_not_with_the_id(tmp_path):
+    (tmp_path / "rules.yaml").write_text(
+        "rules: [{id: compute_bound, fact_type: fine}, {id: mine, fact_type: input_bound, when: 1}]"
+    )
+    rules = {rule.id: rule for rule in load_rules(tmp_path / "rules.yaml").rules}
+    assert (rules["compute_bound"].overall, rules["compute_bound"].bucket) == (False, None)
+    assert rules["mine"].bucket == "input"

@@ -1,4 +1,4 @@
-"""What becomes of findings: news, series and log records."""
+"""What becomes of findings: changes, series and log records."""
 
 import contextlib
 import random
@@ -26,26 +26,26 @@ from support.live_job import told
 ORIGIN = Origin({"stepring.run": "job"}, "8", True)
 
 
-def changes(sifter, *findings, since_ns=50):
-    return [(each.finding.id, each.change) for each in sifter.sift(list(findings), since_ns)]
+def changes(seen, *findings, since_ns=50):
+    return [(each.finding.id, each.change) for each in seen.changes(list(findings), since_ns)]
 
 
-def test_a_finding_is_news_when_it_appears_and_when_it_has_grown_since_it_was_told():
-    sifter = ChangeFilter()
+def test_a_finding_is_told_when_it_appears_and_when_it_has_grown_since_it_was_told():
+    seen = ChangeFilter()
     old = finding("old", end_ns=50)
-    assert changes(sifter, finding(), old) == [("a", "new")]
-    assert changes(sifter, finding(cost_s=3.0, severity=0.6), old) == []
-    assert changes(sifter, finding(cost_s=4.0), old) == [("a", "grown")]
-    assert changes(sifter, finding(cost_s=4.0, severity=0.7), old) == [("a", "grown")]
+    assert changes(seen, finding(), old) == [("a", "new")]
+    assert changes(seen, finding(cost_s=3.0, severity=0.6), old) == []
+    assert changes(seen, finding(cost_s=4.0), old) == [("a", "grown")]
+    assert changes(seen, finding(cost_s=4.0, severity=0.7), old) == [("a", "grown")]
 
 
 @pytest.mark.parametrize("afterwards", [[], [finding(type="hang", cost_s=9.0)]])
-def test_the_end_of_a_hang_is_news_once_even_if_it_is_no_longer_listed(afterwards):
-    sifter = ChangeFilter()
-    assert changes(sifter, finding(type="hang", ongoing=True), since_ns=500) == [("a", "new")]
-    (each,) = sifter.sift(afterwards, 500)
+def test_the_end_of_a_hang_is_told_once_even_if_it_is_no_longer_listed(afterwards):
+    seen = ChangeFilter()
+    assert changes(seen, finding(type="hang", ongoing=True), since_ns=500) == [("a", "new")]
+    (each,) = seen.changes(afterwards, 500)
     assert (each.change, each.finding.ongoing) == ("ended", False)
-    assert changes(sifter, *afterwards) == []
+    assert changes(seen, *afterwards) == []
 
 
 def test_512_ranks_through_10_restarts_stay_under_the_limit_and_the_hang_is_among_them():
@@ -87,7 +87,7 @@ def watch(run, *, moved_s_ago=0, whole_job=False):
         appender.add(time.time_ns() - moved_s_ago * 10**9, name, 0, {})
     appender.commit(alive_ns=time.time_ns())
     series = RunSeries(Follower(str(run), prefix="" if whole_job else "a", live=True))
-    return LiveFindings(series, since_ns=0, log=None, complain=pytest.fail)
+    return LiveFindings(series, since_ns=0, log=None, warn=pytest.fail)
 
 
 def test_the_diagnosis_has_no_time_to_spare_once_a_rank_has_stood_still(tmp_path):

@@ -109,7 +109,7 @@ PERFORMANCE = Dashboard(
                  _figure("stepring_goodput_ratio"), _GOODPUT),
             _RUNNING_RANKS,
         ]],
-        "Pace": [[
+        "Speed": [[
             graph("Step", "none",
                   "Of the running ranks. A flat line is a stall; a drop is a return to a"
                   " checkpoint.",

@@ -121,7 +121,7 @@ def require_transport(destinations: Mapping[str, Destination]) -> None:
         found = True
     if not found:
         raise ImportError(
-            "OTLP over gRPC needs stepring's `otlp` extra: pip install grpcio opentelemetry-proto"
+            "OTLP over gRPC needs stepring's `otlp` extra: pip install grpcio"
             " (or use the http/protobuf protocol, which needs no extra)",
             name="grpc",
         )

@@ -49,7 +49,7 @@ class Publisher:
         self._listen()
         if (textfile := metrics.textfile) is not None:
             self._try_directory(textfile)
-        if not inline:  # see `_diagnose`
+        if self._may_load_numpy():
             self._load_rules()
         if metrics.port or textfile or metrics.rules:
             self._warnings.write()
@@ -71,7 +71,7 @@ class Publisher:
             self.series,
             since_ns=time.time_ns(),
             log=self._log,
-            complain=partial(self._warnings.warn, "diagnosis"),
+            warn=partial(self._warnings.warn, "diagnosis"),
         )
         self._diagnosis = PeriodicTask("diagnosis", self._diagnose, INTERVAL_S)
 
@@ -125,11 +125,14 @@ class Publisher:
                 "rules", f"{clause(error)}. Live findings use the built-in rules alone."
             )
 
+    def _may_load_numpy(self) -> bool:
+        """Behind a trainer's back, that would fix its thread pools before it has set them."""
+        return not self._inline or sys.modules.get("numpy") is not None
+
     def _diagnose(self) -> float | None:
-        # Loading NumPy behind a trainer's back would fix its thread pools before it has set them.
-        if self._inline and sys.modules.get("numpy") is None:
+        if not self._may_load_numpy():
             return None
-        if self._inline and not self._diagnosed:
+        if not self._diagnosed and self.series.follower.rules is None:
             self._load_rules()
         self._diagnosed = True
         ending, self._ending = self._ending, False

@@ -15,7 +15,7 @@ class ChangeFilter:
         self._told: dict[str, Finding] = {}  # as each stood when it was last told
         self._hangs: dict[str, Finding] = {}  # those that lasted, as they stood last time
 
-    def sift(self, findings: Iterable[Finding], since_ns: int) -> list[FindingChange]:
+    def changes(self, findings: Iterable[Finding], since_ns: int) -> list[FindingChange]:
         """Findings that were over by `since_ns` count as told."""
         present = {finding.id: finding for finding in findings}
         changes = [

@@ -65,14 +65,14 @@ class LiveFindings:
         *,
         since_ns: int,
         log: Log | None,
-        complain: Callable[[str], None],
+        warn: Callable[[str], None],
         on_window: Observer | None = None,
     ) -> None:
         self.origin: Origin | None = None
         self._series = series
         self._follower = series.follower
         self._log = log
-        self._complain = complain
+        self._warn = warn
         self._on_window = on_window
         self._started_ns = since_ns  # by this host's clock
         self._since_ns = 0  # the same, on the run's timeline
@@ -121,7 +121,7 @@ class LiveFindings:
 
         changes = []
         if self._anchor and all(each.stream != self._anchor for each in use.processes):
-            changes += self._filter.sift(
+            changes += self._filter.changes(
                 [], 0
             )  # the name is another job's now, and ids may come again
             self._anchor, self._window, self._passed = "", (0, 0), (0, 0)
@@ -131,7 +131,7 @@ class LiveFindings:
         self._began += time.thread_time() - began  # loading is no reason to back off
         diagnosed = self._follower.diagnose(use, self._hear)
         findings = [replace(f, ongoing=False) if over else f for f in diagnosed.findings]
-        changes += self._filter.sift(findings, self._since_ns)
+        changes += self._filter.changes(findings, self._since_ns)
 
         current = {each.id for each in findings if not over and self._holds(each, use)}
         self._points = list(self._kinds.points(findings, current))
@@ -174,7 +174,7 @@ class LiveFindings:
         self._failures += 1
         self._failures_in_a_row += 1
         cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-        self._complain(f"the live diagnosis failed ({clause(cause)}), and will be tried again.")
+        self._warn(f"the live diagnosis failed ({clause(cause)}), and will be tried again.")
 
     def _publish(self) -> None:
         if (origin := self.origin) is None:

@@ -114,7 +114,7 @@ class Watch:
             series,
             since_ns=self._started_ns if old else 0,
             log=self._forwarder.log if self._forwarder else None,
-            complain=partial(_warn, path),
+            warn=partial(_warn, path),
             on_window=pass_on,
         )
         recently_ns = self._started_ns - _RECENT_NS

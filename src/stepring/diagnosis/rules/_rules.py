@@ -20,7 +20,7 @@ MAX_TERMS = 20_000  # in all, which bounds the time that a window takes
 MAX_WINDOW = 100_000
 
 _BUILT_IN = os.path.join(os.path.dirname(__file__), "rules.yaml")
-_OF_A_TYPE = ("bucket", "overall")  # a new rule has those of the built-in one of its type
+_OF_A_TYPE = ("bucket", "overall")  # by default, those of the built-in rule of its type
 _KEYS = (
     *("id", "fact_type", "priority", "rule_version", "required_metrics", "derived_metrics"),
     *("when", "severity_score", "confidence", "opportunity_tags", "suppresses_tags"),
@@ -152,14 +152,14 @@ def _overlay(base: _Loaded, path: str | os.PathLike[str]) -> _Loaded:
                 raise ValueError("an earlier rule has the same id")
             seen.add(key)
             given = fields.given
+            if key not in base.entries and given.get("when") is None:
+                raise ValueError(f"it has no `when`, and {unknown(key, base.entries, 'built in')}")
+            if kind := fields.text("fact_type").lower():
+                like = base.entries.get(kind, ({}, None))[0]
+                given = {each: like.get(each) for each in _OF_A_TYPE} | given
             if key in base.entries:
                 inherited = base.entries[key][0]
                 given = inherited | given | {"id": inherited["id"]}
-            elif given.get("when") is None:
-                raise ValueError(f"it has no `when`, and {unknown(key, base.entries, 'built in')}")
-            else:
-                like = base.entries.get(fields.text("fact_type").lower(), ({}, None))[0]
-                given = {each: like.get(each) for each in _OF_A_TYPE} | given
             fields = Fields(given, _KEYS, "a rule")
             rule = _build(fields)
             terms += rule._terms
