@@ -190,7 +190,7 @@ def test_the_terminal_top_and_the_metrics_show_the_layout_and_its_costs():
     assert "The pipeline's bubble took 2.4" in run_stepring("report", "run").stdout
     assert "dp 2 x pp 2   slowdown 1.0" in run_stepring("top", "run").stdout
     series = RunSeries(Follower("run", live=True))
-    LiveFindings(series, since_ns=0, log=None, complain=pytest.fail).update()
+    LiveFindings(series, since_ns=0, log=None, warn=pytest.fail).update()
     values = {(each.name, each.labels.get("axis")): each.value for each in series.finding_points}
     assert values["stepring_layout_size", "pp"] == 2
     assert values["stepring_communication_seconds", None] == figures["communication_s"]
