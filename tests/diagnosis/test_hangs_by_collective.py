@@ -1,11 +1,13 @@
 """Who waits in what, for whom."""
 
+import random
 import time
 
 import pytest
 
 import stepring
 from support.jobs import T0, Script
+from support.processes import run_script
 
 GRID = [{"dp": rank // 2, "tp": rank % 2} for rank in range(4)]
 
@@ -204,3 +206,59 @@ def test_a_rank_with_no_record_is_named_if_all_the_rest_wait_for_it(tmp_path):
 def test_a_call_that_does_not_say_whom_it_is_with_names_nobody(tmp_path, call):
     job = Stopping(tmp_path, 2).begin([0, 1], "FORWARD").call([0, 1], **{"op": "barrier"} | call)
     assert job.time_out(0).named() is None
+
+
+def test_a_long_collective_between_batches_that_all_have_entered_is_no_hang(tmp_path):
+    assert Stopping(tmp_path, live_s=8).call(range(4), "broadcast").hangs() == []
+
+
+def test_lost_events_do_not_upset_the_count_of_calls(tmp_path):
+    job = Stopping(tmp_path, 3).call([0, 2], "all_reduce").emit([0, 2], "COMM_END")
+    lossy = job.scripts[1].appender
+    lossy.skip_to(lossy.cursor + 2)
+    job.begin(range(3), "BACKWARD").call([0, 1], "all_reduce").time_out(0)
+    assert (job.named(), job.hang["confidence"]) == ([2], 0.7)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_is_called_a_rank_that_surely_waits_for_an_idle_one_is_not_named(tmp_path, seed):
+    choose = random.Random(seed).choice
+    job = Stopping(tmp_path, 6).begin(range(6), "FORWARD")
+    for rank in range(5):
+        for _ in range(choose(range(4))):
+            op, group = choose(["send", "recv", "gather"]), choose(["world", "0,1,2", "tp", "9"])
+            job.call([rank], op, group, peer=choose(range(7)), blocking=False)
+    assert job.call(range(5), "barrier", "0,1,2,3,4,5").time_out(0).named() == [5]
+
+
+DDP = """
+    import datetime, os
+    import stepring, torch, torch.distributed as dist
+
+    rank = int(os.fork() == 0)
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    store = dist.FileStore("store", 2)
+    try:
+        with stepring.start(run="job") as recorder:
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            for step in range(5):
+                if step == 4 and rank == 1:
+                    store.wait(["gave up"])
+                    break
+                if step == 4:
+                    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1.5))
+                with recorder.span("BATCH"):
+                    model(torch.ones(4)).backward()
+    except RuntimeError:
+        store.set("gave up", "")
+        os.wait()
+"""
+
+
+def test_a_real_timeout_is_put_on_the_rank_that_stayed_between_batches():
+    run_script(DDP)
+    report = stepring.open_run("stepring-runs/job").report()
+    hang, (fault,) = report["findings"][0], report["faults"]
+    assert (hang["type"], hang["ranks"], hang["phase"]) == ("hang", [1], "BETWEEN")
+    assert (fault["rank"], fault["victims"]) == (1, [0])

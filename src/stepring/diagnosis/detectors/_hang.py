@@ -120,14 +120,17 @@ def _by_collectives(present: Present, positions: Positions, chain: Chain) -> Sub
     if hang_ns <= 0:
         return None
 
+    blamed = chain.named or chain.mismatch
+
     def limit_of(processes: list[Process]) -> float:
         places = {positions[each]["phase"]: positions[each] for each in processes}
-        return max((_limit(reader, phases, at, awaited=True) for at in places.values()), default=0)
+        limits = (_limit(reader, phases, at, awaited=blamed) for at in places.values())
+        return max(limits, default=0)
 
     saving = [p for p in waiting if phases[positions[p]["phase"]].name in _LONG_WORK]
     busy = [process for process in ends if not _has_finished(process)]
     limit_s = limit_of([*(busy or waiting), *saving])
-    if not ends or not (reader.all_ranks or chain.named or chain.mismatch):
+    if not ends or not (reader.all_ranks or blamed):
         limit_s = max(limit_s, _UNLEARNED_S)  # a rank that is out of view may be at long work
     if first is not None and first.process in waiting and _timed_out(first, hang_ns):
         limit_s = min(limit_s, hang_ns / SECOND)
@@ -267,7 +270,7 @@ def _progress(at: Position, phases: list[Phase]) -> tuple[int, float, float]:
 def _limit(
     reader: WindowReader, phases: list[Phase], at: Position, *, awaited: bool = False
 ) -> float:
-    """`awaited` says that ranks are seen to wait in a collective."""
+    """`awaited` says that others are seen to wait for it in a collective."""
     phase = phases[at["phase"]]
     longest, second = (each / SECOND for each in reader.native.silences(phase.number))
     least = _STEPS * at["step_ns"] / SECOND

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stepring._core import Position
 
 PAIRED = ("send", "recv")
+_MOST_RANKS = 1 << 17
 
 
 class Hold(IntEnum):
@@ -52,7 +53,7 @@ class LatestCalls:
     def __init__(self, reader: WindowReader, positions: Mapping[Process, Position]) -> None:
         self.seen = {process.rank for process in positions}
         size = max(max(p.world_size or 0, p.rank + 1) for p in positions)
-        self.unseen = set(range(size)) - self.seen
+        self.unseen = set(range(min(size, _MOST_RANKS))) - self.seen
         self.whole = all(at["whole"] for at in positions.values())
         self.from_dumps = all(DUMP in process.facts["about"] for process in positions)
         # Steps are counted among those that ranks are at, since their keys may jump.
