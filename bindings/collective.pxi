@@ -5,6 +5,9 @@
 from sys import _getframe
 from weakref import ref
 
+cdef extern from "Python.h":
+    object PyInstanceMethod_New(object function)
+
 cdef enum:
     MOST_AWAITED = 1024  # past this, the oldest is taken never to be waited for
     MOST_GROUPS = 4096
@@ -180,33 +183,40 @@ cdef int finish(Transfer transfer, int status, int64_t wait_ns) except -1:
 cdef class Collective:
     """`original`, which issues the collective `op` or, with no `op`, waits for one.
 
-    It is a method of `owner`, or else a functional collective. The numbers are arguments' positions.
+    It is a functional collective, unless `as_method()` is used. The numbers are arguments' positions.
     """
 
     cdef void* vectorcall
-    cdef dict __dict__
-    cdef object __weakref__
     cdef Collectives collectives
-    cdef object original, owner
+    cdef object original
     cdef object blocking_caller  # the code of the function that waits at once
-    cdef bytes op
+    cdef bytes op, name, doc
     cdef Py_ssize_t group, data, peer
+    cdef bint is_method, blocks
+    cdef PyMethodDef definition
 
-    def __cinit__(self, Collectives collectives, original, str op=None, *, owner=None,
-                  Py_ssize_t group=0, Py_ssize_t data=-1, Py_ssize_t peer=-1, blocking_caller=None):
-        self.collectives, self.original, self.owner = collectives, original, owner
+    def __cinit__(self, Collectives collectives, original, str op=None, *, Py_ssize_t group=0,
+                  Py_ssize_t data=-1, Py_ssize_t peer=-1, bint blocks=False, blocking_caller=None):
+        self.collectives, self.original = collectives, original
         self.op = None if op is None else op.encode()
         self.group, self.data, self.peer = group, data, peer
-        self.blocking_caller = blocking_caller
+        self.blocks, self.blocking_caller = blocks, blocking_caller
         self.vectorcall = <void*>call_wait if op is None else <void*>call_issue
+
+    def as_method(self):
+        """Of the very types that pybind11 gives its own.
+
+        With any other, pybind11 would take it for a Python subclass's override, and call it without
+        end, and torch.compile would call it with no `self`.
+        """
+        self.is_method = True
+        self.name, self.doc = self.original.__name__.encode(), (self.original.__doc__ or "").encode()
+        self.definition = PyMethodDef(self.name, <PyCFunction>self.vectorcall,
+                                      METH_FASTCALL | METH_KEYWORDS, self.doc)
+        return PyInstanceMethod_New(PyCFunction_NewEx(&self.definition, self, NULL))
 
     def __call__(self, /, *args, **kwargs):
         return PyVectorcall_Call(self, args, kwargs)
-
-    def __get__(self, instance, owner):
-        # pybind11 looks up a Python subclass's overrides so, and would call this one without end.
-        function = self if type(instance) is self.owner else self.original
-        return self if instance is None else PyMethod_New(function, instance)
 
     def __getattr__(self, name):
         return getattr(self.original, name)
@@ -249,9 +259,9 @@ cdef Transfer before_issue(Collective call, PyObject** arguments, Py_ssize_t cou
         if on_device and tensor.is_meta:
             return None
         size = size_of(data)
-    elif call.owner is None or isinstance(tensor, collectives.traced):
+    elif not call.is_method or isinstance(tensor, collectives.traced):
         return None  # a subclass that really communicates calls the operator again, with plain ones
-    if call.owner is None:
+    if not call.is_method:
         for in_mode in collectives.in_mode:  # as does a mode
             if in_mode():
                 return None
@@ -261,7 +271,7 @@ cdef Transfer before_issue(Collective call, PyObject** arguments, Py_ssize_t cou
         if 0 <= call.peer < count and type(<object>arguments[call.peer]) is int:
             peer = <object>arguments[call.peer]
     else:
-        blocking = getattr(<object>arguments[given - 1], "asyncOp", True) is False
+        blocking = call.blocks or getattr(<object>arguments[given - 1], "asyncOp", True) is False
     cdef Group group = collectives.find(<object>arguments[call.group])
     return None if group is None else collectives.start(call.op, group, peer, size, blocking,
                                                         on_device)
@@ -278,7 +288,7 @@ cdef int after_issue(Collective call, Transfer transfer, object result) except -
         finish(earlier, SKIPPED, 0)
     elif len(awaited) >= MOST_AWAITED:
         finish(next(iter(awaited.values())), SKIPPED, 0)
-    if call.owner is not None:
+    if call.is_method:
         transfer.watch = ref(result, transfer)
     transfer.key = key
     awaited[key] = transfer
@@ -319,7 +329,7 @@ cdef object call_or_fail(Collective call, Transfer transfer, PyObject** argument
 
 cdef object key_of(Collective call, object result):
     """What a wait has in common with its call: the work, or else the result's storage."""
-    if call.owner is not None:
+    if call.is_method:
         return <size_t><PyObject*>result
     tensor = first_of(result)
     try:

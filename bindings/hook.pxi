@@ -145,6 +145,10 @@ cdef inline object advance(object generator, object value, bint* paused):
     return result
 
 
+def show_binding(function):
+    set_on_type(<PyTypeObject*>Hook, "__get__", function)
+
+
 cdef int call_as_function(object sample, void** vectorcall) except -1:
     """Its type, with no tuple of arguments and no bound method, which Cython cannot ask for."""
     cdef CallableType* kind = <CallableType*>(<PyObject*>sample).ob_type

@@ -1,9 +1,10 @@
 """Four gloo ranks that train in each kind of parallelism: first unrecorded, and then recorded.
 
-Each kind is a run of its own, with one slow rank. Every rank prints digests of its weights.
+Each kind is a run of its own, with one slow rank. Every rank prints its results.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ from torch.distributed.tensor import parallel
 from torch.utils.data import DataLoader
 
 import stepring
+from support import odd_calls
 
 STEPS, MICROBATCHES, WIDTH = 16, 4, 8
 SLOW_RANK, DELAY_S = 2, 0.08
@@ -129,29 +131,34 @@ def pipeline(start):
     return model
 
 
-KINDS = (ddp, by_hand, fsdp, tensor, mesh, pipeline)
+KINDS = (by_hand, ddp, fsdp, tensor, mesh, pipeline)  # the first is made before any hook
+CASES = (*KINDS, *odd_calls.CASES)
 
 
-def digest_of(kind, recorded):
+def outcome_of(case, recorded):
+    def start(**options):
+        if not recorded:
+            return None
+        recorder = stack.enter_context(stepring.start(run=case.__name__, **options))
+        if case not in KINDS:
+            stack.enter_context(recorder.span("BATCH"))
+        return recorder
+
+    store = dist.FileStore(f"store-{case.__name__}-{recorded}", 4)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=4)
+    torch.manual_seed(0)
+    Slow.seconds = DELAY_S * recorded
     with contextlib.ExitStack() as stack:
-
-        def start(auto_instrument=True):
-            if not recorded:
-                return None
-            options = {"run": kind.__name__, "auto_instrument": auto_instrument}
-            return stack.enter_context(stepring.start(**options))
-
-        store = dist.FileStore(f"store-{kind.__name__}-{recorded}", 4)
-        dist.init_process_group("gloo", store=store, rank=RANK, world_size=4)
-        torch.manual_seed(0)
-        Slow.seconds = DELAY_S * recorded
-        weights = [getattr(p, "_local_tensor", p).tolist() for p in kind(start).parameters()]
-        dist.barrier()
+        outcome = case(functools.partial(start, auto_instrument=case in KINDS))
+    dist.barrier()
     dist.destroy_process_group()
-    return hashlib.sha256(repr(weights).encode()).hexdigest()
+    if case in KINDS:
+        weights = [getattr(p, "_local_tensor", p).tolist() for p in outcome.parameters()]
+        return hashlib.sha256(repr(weights).encode()).hexdigest()
+    return outcome
 
 
 if __name__ == "__main__":
-    kinds = [kind for kind in KINDS if kind.__name__ in sys.argv[1:]] or KINDS
-    digests = [{kind.__name__: digest_of(kind, each) for kind in kinds} for each in (False, True)]
-    os.write(1, json.dumps({"rank": RANK, "digests": digests}).encode() + b"\n")
+    cases = [case for case in CASES if case.__name__ in sys.argv[1:]] or CASES
+    outcomes = [{case.__name__: outcome_of(case, each) for case in cases} for each in (False, True)]
+    os.write(1, json.dumps({"rank": RANK, "outcomes": outcomes}).encode() + b"\n")

@@ -10,7 +10,7 @@ from stepring.recording._after_import import after_import
 from stepring.recording._checkpoint import Checkpoint
 from stepring.recording._recorder import Recorder, current_options, current_recorder
 from stepring.recording._start import make_way_for_hyperpod, start_for_framework, start_until_exit
-from stepring.recording._torch_compile import hide_hook, hide_hooks
+from stepring.recording._torch_compile import hide_hooks
 from stepring.recording._writer import (
     Collective,
     Collectives,
@@ -50,5 +50,5 @@ __all__ = [  # noqa: RUF022
     "StepMachine", "Attachment", "export_token", "after_import", "hide_hooks",
     "Checkpoint", "Recorder", "Span", "current_options", "current_recorder", "uses_cycle_counter",
     "make_way_for_hyperpod", "start_for_framework", "start_until_exit",
-    "Collective", "Collectives", "Group", "Transfer", "absorb", "hide_hook",
+    "Collective", "Collectives", "Group", "Transfer", "absorb",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from typing import Any
 
 from stepring.recording._after_import import after_import
 from stepring.recording._wrappers import apart, timed
-from stepring.recording._writer import Collective, Hook, Span
+from stepring.recording._writer import Hook, Span, show_binding
 
 _hooks_code: set[CodeType] = set()
 
@@ -22,7 +22,7 @@ def hide_from_torch_compile(recorder_class: Any) -> None:
     after_import("torch._dynamo", functools.partial(_register, recorder_class))
 
 
-def hide_hook(hook: Hook | Collective, code: CodeType | None, traced: object) -> None:
+def hide_hook(hook: Hook, code: CodeType | None, traced: object) -> None:
     """Have `traced` traced in place of `hook`, and `code`, which it runs, never compiled."""
     vars(hook)["_traced"] = traced
     if code is not None and code not in _hooks_code:
@@ -39,13 +39,18 @@ def hide_hooks() -> None:
         return type(builder)(builder.tx, AttrSource(builder.source, "_traced"))(hook._traced)
 
     _trace_as(Hook, as_traced)
-    _trace_as(Collective, as_traced)
+    show_binding(_bind)
     for code in list(_hooks_code):
         if hasattr(eval_frame, "set_code_exec_strategy"):  # this covers all that it calls
             skip = eval_frame.FrameAction.SKIP
             eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
         else:  # before PyTorch 2.7
             eval_frame.skip_code(code)
+
+
+def _bind(hook: Callable[..., Any], instance: object, owner: object = None) -> object:
+    """It takes no native object for a method, and would call a hook on a class with no `self`."""
+    return hook if instance is None else functools.partial(hook, instance)
 
 
 def _no_span(*args: object, **kwargs: object) -> AbstractContextManager[None]:

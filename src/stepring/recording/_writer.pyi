@@ -229,14 +229,18 @@ class Collective:
         original: Callable[..., Any],
         op: str | None = None,
         *,
-        owner: type | None = None,
         group: int = 0,
         data: int = -1,
         peer: int = -1,
+        blocks: bool = False,
         blocking_caller: object = None,
     ) -> Self: ...
+    def as_method(self) -> object: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def __getattr__(self, name: str) -> Any: ...
+
+def show_binding(function: Callable[..., Any]) -> None:
+    """Have it found as `Hook.__get__` by whoever looks. The interpreter does not."""
 
 def with_fast_calls(cls: _Class) -> _Class: ...
 def with_fast_spans(cls: _Stack) -> _Stack: ...

@@ -23,7 +23,6 @@ from stepring.recording import (
     current_options,
     current_recorder,
     guarded,
-    hide_hook,
 )
 
 # For each op, ProcessGroup's methods and the position of their input. No version has them all.
@@ -118,10 +117,8 @@ class _Hooks:
 
     def _wrap_methods(self, collectives: Collectives, patches: Patches) -> None:
         def wrap(owner: type, name: str, op: str | None, **more: Any) -> None:
-            original = getattr(owner, name)
-            wrapper = Collective(collectives, original, op, owner=owner, **more)
-            hide_hook(wrapper, None, original)
-            patches.put(owner, name, wrapper)
+            wrapper = Collective(collectives, getattr(owner, name), op, **more)
+            patches.put(owner, name, wrapper.as_method())
 
         group = self._c10d.ProcessGroup
         wrap(self._c10d.Work, "wait", None)
@@ -135,8 +132,7 @@ class _Hooks:
         ):
             caller = inspect.unwrap(getattr(self._c10d, op)).__code__
             wrap(group, name, op, data=1, peer=peer, blocking_caller=caller)
-        barrier = functools.partial(_monitored_barrier, collectives)
-        patches.wrap(group, "monitored_barrier", barrier)
+        wrap(group, "monitored_barrier", "barrier", blocks=True)
 
     def _wrap_operators(self, collectives: Collectives, patches: Patches) -> None:
         """Eager code calls an operator's packet, and compiled code its one overload."""
@@ -151,12 +147,6 @@ class _Hooks:
                     wrapper = Collective(collectives, each._op, op, group=group, data=0)
                     patches.put(each, "_op", wrapper)
                 built_ins[id(packet._op)] = packet._qualified_op_name
-
-
-def _monitored_barrier(collectives: Collectives, group: Any, /, *args: Any, **more: Any) -> Around:
-    if (transfer := collectives.begin("barrier", group, False)) is not None:
-        _, error = yield None
-        transfer.end(error)
 
 
 def _is_on() -> bool:
