@@ -165,7 +165,7 @@ def import_(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files or directories.")],
     output: Annotated[str, typer.Option("-o", "--output", help="The run directory to make.")],
 ) -> None:
-    """Make a run out of event lines or DFTracer traces."""
+    """Make a run out of event lines, DFTracer traces or Flight Recorder dumps."""
     from stepring.cli._files import import_files
 
     import_files(paths, output)

@@ -84,6 +84,8 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
         late[:, alone] = (each := seconds[own].sum(axis=0)[:, alone]) - np.median(each, axis=0)
     aside = seconds[:-1][~own[:-1]].sum(axis=0) * (len(table.ranks) > 1)
     stalls, ordinary = sort_steps(table, phases, seconds, late + aside, step_s, memory, played)
+    # A wait in the first step may be for what a rank did before the window.
+    stalls = [stall for stall in stalls if stall.at or stall.place is not None or table.index]
     median_step_s = float(np.median(step_s[ordinary]))
     before = _baseline(table, phases, seconds[:, ordinary], memory)
 

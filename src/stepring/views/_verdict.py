@@ -52,6 +52,8 @@ class _Reason(NamedTuple):
 
 def judge(report: Report) -> Verdict:
     if not report.batches or report.goodput is None or not report.wall_s:
+        if hang := next((each for each in report.findings if each.type == HANG), None):
+            return Verdict("The job hung.", [hang.summary.rstrip(".")], [hang.advice])
         steps = list(_about_the_end(report))
         if report.state == "finished":
             steps.append('Put each training step in `with recorder.span("BATCH")` to get goodput.')
