@@ -99,8 +99,8 @@ class Hooks:
         built_ins[key] = "aten::backward"
         self._undo.callback(built_ins.pop, key)
 
-    def _pipeline_step(self, schedule: Any, /, *args: object, **kwargs: object) -> Around | None:
-        return self.loop.pipeline_step(schedule._has_backward) if self._installed else None
+    def _pipeline_step(self, training: bool) -> Around | None:
+        return self.loop.pipeline_step(training) if self._installed else None
 
     def _hook_compiler(self) -> None:
         if self._installed:
