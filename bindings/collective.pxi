@@ -11,6 +11,7 @@ cdef extern from "Python.h":
 cdef enum:
     MOST_AWAITED = 1024  # past this, the oldest is taken never to be waited for
     MOST_GROUPS = 4096
+    OVERLAY = -1  # as a time: now, but a span that is recorded in hindsight may begin before it
 
 
 @cython.final
@@ -87,7 +88,7 @@ cdef class Collectives:
             for axis, coordinate in layout.items():
                 add_attribute(tracer, builder, axis, coordinate, False)
             record_slowly(tracer, Kind.kInstant, Status.kOk, unmarked(tracer, "RANK_LAYOUT"),
-                          kNoStep, builder.bytes(), 0, True)
+                          kNoStep, builder.bytes(), OVERLAY, True)
 
     def begin(self, str op not None, process_group, bint on_device):
         cdef Group group = self.find(process_group) if self.is_on() else None
@@ -139,7 +140,7 @@ cdef class Collectives:
         cdef Transfer transfer = Transfer.__new__(Transfer)
         transfer.owner, transfer.tracer = self, tracer
         transfer.thread, transfer.blocking = thread, blocking
-        record_slowly(tracer, Kind.kStart, Status.kOk, self.comm, kNoStep, builder.bytes(), 0, True,
+        record_slowly(tracer, Kind.kStart, Status.kOk, self.comm, kNoStep, builder.bytes(), OVERLAY, True,
                       NULL if blocking else <void*>transfer)
         return transfer
 
@@ -175,7 +176,7 @@ cdef int finish(Transfer transfer, int status, int64_t wait_ns) except -1:
     transfer.tracer = None
     if not transfer.blocking:
         builder.add_integer(owner.wait_ns, wait_ns)
-    return record_slowly(tracer, Kind.kEnd, <Status>status, owner.comm, kNoStep, builder.bytes(), 0,
+    return record_slowly(tracer, Kind.kEnd, <Status>status, owner.comm, kNoStep, builder.bytes(), OVERLAY,
                          True, NULL if transfer.blocking else <void*>transfer)
 
 

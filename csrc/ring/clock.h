@@ -45,9 +45,14 @@ class Clock {
     return last_ = std::max(last_, ns);
   }
 
-  // `ns`, brought between the latest time handed out and now.
+  // `ns`, brought between the latest time handed out and now. A negative one asks for now, for an
+  // overlay: an event that does not keep a later call from going back past it.
   int64_t backdate(int64_t ns) {
-    const int64_t earliest = last_;
+    const int64_t earliest = last_ == overlay_ ? before_overlays_ : last_;
+    if (ns < 0) {
+      before_overlays_ = earliest;
+      return overlay_ = now();
+    }
     return last_ = std::clamp(ns, earliest, now());
   }
 
@@ -101,6 +106,8 @@ class Clock {
   uint64_t window_ticks_ = 0;
   uint64_t rate_ = 0;  // nanoseconds a tick, times 2^32
   int64_t last_ = 0;
+  int64_t overlay_ = 0;
+  int64_t before_overlays_ = 0;
   Reading base_;  // where the measurement of the rate began
   bool confirmed_ = false;
   [[no_unique_address]] Source source_;

@@ -183,3 +183,11 @@ def test_a_hooked_method_compiles_with_its_instance():
     scale = Scale()
     compiled = torch.compile(lambda x: scale.apply(x + 1), backend="eager", fullgraph=True)
     assert compiled(torch.ones(1)).item() == 4
+
+
+def test_a_collective_does_not_cut_short_what_is_recorded_in_hindsight(launch):
+    """A pass's first batch is known for one only at its backward pass."""
+    times = [
+        starts(launch[0] / "fsdp", name, 0)[0]["time_ns"] for name in ("DATA", "FORWARD", "COMM")
+    ]
+    assert times[0] < times[1] < times[2]
