@@ -75,12 +75,13 @@ def test_a_rank_stuck_in_backward_is_named_and_has_the_fault(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("span", "hung"), [(None, True), ("CHECKPOINT", False), ("VALIDATION", False), ("mine", False)]
+    ("span", "live_s", "hung"),
+    [(None, 8, False), (None, 70, True), ("CHECKPOINT", 70, False), ("mine", 70, False)],
 )
-def test_between_batches_an_awaited_rank_has_the_short_limit_but_for_long_work(
-    tmp_path, span, hung
+def test_between_batches_an_awaited_rank_has_a_minute_but_for_long_work(
+    tmp_path, span, live_s, hung
 ):
-    job = Stopping(tmp_path, live_s=8).emit([0] * bool(span), f"{span}_START")
+    job = Stopping(tmp_path, live_s=live_s).emit([0] * bool(span), f"{span}_START")
     found = job.begin([1, 2, 3], "BACKWARD").call([1, 2, 3], "all_reduce").hangs()
     assert [(f["ranks"], f["phase"], f["ongoing"]) for f in found] == [
         ([0], "BETWEEN", True)
@@ -103,6 +104,19 @@ def test_a_sleeper_that_wakes_into_the_collective_too_late_is_still_named(tmp_pa
     job.emit([0], "PROCESS_END", **{"stepring.outcome": "failed"})
     job.call([1], "all_reduce").emit([1], "COMM_END", status="failed")
     assert job.emit([1], "PROCESS_END", **{"stepring.outcome": "failed"}).named() == [1]
+
+
+def test_a_kill_while_another_rank_works_between_batches_stays_the_killed_ranks(tmp_path):
+    job = Stopping(tmp_path).call([1, 2, 3], "barrier")
+    job.now += 5
+    job.emit([2], "PROCESS_LOST").now += 0.5
+    assert job.emit([0, 1, 3], "PROCESS_LOST").hangs() == []
+    assert job.report["faults"][0]["rank"] == 2
+
+
+def test_a_peer_outside_the_job_is_not_named(tmp_path):
+    job = Stopping(tmp_path).begin(range(4), "FORWARD").call([0], "recv", peer=99)
+    assert all(99 not in each["ranks"] for each in job.time_out(0).hangs())
 
 
 def test_a_crash_is_no_hang(tmp_path):

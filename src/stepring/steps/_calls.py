@@ -79,7 +79,8 @@ class Calls:
             groups = [tuple(range(count))]
         else:
             parts = [part.strip() for part in name.split(",")]
-            listed = {self._places.get(int(p), -1) if p.isdecimal() else -1 for p in parts}
+            ranks = (int(p) if p.isdecimal() and len(p) < 10 else -1 for p in parts)
+            listed = {self._places.get(rank, -1) for rank in ranks}
             groups = [] if -1 in listed else [tuple(sorted(listed))]
         number, size = np.zeros(count, int), np.full(count, count + 1)
         for group in groups:

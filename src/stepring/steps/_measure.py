@@ -41,6 +41,8 @@ def _replay(table: StepTable) -> Replay | str:
     laid_out = math.prod(int(each.max()) + 1 for each in table.axes.values())
     if not table.whole or max(int(table.ranks[-1]) + 1, laid_out) > len(table.ranks):
         return "some of its ranks are not in view"
+    if any(each.min() < 0 for each in table.axes.values()):
+        return "some of its ranks have recorded no `RANK_LAYOUT`, or one with other axes"
     replay = Replay(table)
     if replay.cyclic:
         return "its collectives have the ranks wait for each other in a circle"

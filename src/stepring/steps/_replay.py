@@ -54,10 +54,15 @@ class Replay:
         self.real_s = self.run()
 
     def _stages(self) -> Numbers:
-        """With sends but no layout, no two ranks are known to do the same work."""
+        """With sends but no `pp`, only data-parallel peers are known to do the same work."""
         axes, count = self._table.axes, len(self._table.ranks)
-        by_default = np.arange(count) * self.calls.paired.any() * (not axes)
-        return np.unique(axes.get("pp", by_default), return_inverse=True)[1]
+        apart = [np.zeros(count, int)]
+        if "pp" in axes:
+            apart = [axes["pp"]]
+        elif self.calls.paired.any():
+            apart += [axes[name] for name in axes if not name.startswith("dp")]
+            apart += [np.arange(count)] * (not axes)
+        return np.unique(np.stack(apart, axis=1), axis=0, return_inverse=True)[1].ravel()
 
     def _unrecorded_waits(self, pieces: Records) -> Values:
         """A record seldom has every collective. A piece holds one that it lacks if, over the

@@ -60,7 +60,7 @@ class ReplayedWindow(Window):
             removed_s[:, :, places] = own - own.mean(axis=2, keepdims=True)
         work_s = replay.without(removed_s * self.own[:-1, None, None])
         for number in (FORWARD, BACKWARD, OPTIMIZER):
-            if (pieces := replay.phase == self.index_of(number)).any():
+            if (pieces := (replay.phase == self.index_of(number)) & (replay.work_s > 0)).any():
                 work_s[pieces] = replay.work_s[pieces].mean()
         return work_s
 

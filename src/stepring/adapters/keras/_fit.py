@@ -136,7 +136,8 @@ _thread = _ThisThread()
 
 
 def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    # Not the caller: the barrier takes a function that holds its caller for a signal handler.
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
         frame = frame.f_back

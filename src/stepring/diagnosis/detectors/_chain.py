@@ -143,10 +143,12 @@ class _Waits:
         awaited = set().union(*(each.absent | each.inside for each in self._transfers))
         if not (ends := awaited - self.of.keys()):
             return None
+        ends = ends - self._latest.mute or ends
         # Those that share a call that does not block may be waiting in it, for the network.
         shared = {each for call, each in self._pending if call.rank in ends and not each.done}
         stalled = any(each.inside == each.group.members <= ends for each in shared)
-        return self._ending_at(ends, sure=self._sure and not stalled)
+        sure = self._sure and not stalled and ends.isdisjoint(self._latest.mute)
+        return self._ending_at(ends, sure=sure)
 
     def for_unseen_ranks(self) -> Chain | None:
         if not (hidden := [each for each in self._transfers if each.hidden]):

@@ -147,7 +147,7 @@ def _timed_out(ending: Ending, waited_ns: int) -> bool:
     if (error := ending.exception) is None:
         return False
     says_so = re.search(r"timed? ?out", f"{error.type} {error.message}", re.IGNORECASE)
-    return waited_ns >= (SECOND if says_so else SHORTEST_HANG_S * SECOND)
+    return says_so is not None and waited_ns >= SECOND
 
 
 def _subject(
@@ -278,13 +278,7 @@ def _limit(
         return max(_UNLEARNED_S, least)
     if phase.place < BATCH and phase.number != DATA:
         is_span = phase.name != "BETWEEN"
-        if awaited and phase.name not in _LONG_WORK and not at["training_over"]:
-            return max(
-                _UNLEARNED_S if is_span and not longest else SHORTEST_HANG_S,
-                least,
-                _MARGIN * longest,
-            )
-        known = longest > 0 if is_span else at["in_loop"]
+        known = longest > 0 if is_span else at["in_loop"] or (awaited and not at["training_over"])
         return max(_LEAST_APART_S if known else _UNLEARNED_S, least, _MARGIN * longest)
     own = phase.number != phase.place  # which may come only now and then
     if own and not longest:

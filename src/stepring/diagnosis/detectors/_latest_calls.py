@@ -54,8 +54,13 @@ class LatestCalls:
         self.seen = {process.rank for process in positions}
         size = max(max(p.world_size or 0, p.rank + 1) for p in positions)
         self.unseen = set(range(min(size, _MOST_RANKS))) - self.seen
+        self._most_peers = size if any(p.world_size for p in positions) else _MOST_RANKS
         self.whole = all(at["whole"] for at in positions.values())
         self.from_dumps = all(DUMP in process.facts["about"] for process in positions)
+        # Ranks that have recorded no call, and so may be inside one.
+        self.mute = {p.rank for p in positions if COMM not in p.facts["spans"]}
+        if self.from_dumps:
+            self.mute.clear()
         # Steps are counted among those that ranks are at, since their keys may jump.
         keys = {key: n for n, key in enumerate(sorted({at["key"] for at in positions.values()}))}
         self.first_steps = {process.rank: keys[at["key"]] for process, at in positions.items()}
@@ -114,7 +119,7 @@ class LatestCalls:
             yield Call(rank, group, op, step, number, hold, enqueued == 1)
 
     def _pair(self, rank: int, op: str, peer: float, communicator: str) -> Group:
-        if not 0 <= peer < math.inf:
+        if not 0 <= peer < self._most_peers:
             return Group("", {rank}, partial=True)
         pair = (rank, int(peer)) if op == "send" else (int(peer), rank)
         if (pair, communicator) not in self._groups:

@@ -115,6 +115,7 @@ class _Job:
         kinds: dict[tuple[str, int], set[tuple[str, str]]] = defaultdict(set)
         for _, entry in self._collectives():
             kinds[entry.group, entry.seq].add((entry.op, entry.shape))
+        held = {dump.rank for dump, entry in self._collectives() if not entry.finished}
         lone, stopped = [], False  # finished, though a member never issued them
         for dump, entry in self._collectives():
             if not entry.finished:
@@ -128,7 +129,9 @@ class _Job:
                 entry.finished = len(kinds[entry.group, entry.seq]) == 1
             if entry.seq > common[entry.group] and not (entry.ended_ns and entry.op in _ROOTED):
                 lone.append(entry)
-                stopped |= overdue
+                # A copy has a later time, and a run of finished calls is what a healthy job leaves.
+                several = self._issued[entry.group][dump.rank] > common[entry.group] + 1
+                stopped |= overdue and bool(entry.ended_ns or not several or dump.rank in held)
         for entry in lone if stopped else ():
             entry.finished = False
         if stopped:
