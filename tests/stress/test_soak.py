@@ -1,12 +1,13 @@
 """Memory stays flat in the trainer and in its flusher, however much is recorded."""
 
 import json
+import time
 
 import psutil
 import pytest
 
 from stress.tally import Tally
-from support.processes import helpers, start_script
+from support.processes import helpers, start_script, wait_until
 
 LONG = [pytest.mark.stress, pytest.mark.timeout(1800)]
 STAGES = 10
@@ -28,6 +29,18 @@ JOB = """
 """
 
 
+def wait_until_loaded(helper):
+    """The flusher loads the diagnosis in the background, which on a busy machine comes late."""
+
+    def has_settled():
+        before = helper.memory_info().rss
+        time.sleep(1.5)
+        loaded = any("numpy" in each.path for each in helper.memory_maps())
+        return loaded and helper.memory_info().rss == before
+
+    wait_until(has_settled, timeout=60)
+
+
 def soak(kind, total, under, *, journal_mb, env=None):
     """The last `stats()`, and the resident MiB of trainer and flusher after each stage."""
     trainer, flusher = [], []
@@ -37,6 +50,8 @@ def soak(kind, total, under, *, journal_mb, env=None):
             line = job.stdout.readline()
             assert line, job.stderr.read()
             (helper,) = helpers(under)
+            if not flusher:
+                wait_until_loaded(helper)
             trainer.append(psutil.Process(job.pid).memory_info().rss / MIB)
             flusher.append(helper.memory_info().rss / MIB)
     return json.loads(line), trainer, flusher
