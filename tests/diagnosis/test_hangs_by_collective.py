@@ -42,7 +42,7 @@ class Stopping:
             more["thread"] = round(self.now * 1000) % 1000 + 1 << 32
         return self.emit(ranks, "COMM_START", op=op, group=group, **self.described, **more)
 
-    def time_out(self, rank, after=30, message=""):
+    def time_out(self, rank, after=30, message="Timed out"):
         self.now += after
         failure = {"exception.type": "RuntimeError", "exception.message": message}
         self.emit([rank], "EXCEPTION_DETECTED", **failure)
