@@ -1,6 +1,6 @@
 #include "core.h"
-#include "spans/replay.h"
-#include "spans/step_reader.h"
+#include "steps/replay.h"
+#include "steps/step_reader.h"
 
 namespace stepring::bindings {
 namespace {

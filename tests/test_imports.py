@@ -21,6 +21,7 @@ NATIVE_LAYERS = (
     "ring",
     "journal",
     "spans",
+    "steps",
     "samples",
     "lines",
     "otlp",

@@ -6,7 +6,7 @@
 #include "lines/feed.h"
 #include "otlp/feed.h"
 #include "spans/summary.h"
-#include "tests/scratch.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::fuzz {
 namespace {

@@ -3,8 +3,8 @@
 #include "journal/reader.h"
 #include "receive/schema.h"
 #include "receive/stream.h"
-#include "tests/requests.h"
-#include "tests/scratch.h"
+#include "tests/support/requests.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::fuzz {
 namespace {

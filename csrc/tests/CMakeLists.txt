@@ -12,13 +12,14 @@ if(STEPRING_ONLY_THREADED)
   endforeach()
 endif()
 
-add_executable(stepring_tests call_faults.cpp check.cpp write_faults.cpp ${suites})
+add_executable(stepring_tests
+  support/call_faults.cpp support/check.cpp support/write_faults.cpp ${suites})
 # The rest are compiled as one file, and share their names. List here a file whose names clash.
-set_source_files_properties(call_faults.cpp receive_test.cpp write_faults.cpp
+set_source_files_properties(support/call_faults.cpp receive_test.cpp support/write_faults.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(stepring_tests PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(stepring_tests PRIVATE stepring)
-# See call_faults.h and write_faults.h.
+# See support/call_faults.h and support/write_faults.h.
 foreach(call close fallocate fcntl fdatasync fstat ftruncate lstat mmap open opendir pread pwrite
         readdir readlink rename stat statvfs statx symlink truncate unlink write _Znwm
         _ZNSt6thread15_M_start_threadESt10unique_ptrINS_6_StateESt14default_deleteIS1_EEPFvvE)

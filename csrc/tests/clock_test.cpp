@@ -1,6 +1,6 @@
 #include "ring/clock.h"
 
-#include "tests/check.h"
+#include "tests/support/check.h"
 
 namespace stepring::tests {
 namespace {

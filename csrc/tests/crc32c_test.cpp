@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "tests/check.h"
+#include "tests/support/check.h"
 
 namespace stepring::tests {
 namespace {

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 
 #include "ring/writer.h"
-#include "tests/check.h"
-#include "tests/kept.h"
-#include "tests/scratch.h"
-#include "tests/write_faults.h"
+#include "tests/support/check.h"
+#include "tests/support/kept.h"
+#include "tests/support/scratch.h"
+#include "tests/support/write_faults.h"
 
 namespace stepring::tests {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "tests/check.h"
+#include "tests/support/check.h"
 
 namespace stepring::tests {
 namespace {

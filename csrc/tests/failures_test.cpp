@@ -7,10 +7,10 @@
 #include "flusher/sweep.h"
 #include "ring/writer.h"
 #include "spans/summary.h"
-#include "tests/call_faults.h"
-#include "tests/check.h"
-#include "tests/kept.h"
-#include "tests/scratch.h"
+#include "tests/support/call_faults.h"
+#include "tests/support/check.h"
+#include "tests/support/kept.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "base/crc32c.h"
 #include "journal/writer.h"
-#include "tests/check.h"
-#include "tests/kept.h"
-#include "tests/scratch.h"
+#include "tests/support/check.h"
+#include "tests/support/kept.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

@@ -1,7 +1,7 @@
 #include "journal/writer.h"
 #include "otlp/feed.h"
-#include "tests/check.h"
-#include "tests/scratch.h"
+#include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

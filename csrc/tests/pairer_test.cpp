@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "tests/check.h"
+#include "tests/support/check.h"
 
 namespace stepring::tests {
 namespace {

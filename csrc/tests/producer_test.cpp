@@ -5,9 +5,9 @@
 #include "flusher/drain.h"
 #include "flusher/flusher.h"
 #include "flusher/sweep.h"
-#include "tests/check.h"
-#include "tests/kept.h"
-#include "tests/scratch.h"
+#include "tests/support/check.h"
+#include "tests/support/kept.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

@@ -1,11 +1,11 @@
 #include "journal/reader.h"
 #include "receive/schema.h"
 #include "receive/stream.h"
-#include "tests/call_faults.h"
-#include "tests/check.h"
-#include "tests/requests.h"
-#include "tests/scratch.h"
-#include "tests/write_faults.h"
+#include "tests/support/call_faults.h"
+#include "tests/support/check.h"
+#include "tests/support/requests.h"
+#include "tests/support/scratch.h"
+#include "tests/support/write_faults.h"
 
 namespace stepring::tests {
 namespace {

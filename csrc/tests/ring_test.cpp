@@ -5,8 +5,8 @@
 
 #include "ring/reader.h"
 #include "ring/writer.h"
-#include "tests/check.h"
-#include "tests/kept.h"
+#include "tests/support/check.h"
+#include "tests/support/kept.h"
 
 namespace stepring::tests {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "journal/appender.h"
 #include "samples/fold.h"
-#include "tests/check.h"
-#include "tests/scratch.h"
+#include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

@@ -1,6 +1,6 @@
 #include "base/steps.h"
 
-#include "tests/check.h"
+#include "tests/support/check.h"
 
 namespace stepring::tests {
 namespace {

@@ -4,8 +4,8 @@
 #include "spans/folder.h"
 #include "spans/summary.h"
 #include "spans/timeline.h"
-#include "tests/check.h"
-#include "tests/scratch.h"
+#include "tests/support/check.h"
+#include "tests/support/scratch.h"
 
 namespace stepring::tests {
 namespace {

@@ -186,7 +186,7 @@ class Position(TypedDict):
 
 @final
 class StepReader:
-    """The steps of an attempt's ranks, a window at a time. See csrc/spans/step_reader.h."""
+    """The steps of an attempt's ranks, a window at a time. See csrc/steps/step_reader.h."""
 
     def __init__(self, run_path: str, kept: dict[str, int]) -> None:
         """`kept` has the names of the operations, and the Vocabulary::Role of each."""
@@ -210,7 +210,7 @@ class StepReader:
 
 @final
 class Replay:
-    """See csrc/spans/replay.h, which has the structs of the arrays."""
+    """See csrc/steps/replay.h, which has the structs of the arrays."""
 
     def __init__(
         self, operations: memoryview[Any], calls: memoryview[Any], places: int, steps: int

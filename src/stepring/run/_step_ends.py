@@ -14,7 +14,7 @@ from stepring.model import SECOND
 
 STEPS = 32  # fewer than a window has, so the offsets are final before one is diagnosed
 
-_MARK = struct.Struct("4q")  # StepMark, of csrc/spans/step_timer.h
+_MARK = struct.Struct("4q")  # StepMark, of csrc/steps/step_timer.h
 _BATCH_END = ""
 _ENOUGH_STEPS = 4
 _LEAST_ERROR_NS = SECOND // 100

@@ -6,7 +6,7 @@ from stepring.steps._table import Numbers, Records, StepTable
 
 COMM = "COMM"
 
-# Of csrc/spans/replay.h.
+# Of csrc/steps/replay.h.
 _CALL = np.dtype([("channel", "i8"), ("seq", "i8"), ("members", "i4"), ("may_leave", "i4")])
 _ROOTED = ("send", "broadcast", "scatter", "reduce", "gather")
 _PAIRS = 1 << 60  # the channels of sends and receives begin here

@@ -26,7 +26,7 @@ _OPERATION = np.dtype(
     + [(name, "i4") for name in ("place", "step", "name", "phase")]
 )
 _ATTRIBUTE = np.dtype([("operation", "u4"), ("key", "u2"), ("is_text", "u2"), ("value", "f8")])
-_ROLES = {False: 0, True: 1, "described": 2}  # of Vocabulary, in csrc/spans/operations.h
+_ROLES = {False: 0, True: 1, "described": 2}  # of Vocabulary, in csrc/steps/operations.h
 _LEAST_STEPS = 40
 _FEWEST_STEPS = 4
 _MOST_OPERATIONS = 1 << 21

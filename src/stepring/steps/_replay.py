@@ -9,7 +9,7 @@ from stepring.steps._calls import Calls, positions
 from stepring.steps._offsets import clock_offsets
 from stepring.steps._table import Mask, Numbers, Records, Seconds, StepTable, Values
 
-# Of csrc/spans/replay.h.
+# Of csrc/steps/replay.h.
 _PIECE = np.dtype(
     [("seconds", "f8"), ("start", "f8"), ("place", "i4"), ("step", "i4"), ("phase", "i8")]
 )

@@ -48,7 +48,7 @@ class Signal(NamedTuple):
 class Operations:
     """By rank, and then in order of start. Each belongs to the step in which it began."""
 
-    rows: Records  # Operation, of csrc/spans/operations.h
+    rows: Records  # Operation, of csrc/steps/operations.h
     attributes: Records
     texts: Sequence[str]  # that names, keys and values number
 

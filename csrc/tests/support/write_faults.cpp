@@ -1,10 +1,10 @@
-#include "tests/write_faults.h"
+#include "tests/support/write_faults.h"
 
 #include <sys/types.h>
 
 #include <cerrno>
 
-#include "tests/call_faults.h"
+#include "tests/support/call_faults.h"
 
 namespace stepring::tests {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <span>
 
-#include "spans/operations.h"
+#include "steps/operations.h"
 
 namespace stepring::spans {
 

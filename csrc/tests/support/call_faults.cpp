@@ -1,4 +1,4 @@
-#include "tests/call_faults.h"
+#include "tests/support/call_faults.h"
 
 #include <dirent.h>
 #include <fcntl.h>

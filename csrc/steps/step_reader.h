@@ -4,7 +4,7 @@
 #include <limits>
 #include <memory>
 
-#include "spans/step_timer.h"
+#include "steps/step_timer.h"
 
 namespace stepring::spans {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "spans/device_time.h"
-#include "spans/operations.h"
 #include "spans/pass.h"
+#include "steps/operations.h"
 
 namespace stepring::spans {
 

@@ -1,4 +1,4 @@
-#include "spans/replay.h"
+#include "steps/replay.h"
 
 #include <array>
 

@@ -1,4 +1,4 @@
-#include "spans/step_timer.h"
+#include "steps/step_timer.h"
 
 #include <numeric>
 
