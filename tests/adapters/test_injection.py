@@ -87,7 +87,7 @@ def test_plain_pytorch():
     )
     assert not problems, "\n".join(problems)
     hooks = ("add_optimizer", "start_pass", "fetch", "forward", "backward", "end_step", "save")
-    assert {*(f"Loop.{name}" for name in hooks), "_absorb", "StepMachine.recover"} <= set(tried)
+    assert {*(f"Loop.{name}" for name in hooks), "absorb", "StepMachine.recover"} <= set(tried)
 
 
 def test_a_compiled_module():

@@ -23,8 +23,9 @@ JOB = """
     def log(what, step=None):
         print(json.dumps([what, step, time.time()]), file=file)
 
+    called = time.time()
     with stepring.start(run="job") as recorder:
-        log("start")
+        log("start", time.time() - called)
         store = dist.FileStore(f"store-{life}", 2)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
@@ -101,7 +102,11 @@ def check(lives, record_property):
     record_property("worst_error_s", max(abs(measured[b] - time[b]) for b in time))
     assert (report["state"], report["attempts"], report["complete"]) == ("finished", lives, True)
     assert report["metrics"]["training_lost_step_count"] == sum(lost)
-    assert measured == pytest.approx(time, rel=0.02, abs=0.05)
+    # A life begins somewhere inside start(), which the logs cannot place.
+    starting = sum(max(read_log(life, rank)[0][1] for rank in (0, 1)) for life in range(lives))
+    for bucket, seconds in time.items():
+        slack = starting * (bucket in ("startup", "restart", "downtime"))
+        assert measured[bucket] == pytest.approx(seconds, rel=0.02, abs=0.05 + slack), bucket
     return report, lost
 
 

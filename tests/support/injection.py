@@ -103,7 +103,7 @@ def _after_exception(job, line, plain, whole):
         yield "was not reached again"
     if outcome != plain:
         yield f"changed the outcome to {outcome}"
-    if len(warnings) > 1 or not (warnings or "_absorb" in line[1]):
+    if len(warnings) > 1 or not (warnings or "absorb" in line[1]):
         yield f"gave the warnings {warnings}"
     if any(lost[name, "ok"] > 1 for name in _EACH_BATCH):
         yield f"lost more than one batch: {dict(lost)}"
