@@ -29,13 +29,13 @@ JOB = """
 """
 
 
-def wait_until_loaded(helper):
-    """The flusher loads the diagnosis in the background, which on a busy machine comes late."""
+def wait_until_loaded(helper, library):
+    """The flusher loads its samplers and diagnosis in the background: on a busy machine, late."""
 
     def has_settled():
         before = helper.memory_info().rss
         time.sleep(1.5)
-        loaded = any("numpy" in each.path for each in helper.memory_maps())
+        loaded = any(library in each.path for each in helper.memory_maps())
         return loaded and helper.memory_info().rss == before
 
     wait_until(has_settled, timeout=60)
@@ -51,7 +51,7 @@ def soak(kind, total, under, *, journal_mb, env=None):
             assert line, job.stderr.read()
             (helper,) = helpers(under)
             if not flusher:
-                wait_until_loaded(helper)
+                wait_until_loaded(helper, "numpy" if env else "psutil")
             trainer.append(psutil.Process(job.pid).memory_info().rss / MIB)
             flusher.append(helper.memory_info().rss / MIB)
     return json.loads(line), trainer, flusher
