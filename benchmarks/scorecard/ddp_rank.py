@@ -6,6 +6,7 @@ phase is a sleep that stands for a device's time. Gradients are real, and so is 
 
 import contextlib
 import os
+import re
 import time
 from datetime import timedelta
 from functools import partial
@@ -114,7 +115,7 @@ def main(rank: int, scratch: Path, seed: int, plans: dict[Path, Plan]) -> None:
         with stepring.start(run=run.name, dir=str(run.parent)) as recorder:
             training.train(recorder)
     except RuntimeError as error:
-        if plan.cause != "hang" or "Timed out" not in str(error):
+        if plan.cause != "hang" or not re.search("Timed out|timeout", str(error)):
             raise
         training.save_clock()
         os._exit(0)  # PyTorch's own exit would lengthen the hang by a second or so
