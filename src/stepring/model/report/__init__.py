@@ -23,6 +23,7 @@ from stepring.model.report._report import (
     Reading,
     Report,
     SpanTotal,
+    StackGroup,
     State,
 )
 
@@ -50,6 +51,7 @@ __all__ = [
     "Reading",
     "Report",
     "SpanTotal",
+    "StackGroup",
     "State",
     "to_json",
 ]

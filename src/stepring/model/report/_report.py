@@ -17,6 +17,15 @@ State = Literal["running", "finished", "stopped", "failed", "unknown"]
 
 
 @dataclass(frozen=True, slots=True)
+class StackGroup:
+    """The ranks, or their loader workers, that stood at one place."""
+
+    ranks: tuple[int, ...]
+    workers: bool
+    stack: tuple[str, ...]  # each frame like "train.py:88 main", with the innermost last
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
     id: str
     type: str
@@ -42,6 +51,9 @@ class Finding:
     tags: tuple[str, ...]
     summary: str
     advice: str
+    cause: str | None = None
+    stack: tuple[str, ...] | None = None  # the culprit's
+    stacks: tuple[StackGroup, ...] = ()  # all that were taken, the odd ones first
     bucket: str | None = field(default=None, metadata=NOT_IN_JSON)  # that already has its cost
 
 
@@ -92,6 +104,8 @@ class Fault:
     restart_s: float | None
     reprocessing_s: float | None
     cost_s: float
+    cause: str | None = None
+    stack: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
