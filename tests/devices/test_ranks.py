@@ -49,8 +49,7 @@ class Job:
     def __init__(self, process):
         self.process = process
         self.ranks = [Rank(0, process.pid, {})]
-        self.complaints = []
-        self.source = Ranks(lambda: self.ranks, self.complaints.append)
+        self.source = Ranks(lambda: self.ranks)
         self.now = 0.0
         self.do("0")
 
@@ -129,14 +128,22 @@ def test_a_childs_writes_count_once(job):
     assert job.read()[0]["rank_write_bytes"] == before + written
 
 
-def test_a_dead_rank_or_one_in_another_pid_namespace_gives_nothing(job):
-    job.ranks.append(Rank(1, os.getpid(), {"stepring.pid_namespace": "pid:[1]"}))
+def test_a_childs_calls_count_once_with_what_they_moved(job):
+    before = job.read()[0]
+    reads = "[os.read(file, 1000) for file in [os.open('/dev/zero', 0)] * 500]"
+    child = int(job.do(f"fork(lambda: {reads})"))
+    for line in ("0", f"end({child})"):
+        job.do(line)
+        now = job.read()[0]
+        assert 500 <= now["rank_read_calls"] - before["rank_read_calls"] < 520
+        assert 500_000 <= now["rank_read_call_bytes"] - before["rank_read_call_bytes"] < 501_000
+
+
+def test_a_dead_rank_gives_nothing(job):
     assert list(job.read()) == [0]
     job.process.kill()
     job.process.wait()
     assert job.read() == {}
-    (complaint,) = job.complaints
-    assert complaint.startswith("rank 1's CPU")
 
 
 def test_a_process_that_has_taken_over_a_ranks_pid_gives_nothing(job, monkeypatch):

@@ -253,6 +253,15 @@ def test_a_bad_option_is_refused(option, value, remedy):
     assert "s3cret" not in str(refusal.value)
 
 
+def test_a_rank_in_another_pid_namespace_is_not_sampled_and_that_is_said(capfd, monkeypatch):
+    monkeypatch.setattr("stepring.config._job.namespace", lambda _: "pid:[1]")
+    with stepring.start(rank=1, sample_interval=0.05) as recorder:
+        told = Path(recorder.path, "export")
+        wait_until(lambda: any("PID" in each.read_text() for each in told.glob("*.metrics")))
+        assert not reported(recorder, "rank_usage")
+    assert "rank 1's CPU" in capfd.readouterr().err
+
+
 def test_the_doctor_says_which_sources_are_present():
     with exporter() as dcgm:
         variables = {"COLUMNS": "400", "STEPRING_DCGM_URL": f"me:s3cret@{dcgm.url}"}

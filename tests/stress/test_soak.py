@@ -51,7 +51,8 @@ def soak(kind, total, under, *, journal_mb, env=None):
             assert line, job.stderr.read()
             (helper,) = helpers(under)
             if not flusher:
-                wait_until_loaded(helper, "numpy" if env else "psutil")
+                wait_until(lambda: list(under.glob("**/samples/journal")))
+                wait_until_loaded(helper, "numpy" if env else "stepring")
             trainer.append(psutil.Process(job.pid).memory_info().rss / MIB)
             flusher.append(helper.memory_info().rss / MIB)
     return json.loads(line), trainer, flusher

@@ -176,7 +176,7 @@ def _sources(settings: Settings) -> list[_Result]:
             results[name] = _Result("note", "devices", f"{name}: {error}")
 
     probes = []
-    for name, opener in source_openers(sampling, lambda: myself, complaints.append):
+    for name, opener in source_openers(sampling, os.curdir, lambda: myself, complaints.append):
         results[name] = _Result("note", "devices", f"{name}: no answer in time")
         probes.append(threading.Thread(target=probe, args=(name, opener), daemon=True))
         probes[-1].start()

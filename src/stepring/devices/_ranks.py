@@ -6,19 +6,23 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import add, sub
 from typing import NamedTuple
 
-import psutil
-
-from stepring._ids import namespace
-from stepring.devices._kernel_files import read_start
+from stepring.devices._kernel_files import read_start, read_text, stat_fields
 from stepring.devices._new_processes import NewProcesses
-from stepring.devices._source import Rank, Reading, Source, Warn, local_device
+from stepring.devices._source import Rank, Reading, Source, rank_device
 
 PROCESSES_A_TURN = 24  # with more, turns are skipped, so that the cost stays the same
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-_GONE = (psutil.Error, OSError, IndexError)
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_GONE = (OSError, ValueError, IndexError)
+_IO = (  # in the order of /proc/PID/io
+    *("rank_read_call_bytes", "rank_write_call_bytes", "rank_read_calls", "rank_write_calls"),
+    *("rank_read_bytes", "rank_write_bytes"),
+)
+_COUNTS = ("rank_major_faults", *_IO)
 
 _Key = tuple[int, int]  # a rank and its pid
 
@@ -28,16 +32,14 @@ class _Totals(NamedTuple):
 
     own_cpu_s: float = 0
     cpu_s: float = 0
-    read: int = 0
-    written: int = 0
+    counts: tuple[int, ...] = (0,) * len(_COUNTS)
 
 
 @dataclass
 class _RankUsage:
     since: float | None = None
     cpu_s: float = 0  # since then
-    read: int = 0
-    written: int = 0
+    counts: tuple[int, ...] = _Totals().counts
 
 
 class _Stat(NamedTuple):
@@ -45,22 +47,31 @@ class _Stat(NamedTuple):
     started: int
     own_cpu_s: float
     cpu_s: float
+    major_faults: int
 
 
 def _read_stat(pid: int) -> _Stat:
-    """psutil would read this file twice to give the same. The fields are numbered in proc(5)."""
-    from_third = read_start(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    parent, user, system, children_user, children_system, started = (
-        int(from_third[number - 3]) for number in (4, 14, 15, 16, 17, 22)
-    )
+    fields = stat_fields(read_start(f"/proc/{pid}/stat"))
+    faults, children_faults, user, system, children_user, children_system = map(int, fields[12:18])
     own, children = user + system, children_user + children_system
-    return _Stat(parent, started, own / _TICKS_A_SECOND, (own + children) / _TICKS_A_SECOND)
+    seconds = own / _TICKS_A_SECOND, (own + children) / _TICKS_A_SECOND
+    return _Stat(int(fields[4]), int(fields[22]), *seconds, faults + children_faults)
+
+
+def _read_memory(pid: int) -> tuple[int, int]:
+    """The bytes that are resident, and those of them that no file backs."""
+    resident, shared = map(int, read_start(f"/proc/{pid}/statm").split()[1:3])
+    return resident * _PAGE_BYTES, (resident - shared) * _PAGE_BYTES
+
+
+def _command(pid: int) -> str:
+    return read_text(f"/proc/{pid}/cmdline")
 
 
 class _Process:
     def __init__(self, pid: int, owner: _Key | None) -> None:
-        self.handle = psutil.Process(pid)
-        self._started = _read_stat(pid).started
+        self.pid = pid
+        self.started = _read_stat(pid).started
         self.owner = owner
         self.parent = 0
         self.counted = self.used = _Totals()
@@ -70,36 +81,34 @@ class _Process:
     def refresh(self) -> bool:
         """Whether it is still there."""
         try:
-            stat, memory = _read_stat(self.handle.pid), self.handle.memory_info()
+            stat, memory = _read_stat(self.pid), _read_memory(self.pid)
         except _GONE:
             return False
-        if stat.started != self._started:  # the pid is now another's
+        if stat.started != self.started:  # the pid is now another's
             return False
         self.parent = stat.parent
         try:
-            io = self.handle.io_counters()
-            read, written, self.has_io = io.read_bytes, io.write_bytes, True
-        except (psutil.Error, OSError, AttributeError):  # a zombie, or a kernel that keeps none
-            read, written, self.has_io = self.used.read, self.used.written, False
-        self.used = _Totals(stat.own_cpu_s, stat.cpu_s, read, written)
-        self.resident, self.private = memory.rss, memory.rss - memory.shared
+            io = tuple(map(int, read_start(f"/proc/{self.pid}/io").split()[1 : 2 * len(_IO) : 2]))
+        except _GONE:  # a zombie, or a kernel that keeps none
+            io = ()
+        self.has_io = len(io) == len(_IO)
+        counts = (stat.major_faults, *(io if self.has_io else self.used.counts[1:]))
+        self.used = _Totals(stat.own_cpu_s, stat.cpu_s, counts)
+        self.resident, self.private = memory
         self.inherited = min(self.inherited, self.private)
         return True
 
 
 class Ranks(Source):
-    def __init__(self, ranks: Callable[[], list[Rank]], warn: Warn) -> None:
+    def __init__(self, ranks: Callable[[], list[Rank]]) -> None:
         self._ranks = ranks
-        self._warn = warn
-        self._namespace = namespace("pid")
-        self._other_namespaces: set[int] = set()
         self._new = NewProcesses()
         self._processes: dict[int, _Process] = {}
         self._usage: dict[_Key, _RankUsage] = {}
         self._turns_to_skip = 0
 
     def read(self) -> list[Reading]:
-        keys = [(rank.rank, rank.pid) for rank in self._ranks() if self._is_ours(rank)]
+        keys = [(rank.rank, rank.pid) for rank in self._ranks()]
         arrived = [key for key in keys if key not in self._usage]
         self._usage = {key: self._usage.get(key) or _RankUsage() for key in keys}
         if not keys:
@@ -119,22 +128,12 @@ class Ranks(Source):
     def close(self) -> None:
         self._processes.clear()
 
-    def _is_ours(self, rank: Rank) -> bool:
-        if rank.about.get("stepring.pid_namespace", self._namespace) == self._namespace:
-            return rank.pid > 0
-        if rank.rank not in self._other_namespaces:
-            self._other_namespaces.add(rank.rank)
-            self._warn(
-                f"rank {rank.rank}'s CPU, memory and I/O are not sampled: it is in another PID"
-                " namespace than the flusher. Give each container its own shm_dir"
-            )
-        return False
-
     def _claim(self, key: _Key) -> None:
         """A rank may have been counted as another's child until now, as Lightning's are."""
         pid = key[1]
         with contextlib.suppress(*_GONE):
-            if pid not in self._processes or not self._processes[pid].handle.is_running():
+            known = self._processes.get(pid)
+            if known is None or known.started != _read_stat(pid).started:
                 self._processes[pid] = _Process(pid, key)
             former, family = self._processes[pid].owner, {pid}
             for each, process in self._processes.items():
@@ -150,9 +149,8 @@ class Ranks(Source):
                 with contextlib.suppress(*_GONE):
                     child = _Process(pid, None if pid in ours else parent.owner)
                     # A fork seems to hold all that its parent does, but shares it.
-                    if child.handle.cmdline() == parent.handle.cmdline():
-                        memory = parent.handle.memory_info()
-                        child.inherited = memory.rss - memory.shared
+                    if _command(pid) == _command(parent.pid):
+                        _, child.inherited = _read_memory(parent.pid)
                     self._processes[pid] = child
 
     def _refresh(self) -> dict[int, _Process]:
@@ -170,12 +168,8 @@ class Ranks(Source):
                 reaper = gone[reaper].parent if reaper in gone else reaper
             if parent := self._processes.get(reaper):  # or the child's whole life would count again
                 had, more = parent.counted, child.counted
-                parent.counted = _Totals(
-                    had.own_cpu_s,
-                    had.cpu_s + more.cpu_s,
-                    had.read + more.read,
-                    had.written + more.written,
-                )
+                counts = tuple(map(add, had.counts, more.counts))
+                parent.counted = _Totals(had.own_cpu_s, had.cpu_s + more.cpu_s, counts)
         for process in self._processes.values():
             before, now = process.counted, process.used
             process.counted = now
@@ -183,8 +177,9 @@ class Ranks(Source):
                 usage = self._usage[process.owner]
                 # A child that nobody waited for left its parent nothing, hence the floors.
                 usage.cpu_s += max(now.cpu_s - before.cpu_s, now.own_cpu_s - before.own_cpu_s)
-                usage.read += max(now.read - before.read, 0)
-                usage.written += max(now.written - before.written, 0)
+                if now.counts != before.counts:
+                    rises = map(sub, map(max, now.counts, before.counts), before.counts)
+                    usage.counts = tuple(map(add, usage.counts, rises))
 
     def _reading(self, key: _Key, now: float) -> Reading | None:
         rank, pid = key
@@ -196,8 +191,6 @@ class Ranks(Source):
         values = {"rank_memory_used": (root.resident + added) / 1e9}
         if usage.since is not None and now > usage.since:
             values["rank_cpu_utilization"] = 100 * usage.cpu_s / (now - usage.since)
-        if root.has_io:
-            values["rank_read_bytes"] = float(usage.read)
-            values["rank_write_bytes"] = float(usage.written)
+        values.update(zip(_COUNTS if root.has_io else _COUNTS[:1], usage.counts, strict=False))
         usage.since, usage.cpu_s = now, 0
-        return Reading(local_device("rank", platform="host", rank=str(rank)), values)
+        return Reading(rank_device(rank), values)

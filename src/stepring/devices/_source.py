@@ -27,6 +27,8 @@ class Rank(NamedTuple):
 
 class Source(Protocol):
     units: Mapping[str, Metric] = {}  # of the fields that `describe` does not know
+    sooner: float | None = None  # the seconds until it wants its next turn, if under the interval
+    outlives_ranks: bool = False  # it is read once more when they are gone, and has its own totals
 
     def read(self) -> list[Reading]:
         """May block, or raise. Either is a gap, and the next call tries again."""
@@ -38,6 +40,10 @@ class Source(Protocol):
 def local_device(kind: Literal["gpu", "link", "rank"], **labels: str) -> Device:
     labels["hostname"] = labels.get("hostname") or os.uname().nodename
     return Device(kind, tuple(labels.items()))
+
+
+def rank_device(rank: int) -> Device:
+    return local_device("rank", platform="host", rank=str(rank))
 
 
 def gpu_device(platform: str, index: str, uuid: str, model: str, host: str = "") -> Device:

@@ -5,14 +5,17 @@ from collections.abc import Callable
 
 from stepring.config import SamplingConfig
 from stepring.devices._amd import open_amd
+from stepring.devices._disks import Disks
+from stepring.devices._host import Host
 from stepring.devices._job_gpus import JobGpus
 from stepring.devices._links import open_links
 from stepring.devices._nvml import open_nvml
+from stepring.devices._ranks import Ranks
 from stepring.devices._source import Rank, Source, Warn
 
 
 def source_openers(
-    sampling: SamplingConfig, ranks: Callable[[], list[Rank]], warn: Warn
+    sampling: SamplingConfig, run_path: str, ranks: Callable[[], list[Rank]], warn: Warn
 ) -> list[tuple[str, Callable[[], Source | None]]]:
     """An opener gives None if its source is absent. It may block, or raise to be tried again."""
     job_gpus = JobGpus()
@@ -21,7 +24,9 @@ def source_openers(
         ("dcgm", lambda: _open_dcgm(sampling, job_gpus, warn)),
         ("amdsmi", lambda: open_amd(warn)),
         ("links", lambda: open_links(warn)),
-        ("ranks", lambda: _open_ranks(ranks, warn)),
+        ("ranks", lambda: Ranks(ranks) if _has_own_proc() else None),
+        ("host", lambda: Host(ranks, sampling.interval) if _has_own_proc() else None),
+        ("disks", lambda: Disks(ranks, run_path) if _has_own_proc() else None),
     ]
 
 
@@ -46,11 +51,9 @@ def _open_dcgm(sampling: SamplingConfig, job_gpus: JobGpus, warn: Warn) -> Sourc
         return None
 
 
-def _open_ranks(ranks: Callable[[], list[Rank]], warn: Warn) -> Source | None:
+def _has_own_proc() -> bool:
+    """If not, /proc is absent, or another PID namespace's."""
     try:
-        if os.readlink("/proc/self") != str(os.getpid()):
-            return None  # this /proc is another PID namespace's
-        from stepring.devices._ranks import Ranks
-    except (ImportError, OSError):  # every host has this source, so a plain install says nothing
-        return None
-    return Ranks(ranks, warn)
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False

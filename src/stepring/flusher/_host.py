@@ -144,6 +144,8 @@ def serve_until_unneeded(flusher: _core.Flusher, config: FlusherConfig) -> None:
         _relay(flusher, delivery, publisher, 0.0 if idle_since is None else 0.02, sampler)
         if idle_since is None:
             idle_since = time.monotonic()
+            if sampler is not None:
+                sampler.ranks_ended()
         if delivery is not None and not delivery.caught_up():
             waited = time.monotonic() - max(idle_since, delivery.last_success)
             if waited < config.linger:

@@ -26,6 +26,7 @@ from stepring.model._sample_streams import (
     GAP_KEY,
     OFFER,
     WELCOME,
+    checkpoint_note_path,
     samples_path,
     stored_about,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "Histogram",
     "Metric",
     "Point",
+    "checkpoint_note_path",
     "describe",
     "gpus_of",
     "is_link_error",

@@ -19,6 +19,11 @@ def samples_path(run_path: str) -> str:
     return os.path.join(run_path, "samples")
 
 
+def checkpoint_note_path(run_path: str) -> str:
+    """A file in which ranks tell the sampler the directory that their checkpoints go to."""
+    return os.path.join(samples_path(run_path), "checkpoints")
+
+
 def stored_about(exported: Mapping[str, str]) -> dict[str, str]:
     about = dict(exported)
     about[".longest_gap_ns"] = about.pop(GAP_KEY, "")

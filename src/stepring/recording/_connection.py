@@ -3,6 +3,7 @@
 import os
 import select
 import time
+from _thread import get_native_id
 from typing import TYPE_CHECKING
 
 from stepring._ids import boot_id, clock_attributes, digest, namespace, new_stream_name
@@ -225,6 +226,8 @@ class Connection:
         }
         job = describe_job(os.environ)
         about |= {key: job[key] for key in job if not (key.startswith("slurm.") and key in about)}
+        if (thread := get_native_id()) != os.getpid():  # the one whose wait for a CPU is sampled
+            about["process.thread.id"] = str(thread)
         if self._identity.parent is not None:
             about["stepring.parent"] = self._identity.parent
         return about

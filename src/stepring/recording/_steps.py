@@ -1,11 +1,13 @@
 """The step machine: an adapter says what its framework is doing, and this records it as spans."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from stepring.config import placed
-from stepring.model import ABORTED, OK, SKIPPED
+from stepring.model import ABORTED, OK, SKIPPED, checkpoint_note_path
 from stepring.recording._attachment import Attachment
 from stepring.recording._barrier import machines
 from stepring.recording._checkpoint import await_background
@@ -31,6 +33,7 @@ class StepMachine(SpanStack):
         self.recorder: Recorder | None = None
         self._on_recovery = on_recovery
         self._attachment: Attachment | None = None
+        self._checkpoint_disk: int | None = None
         self._saves: dict[int, _Save] = {}  # by thread
         self._epoch: int | None = None
         machines.add(self)
@@ -139,6 +142,18 @@ class StepMachine(SpanStack):
         save.step = self.recorder._step_or_latest(None)
         return save.begin("CHECKPOINT", step=save.step)
 
+    def saves_to(self, path: object) -> None:
+        """Has the sampler watch the free space there, if that is a local path."""
+        if self.recorder is None or not isinstance(path, str | os.PathLike):
+            return
+        with contextlib.suppress(OSError, ValueError):  # as when nothing is sampled
+            name = os.fsencode(path)
+            folder = os.path.dirname(os.path.abspath(name))
+            if name and (disk := os.stat(folder).st_dev) != self._checkpoint_disk:
+                with open(checkpoint_note_path(str(self.recorder.path)), "wb") as note:
+                    note.write(folder)
+                self._checkpoint_disk = disk
+
     def end_checkpoint(
         self,
         status: int,
@@ -160,7 +175,8 @@ class StepMachine(SpanStack):
 
         def announce() -> None:
             if path is not None:
-                recorder.emit("CHECKPOINT_SAVED", save.step, path=str(path()))
+                recorder.emit("CHECKPOINT_SAVED", save.step, path=str(where := path()))
+                self.saves_to(where)
 
         if background is None:
             announce()

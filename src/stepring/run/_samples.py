@@ -84,6 +84,7 @@ class Samples:
         self._streams: dict[str, _Stream] = {}
         self._gpus: dict[str, dict[object, Labels]] = defaultdict(dict)  # by host, as met so far
         self._window: tuple[object, list[Folded]] = (None, [])
+        self._stretches: tuple[object, list[Folded], set[int]] = (None, [], set())
 
     def update(self) -> bool:
         """Take in what has been written since. False if the run has no samples."""
@@ -125,6 +126,25 @@ class Samples:
         if errors := [rise for name, rise in figures.items() if is_link_error(name)]:
             figures["link_errors"] = sum(errors)
         return figures
+
+    def of_rank(
+        self, process: Process, edges: Sequence[int], names: Sequence[str]
+    ) -> dict[str, list[Tally]]:
+        """A rank's own readings, from each edge to the next. Those never sampled are left out."""
+        self._find_streams()
+        streams = self._beside(process)
+        terms = [each.name for each in streams], process.shift_ns, [*edges], [*names]
+        # A host's ranks are asked about one after another, but a running one has more to come.
+        if self._stretches[0] != terms or process.rank in self._stretches[2]:
+            self._update(streams)
+            self._stretches = terms, self._fold(streams, [process], edges, names), set()
+        self._stretches[2].add(process.rank)
+        return {
+            name: device.tallies(name)
+            for device in self._stretches[1]
+            if device.kind == "rank" and device.labels.get("rank") == str(process.rank)
+            for name in device.packed
+        }
 
     def fold(
         self, processes: Sequence[Process], edges: Sequence[int], only: Sequence[str] = ()

@@ -346,6 +346,7 @@ class Loop:
         if steps.phase is None and (steps.in_batch or not self._fetched or "VALIDATION" in steps):
             self._settle()
         if steps.begin_checkpoint():
+            steps.saves_to(path)
             result, error = yield self._busy
             status, future = steps.status_after(error), getattr(result, "upload_completion", result)
             if hasattr(future, "add_done_callback"):
