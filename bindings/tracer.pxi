@@ -37,6 +37,8 @@ cdef class Tracer:
     cdef public object _timer  # told of each start and end of a standard span
     cdef int64_t latest_stack_step  # of a SpanStack's batch; any other batch is the program's own
     cdef unsigned long batch_thread  # the one that trains, or 0 before the first batch
+    cdef object poll  # see Pauses.poll_with
+    cdef int64_t until_poll  # ends of batches, or 0 for never
     cdef dict names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
 
@@ -152,12 +154,22 @@ cdef class Tracer:
 cdef inline int record(Tracer tracer, Kind kind, NameId name, int64_t step) except -1:
     """Records an event that has no attributes and did not fail."""
     cdef uint64_t word
-    if not native.is_selected(tracer.producer) or (name == native.kBatch and tracer.before_batches):
+    if not native.is_selected(tracer.producer) or (
+        name == native.kBatch and (tracer.before_batches or is_poll_due(tracer, kind))
+    ):
         return record_slowly(tracer, kind, Status.kOk, name, step, string_view(), 0, True)
     word = tracer.producer.stamp(kind, Status.kOk, name, step)
     if tracer.producer.try_write(word):
         return 0
     return write(tracer, word, string_view(), 0, True, NULL)
+
+
+cdef inline bint is_poll_due(Tracer tracer, Kind kind) noexcept:
+    """Counts a batch's end, unless it is the one to poll at."""
+    if kind != Kind.kEnd or tracer.until_poll <= 1:
+        return kind == Kind.kEnd and tracer.until_poll == 1
+    tracer.until_poll -= 1
+    return False
 
 
 cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int64_t step,
@@ -173,6 +185,15 @@ cdef int record_slowly(Tracer tracer, Kind kind, Status status, NameId name, int
         if not is_open(tracer):
             tracer.producer.stamp(kind, status, name, step)  # the program may rely on `step`
             return 0
+    if name == native.kBatch and is_poll_due(tracer, kind):
+        batches = 1
+        tracer.until_poll = 0
+        try:
+            batches = tracer.poll()  # before the END, so that what it finds is of this step
+        finally:
+            record_slowly(tracer, kind, status, name, step, attributes, since_ns, may_wait, track)
+            tracer.until_poll = 0 if tracer.poll is None else batches
+        return 0
     if name == native.kBatch:
         tracer.batch_thread = PyThread_get_thread_ident()
     if name == native.kBatch and tracer.before_batches:

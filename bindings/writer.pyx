@@ -44,6 +44,7 @@ include "iterate.pxi"
 include "span_stack.pxi"
 include "hook.pxi"
 include "collective.pxi"
+include "pauses.pxi"
 
 
 def sweep(bytes directory, str keep, double timeout):

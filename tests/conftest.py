@@ -69,6 +69,7 @@ def shm_dir(tmp_path, monkeypatch):
             del os.environ[name]
     directory = Path(tempfile.mkdtemp(prefix="test-stepring-", dir="/dev/shm"))
     os.environ.update(STEPRING_SHM_DIR=str(directory), GLOO_SOCKET_IFNAME="lo")
+    os.environ["STEPRING_PAUSES"] = "false"  # a collection can come at any time; see `pauses`
     monkeypatch.chdir(tmp_path)
     _warn._given.clear()
 
@@ -88,6 +89,12 @@ def shm_dir(tmp_path, monkeypatch):
     os.environ.clear()
     os.environ.update(environment)
     assert (left_open, running, files) == (None, [], []), "the test left these behind"
+
+
+@pytest.fixture
+def pauses(shm_dir):
+    """Has collections and compiles recorded, as they are by default."""
+    del os.environ["STEPRING_PAUSES"]
 
 
 @pytest.fixture(params=["grpc", "http/protobuf"])

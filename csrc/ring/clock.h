@@ -45,9 +45,11 @@ class Clock {
     return last_ = std::max(last_, ns);
   }
 
-  // `ns`, brought between the latest time handed out and now. A negative one asks for now, for an
-  // overlay: an event that does not keep a later call from going back past it.
+  // `ns`, brought between the latest time handed out and now. A negative one is for an overlay: an
+  // event that does not keep a later call from going back past it. -1 asks for now, and any other
+  // for exactly `-ns`.
   int64_t backdate(int64_t ns) {
+    if (ns < -1) return -ns;
     const int64_t earliest = last_ == overlay_ ? before_overlays_ : last_;
     if (ns < 0) {
       before_overlays_ = earliest;

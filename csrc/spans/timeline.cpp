@@ -1,5 +1,7 @@
 #include "spans/timeline.h"
 
+#include "spans/pauses.h"
+
 namespace stepring::spans {
 namespace {
 
@@ -181,6 +183,8 @@ inline void Timeline::advance(int64_t time_ns) {
 }
 
 inline void Timeline::on_event(const Event& event, const Span* span) {
+  const bool ends = event.kind == Kind::kEnd && span != nullptr;
+  if (is_pause(event.name, ends ? span->attributes : event.attributes, pass_.names())) return;
   advance(event.time_ns);
   if (event.kind != Kind::kStart) return;
   const Cover cover = cover_of(*span);
@@ -210,7 +214,7 @@ inline void Timeline::begin_batch(const Span& span) {
 
 inline void Timeline::on_span(const Span& span, const Ending& ending) {
   const Cover cover = cover_of(span);
-  if (cover == kNone) return;
+  if (cover == kNone || is_pause(span.name, span.attributes, pass_.names())) return;
   advance(ending.time_ns);
   Depths& depths = depths_of(span);
   const bool blocks_training = &depths == &depths_;

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "spans/pauses.h"
+
 namespace stepring::spans {
 namespace {
 
@@ -110,14 +112,16 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
   const auto thread = static_cast<uint32_t>(event.track);
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;
+  const bool pause = is_pause(event.name, event.attributes, pass_.names());
   if (const auto role = operations_.role(event.name); role != Vocabulary::kIgnored) [[unlikely]] {
     operations_.begin(event, event.kind == Kind::kStart ? span : nullptr,
                       static_cast<int8_t>(now_.phase));
-    if (Vocabulary::overlays(role, event.attributes)) {
+    if (!pause && Vocabulary::overlays(role, event.attributes)) {
       if (thread == thread_) advance(event.time_ns);
       return;
     }
   }
+  if (pause) return;
   if (event.kind == Kind::kStart) {
     epochs_ += event.name == name::kEpoch;
     if (thread != thread_ && is_training_batch(*span)) {
@@ -188,6 +192,7 @@ inline void StepTimer::on_span(const Span& span, const Ending& ending) {
     operations_.end(span, ending);
   }
   if (static_cast<uint32_t>(span.track) != thread_ || span.name == name::kCheckpointAsync) return;
+  if (is_pause(span.name, span.attributes, pass_.names())) return;
   if (ending.status == Status::kFailed) note_failure(ending.time_ns);
   advance(ending.time_ns);
   if (Vocabulary::overlays(role, span.attributes)) return;

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import stepring
 from stepring.live._follower import follow
 from stepring.steps._reader import Windowing, WindowReader
 from stepring.steps._table import Signal
@@ -64,6 +65,34 @@ def test_an_overlay_takes_no_time_from_the_phase_under_it(overlay):
     (table,) = tables(Signal("GC", overlay=overlay))
     assert (table.phase("GC") is None) == overlay
     assert table.seconds[table.phase("BATCH")] == pytest.approx(1 if overlay else 0.7)
+
+
+def test_pauses_change_no_phase_or_bucket_and_are_no_progress():
+    def read(name, pausing):
+        with Script(name, 0) as script:
+            for step in range(6):
+                if pausing:  # between batches, and told before the wait that began earlier
+                    script.emit(step + 0.05, "GC_START", generation=2)
+                    script.emit(step + 0.15, "GC_END")
+                script.span("DATA", step + 0.1, step + 0.2)
+                if pausing:
+                    script.emit(step + 0.2, "COMPILE_START", function="f")
+                    script.emit(step + 0.3, "COMPILE_END")
+                script.span("BATCH", step + 0.3, step + 1)
+            if pausing:
+                script.emit(7, "SHORT_GC", count=9, seconds=0.01)
+                script.emit(8, "COMPILE_START", function="f")
+            script.end(9)
+        ranks = follow(name).read().use.attempts[0].ranks
+        signals = [Signal("GC", "gc_s")]
+        reader = WindowReader(name, 1, Windowing(steps=4, warmup=2), signals, lambda _: False)
+        reader.follow(list(ranks.values()))
+        (table,) = reader.closed(0, more_ranks=False)
+        assert table.columns["gc_s"] == pytest.approx(0.1 * pausing)
+        buckets = stepring.open_run(name).report()["time_s"]
+        return table.phases, table.seconds.tolist(), buckets, reader.native.positions()
+
+    assert read("paused", True) == read("plain", False)
 
 
 def test_each_rank_has_its_operations_in_order_and_a_failed_step_has_none():

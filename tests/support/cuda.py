@@ -10,6 +10,7 @@ class Cuda:
         self.busy_until = 0.0
         self.capturing = False
         self.reserved = 1 << 20
+        self.retries = self.readings = 0
         self.events_made = 0
         self.recorded_while_capturing = 0
         cuda = self
@@ -54,6 +55,13 @@ class Cuda:
 
     def memory_reserved(self, device):
         return self.reserved
+
+    def get_allocator_backend(self):
+        return "native"
+
+    def memory_stats_as_nested_dict(self, device):
+        self.readings += 1
+        return {"num_alloc_retries": self.retries}
 
     def is_current_stream_capturing(self):
         return self.capturing

@@ -45,6 +45,7 @@ class GivenOptions(TypedDict, total=False):
     dcgm_counters: str | os.PathLike[str] | None
     device_timing: bool | None
     collectives: bool | None
+    pauses: bool | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -73,6 +74,7 @@ class Options(NamedTuple):
     dcgm_counters: str | None = None
     device_timing: bool = False
     collectives: bool = True
+    pauses: bool = True
     auto_instrument: bool = False
     disabled: bool = False
 

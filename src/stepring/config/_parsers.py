@@ -147,6 +147,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "dcgm_counters": lambda value: _path(value, "a CSV file"),
     "device_timing": parse_boolean,
     "collectives": parse_boolean,
+    "pauses": parse_boolean,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }

@@ -35,6 +35,7 @@ from stepring.recording._losses import warn_of_loss
 from stepring.recording._torch_compile import hide_from_torch_compile
 from stepring.recording._wrappers import TimedIterable, decorate, timed
 from stepring.recording._writer import LOSSES, Span, Tracer, with_fast_calls
+from stepring.recording.pauses import record_pauses, stop_recording_pauses
 from stepring.recording.process import ExitWatch
 
 _T = TypeVar("_T")
@@ -166,6 +167,8 @@ class Recorder(Tracer):
             from stepring.recording._device_timer import DeviceTimer
 
             self._timer = DeviceTimer(partial(self._record, "DEVICE_TIME"))
+        if self._config.options.pauses and forked is None:
+            record_pauses(self)
         self._announce()
         _exit_watch.arm()
 
@@ -211,6 +214,7 @@ class Recorder(Tracer):
                 return
             self._forked_from = None
             try:
+                stop_recording_pauses()
                 if self._before_close is not None:
                     self._before_close(error)
                 if self._connection is not None:
