@@ -1,4 +1,5 @@
 #include "core.h"
+#include "steps/file_calls.h"
 #include "steps/replay.h"
 #include "steps/step_reader.h"
 
@@ -77,6 +78,18 @@ void bind_replay(py::module_& module) {
       });
 }
 
+void bind_file_calls(py::module_& module) {
+  using spans::FileCalls;
+  py::class_<FileCalls>(module, "FileCalls", py::module_local(), py::is_final())
+      .def(py::init([](const py::str& path, const std::string& stream,
+                       std::map<std::string, uint16_t, std::less<>> kinds) {
+        return std::make_unique<FileCalls>(path_of(path), stream, std::move(kinds));
+      }))
+      .def("between", [](FileCalls& self, int64_t from_ns, int64_t until_ns) {
+        return to_bytes(without_gil([&] { return self.between(from_ns, until_ns); }));
+      });
+}
+
 py::list positions(const StepReader& self, bool in_pause) {
   py::list result;
   for (const auto& timer : self.timers()) {
@@ -95,6 +108,7 @@ py::list positions(const StepReader& self, bool in_pause) {
 
 void bind_steps(py::module_& module) {
   bind_replay(module);
+  bind_file_calls(module);
   py::class_<StepReader>(module, "StepReader", py::module_local(), py::is_final())
       .def(py::init([](const py::str& path, std::map<std::string, int> kept) {
         return std::make_unique<StepReader>(path_of(path), std::move(kept));

@@ -209,6 +209,13 @@ class StepReader:
         """Each phase's name, the standard phase that it follows, and whether it is a collective."""
 
 @final
+class FileCalls:
+    """A traced process's POSIX calls. See csrc/steps/file_calls.h, which has their struct."""
+
+    def __init__(self, run_path: str, stream: str, kinds: dict[str, int]) -> None: ...
+    def between(self, from_ns: int, until_ns: int) -> bytes: ...
+
+@final
 class Replay:
     """See csrc/steps/replay.h, which has the structs of the arrays."""
 

@@ -10,7 +10,7 @@ from stepring.diagnosis._facts import Fact, apply_rules
 from stepring.diagnosis._findings import FindingBuilder, FindingSet
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._symptoms import reads_devices, with_readings, with_symptoms
-from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope
+from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope, Surroundings
 from stepring.diagnosis.rules import RuleSet
 from stepring.model import SECOND
 from stepring.model.report import Finding
@@ -18,6 +18,7 @@ from stepring.run import Attempt, Process, Samples, tell
 from stepring.steps import (
     COMM,
     REPLAY_SIGNALS,
+    FileCalls,
     Memory,
     ReplayedWindow,
     StepTable,
@@ -79,6 +80,7 @@ class AttemptDiagnosis:
         self.device_time = False
         self.replayed = ReplayTotals()
         self.unplayed: str | None = None  # why the latest window had no replay
+        self.file_calls = FileCalls(settings.run_path)
         self._settings = settings
         self._number = number
         self._history = _History(detectors)
@@ -157,6 +159,8 @@ class AttemptDiagnosis:
         rules, samples = self._settings.rules, self._settings.samples
         ranks = {process.rank: process for process in self.reader.processes}
         subjects = [subject for each in history.detectors for subject in each.detect(window)]
+        around = Surroundings(ranks, samples, self.file_calls)
+        subjects += [one for each in history.detectors for one in each.examine(window, around)]
         if self._reads_devices:
             subjects = [with_readings(subject, samples, ranks) for subject in subjects]
         facts = [with_symptoms(fact, samples, ranks) for fact in apply_rules(rules, subjects)]

@@ -45,6 +45,7 @@ class Diagnosis:
                         AttemptDiagnosis(self._settings, index + 1, attempt)
                     ]
                     attempts[index].follow(attempt)
+                attempts[index].file_calls.follow([*attempt.ranks.values(), *use.others])
                 findings += attempts[index].update(attempt, len(use.attempts), observer)
 
         latest = max((each.attempt for each in findings), default=0)

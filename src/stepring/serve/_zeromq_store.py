@@ -29,6 +29,7 @@ from stepring.serve import _limits
 _SETTLE_S = 0.5  # for what is sent just after a batch
 _LONGEST_HOLD_S = 30.0  # or three batches, if that is more
 _MAX_HELD_BYTES = 32 << 20  # of lines, for all processes together
+_MOST_NAMES = 64
 _KEY = ".trace"  # in a stream's About: its host and pid, by which a restarted server knows it
 
 
@@ -49,6 +50,8 @@ class _Sender(TraceProcess):
         self.batch: Slice | None = None  # the latest
         self.batch_came = 0.0
         self.data_ns: int | None = None
+        self.busy_ns: Counter[str] = Counter()  # by name, for a process that does not train
+        self.item: Slice | None = None  # its stand-in for a batch: the latest of the busiest name
 
     def due_ns(self, now: float) -> int | None:
         """Up to when it is time to write."""
@@ -114,7 +117,8 @@ class TraceStore:
     def save(self, now: float, everything: bool = False) -> None:
         """Write what is due, where readers can see it."""
         for sender in self._senders.values():
-            if (until_ns := sender.held_ns() if everything else sender.due_ns(now)) is not None:
+            until_ns = sender.held_ns() if everything else sender.due_ns(now)
+            if (until_ns := until_ns or self._worker_due_ns(sender)) is not None:
                 self._release(sender, until_ns, now)
         while self._unsaved:
             appender = self._unsaved.pop()
@@ -123,6 +127,16 @@ class TraceStore:
             os.makedirs(self._path, exist_ok=True)
             replace_file(os.path.join(self._path, IMPORT_NOTES), json.dumps(self._counts).encode())
             self._saved_counts = self._counts.copy()
+
+    def _worker_due_ns(self, sender: _Sender) -> int | None:
+        """A worker's calls are wanted by the time that its rank's window is judged."""
+        parent, item = self._parent_of(sender), sender.item
+        if sender.trains or item is None or parent is None or parent.batch is None:
+            return None
+        return item.end_ns if sender.written_ns < item.end_ns else None
+
+    def _parent_of(self, sender: _Sender) -> _Sender | None:
+        return self._senders.get((sender.key[0], -1 if sender.parent is None else sender.parent))
 
     def _recall(self, stream: str) -> None:
         summary = _core.Summary(self._path, stream)
@@ -170,6 +184,10 @@ class TraceStore:
             sender.batch, sender.batch_came = span, now
         elif meaning == "DATA":
             sender.data_ns = span.start_ns
+        if not sender.trains and (span.name in sender.busy_ns or len(sender.busy_ns) < _MOST_NAMES):
+            sender.busy_ns[span.name] += span.end_ns - span.start_ns
+            if sender.item is None or sender.busy_ns[span.name] >= sender.busy_ns[sender.item.name]:
+                sender.item = span
         if not sender.held:
             sender.held_since = now
         sender.held.append((span, size))
@@ -234,6 +252,6 @@ class TraceStore:
             # After a restart the same ranks come again, under new pids.
             sender.given_rank = self._numbered % self._ranks if self._ranks else self._numbered
             self._numbered += 1
-        parent = self._senders.get((sender.key[0], -1 if sender.parent is None else sender.parent))
+        parent = self._parent_of(sender)
         rank = parent.given_rank if parent and sender.given_rank is None else sender.given_rank
         appender.describe(rank=rank, child=not sender.trains)

@@ -1,6 +1,7 @@
 """The step table: what each rank did in each step, a window at a time."""
 
 from stepring.steps._calls import COMM
+from stepring.steps._file_calls import METADATA, WRITE, FileCalls, ProcessCalls
 from stepring.steps._measure import REPLAY_SIGNALS, measure
 from stepring.steps._reader import Windowing, WindowReader
 from stepring.steps._replay import medians
@@ -9,6 +10,7 @@ from stepring.steps._synced import SyncedWindow
 from stepring.steps._table import (
     BACKWARD,
     BATCH,
+    CHECKPOINT,
     DATA,
     FORWARD,
     OPTIMIZER,
@@ -25,15 +27,20 @@ from stepring.steps._window import Memory, Window, middle
 __all__ = [
     "BACKWARD",
     "BATCH",
+    "CHECKPOINT",
     "COMM",
     "DATA",
     "FORWARD",
+    "METADATA",
     "OPTIMIZER",
     "REPLAY_SIGNALS",
+    "WRITE",
+    "FileCalls",
     "Mask",
     "Memory",
     "Numbers",
     "Phase",
+    "ProcessCalls",
     "ReplayedWindow",
     "Seconds",
     "Signal",

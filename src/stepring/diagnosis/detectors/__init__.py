@@ -1,6 +1,13 @@
 """Each file measures one kind of trouble, and gives the rules its subjects."""
 
-from stepring.diagnosis.detectors._detector import FAINT, Detector, Present, Scope, Subject
+from stepring.diagnosis.detectors._detector import (
+    FAINT,
+    Detector,
+    Present,
+    Scope,
+    Subject,
+    Surroundings,
+)
 from stepring.diagnosis.detectors._hang import SHORTEST_HANG_S, CollectiveHang
 from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
 from stepring.diagnosis.detectors._window import WINDOW
@@ -16,5 +23,6 @@ __all__ = [
     "Present",
     "Scope",
     "Subject",
+    "Surroundings",
     "is_of_steps",
 ]

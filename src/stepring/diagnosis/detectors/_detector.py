@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from stepring.run import Attempt, Process
-from stepring.steps import Mask, Signal, Window, WindowReader
+from stepring.run import Attempt, Process, Samples
+from stepring.steps import FileCalls, Mask, Signal, Window, WindowReader
 
 FAINT = 4  # a delay so many times smaller than a straggler's usual one is not its doing
 
@@ -52,6 +52,14 @@ class Present(NamedTuple):
     alive_ns: Callable[[Process], int]
 
 
+class Surroundings(NamedTuple):
+    """What a run has beside its ranks' steps."""
+
+    ranks: Mapping[int, Process]
+    samples: Samples
+    file_calls: FileCalls
+
+
 class Detector:
     """One is made for each attempt, if a rule has one of its scopes. It may keep some state."""
 
@@ -60,6 +68,10 @@ class Detector:
 
     def detect(self, window: Window) -> Iterable[Subject]:
         """Is given each window once, in order."""
+        return ()
+
+    def examine(self, window: Window, around: Surroundings) -> Iterable[Subject]:
+        """The same, for one that needs more than the steps."""
         return ()
 
     def watch(self, present: Present) -> Iterable[Subject]:

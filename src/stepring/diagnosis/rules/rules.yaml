@@ -185,6 +185,49 @@ rules:
       Speed up the loader: more workers, prefetching, or less work for each item. On a GPU with no
       device timing this is an upper bound, since the wait may hide queued device work.
 
+  - id: small_io
+    scope: files
+    priority: 58
+    when: small_share > 0.5 and small_cost_s >= 0.05 * window_s and small_calls >= 10
+    adjoining: small_share > 0.5 and small_cost_s >= 0.02 * window_s
+    severity_score: 2 * small_cost_s / window_s
+    confidence: 0.8
+    cost_s: small_cost_s
+    bucket: input
+    opportunity_tags: [small_io_reduction]
+    summary: "Reads and writes of {small_bytes} bytes on average took {small_share} of the I/O time in {phase}."
+    advice: >-
+      Move 1 MiB or more in a call: pack small samples into shards, use larger chunks or a larger
+      buffer, or copy the data to a local disk first.
+
+  - id: small_io_counted
+    fact_type: small_io
+    scope: reads
+    priority: 58
+    when: data_share >= 0.15 and read_call_bytes <= 4096 and wait_per_call_s <= 0.000005 and steps >= 10
+    severity_score: 2 * read_cost_s / window_s
+    confidence: 0.7
+    cost_s: read_cost_s
+    bucket: input
+    opportunity_tags: [small_io_reduction]
+    summary: "Training waited for input while it was read {read_call_bytes} bytes at a time."
+    advice: Read through a buffer, or read whole records or files in one call and split them in memory.
+
+  - id: metadata_io
+    scope: files
+    priority: 57
+    when: metadata_share > 0.5 and metadata_cost_s >= 0.05 * window_s and metadata_calls >= 10
+    adjoining: metadata_share > 0.5 and metadata_cost_s >= 0.02 * window_s
+    severity_score: 2 * metadata_cost_s / window_s
+    confidence: 0.8
+    cost_s: metadata_cost_s
+    bucket: input
+    opportunity_tags: [metadata_reduction]
+    summary: "Calls that move no data, such as open and stat, took {metadata_share} of the I/O time in {phase}."
+    advice: >-
+      Use fewer and larger files, keep them open between samples, and list a directory once. A
+      parallel file system asks a server for each such call.
+
   - id: stall_recurring
     fact_type: stall
     scope: stall
