@@ -77,7 +77,7 @@ def test_a_program_that_records_its_own_gets_no_others(only_asked_collections):
         collect_slowly(0.01)
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     for name in ("GC_START", "COMPILE_START"):
-        assert [event.get("attributes") for event in named(recorder.path, name)] == [None]
+        assert attributes(recorder.path, name) == [{}]
 
 
 def test_the_option_turns_them_off():
@@ -99,9 +99,11 @@ def test_a_recorder_stays_sound_when_every_allocation_collects():
         gc.set_threshold(1, 1, 1 << 30)
 
         def work(name):
+            kept = []
             for n in range(1000):
-                with recorder.span(name, n=n, text=f"{name}{n}"):
-                    recorder.emit(f"E{n % 50}", **{f"k{n % 7}": [[n], {}][0][0]})
+                kept.append(recorder.span(name, n=n, text=f"{name}{n}"))  # so each is a new object
+                with kept[-1]:
+                    recorder.emit(f"{name}.{n % 500}", **{f"k{n % 7}": n})
         threads = [threading.Thread(target=work, args=(f"T{n}",)) for n in range(3)]
         for thread in threads:
             thread.start()
@@ -123,8 +125,8 @@ def test_a_recorder_stays_sound_when_every_allocation_collects():
         assert len(durations(path, name)) == 1000
         expected = [{"n": n, "text": f"{name}{n}"} for n in range(1000)]
         assert attributes(path, f"{name}_START") == expected
-    assert attributes(path, "E0")
-    assert len(durations(path, "GC")) >= 5
+    assert attributes(path, "T0.1") == [{"k1": 1}, {"k4": 501}]
+    assert len(durations(path, "GC")) >= 20
     assert len(named(path, "GC_START")) == len(named(path, "GC_END"))
 
 
