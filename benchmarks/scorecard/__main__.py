@@ -7,6 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from benchmarks.scorecard.causes import cause_table, missed_cause_gates, score_causes
 from benchmarks.scorecard.parallel import make_parallel
 from benchmarks.scorecard.real import make_real
 from benchmarks.scorecard.scoring import missed_gates, score
@@ -31,6 +32,9 @@ def main() -> int:
             f"--{kind}", dest="kinds", action="append_const", const=kind, help=f"score {words}"
         )
     parser.add_argument(
+        "--causes", action="store_true", help="score the cause of real jobs' findings"
+    )
+    parser.add_argument(
         "--keep",
         type=Path,
         metavar="DIR",
@@ -44,20 +48,25 @@ def main() -> int:
     if options.seed < 0:
         parser.error("--seed must be 0 or more")
 
-    scored = []
+    scored, outcomes = [], []
+    everything = not options.kinds and not options.causes
     place = contextlib.nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory()
     with place as directory:
-        for kind in options.kinds or _KINDS:
+        for kind in _KINDS if everything else options.kinds or ():
             _, make = _KINDS[kind]
             runs = make(Path(directory, kind), options.seed, options.only)
             if scores := [score(run) for run in runs]:
                 print(*table(f"{kind} runs", scores), "", sep="\n", flush=True)
                 scored.append(scores)
-    if not scored:
+        if everything or options.causes:
+            outcomes = score_causes(Path(directory, "causes"), options.seed, options.only)
+    if outcomes:
+        print(*cause_table(outcomes), "", sep="\n")
+    elif not scored:
         parser.error(f"no run has {options.only!r} in its name; names are like hang-0-12")
     if len(scored) > 1:
         print(*totals("all runs", [each for kind in scored for each in kind]), sep="\n")
-    return int(any(map(missed_gates, scored)))
+    return int(any(map(missed_gates, scored)) or bool(missed_cause_gates(outcomes)))
 
 
 if __name__ == "__main__":

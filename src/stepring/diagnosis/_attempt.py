@@ -10,6 +10,7 @@ from stepring.diagnosis._facts import Fact, apply_rules
 from stepring.diagnosis._findings import FindingBuilder, FindingSet
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._symptoms import reads_devices, with_readings, with_symptoms
+from stepring.diagnosis.causes import CAUSE_SIGNALS, Investigator
 from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope, Surroundings
 from stepring.diagnosis.rules import RuleSet
 from stepring.model import SECOND
@@ -57,13 +58,16 @@ class _History:
     """What one window leaves for the next."""
 
     detectors: list[Detector]
+    investigator: Investigator
     findings: FindingSet = field(default_factory=FindingSet)
     memory: Memory = field(default_factory=Memory)
     replayed: ReplayTotals = field(default_factory=ReplayTotals)
 
     def branch(self) -> "_History":
         detectors, memory = copy.deepcopy((self.detectors, self.memory))
-        return _History(detectors, self.findings.copy(), memory, self.replayed)
+        return _History(
+            detectors, copy.copy(self.investigator), self.findings.copy(), memory, self.replayed
+        )
 
 
 class AttemptDiagnosis:
@@ -73,7 +77,7 @@ class AttemptDiagnosis:
         detectors = [each() for each in DETECTORS if wanted.intersection(each.scopes)]
         signals = [signal for each in detectors for signal in each.signals]
         self.communicates = _communicates(attempt)  # or the operations are not worth their cost
-        signals += REPLAY_SIGNALS * self.communicates
+        signals += CAUSE_SIGNALS + REPLAY_SIGNALS * self.communicates
         self.reader = WindowReader(settings.run_path, number, rules.windowing, signals, self._runs)
         self.unseen: tuple[int, ...] = ()
         self.blind_spots: dict[tuple[Scope, ...], str | None] = {}
@@ -83,7 +87,7 @@ class AttemptDiagnosis:
         self.file_calls = FileCalls(settings.run_path)
         self._settings = settings
         self._number = number
-        self._history = _History(detectors)
+        self._history = _History(detectors, Investigator(settings.samples))
         self._reads_devices = reads_devices(rules)
         self._superseded = False
         self._told: list[int] = []  # when the present facts began
@@ -108,6 +112,7 @@ class AttemptDiagnosis:
         reader.all_ranks = not missing
         self.unseen = missing if self._settings.whole_job else ()
         now_ns, first_ns = max(map(self._alive_ns, reader.processes)), attempt.first_ns
+        self._history.investigator.advance(now_ns)
         for table in reader.closed(now_ns, more_ranks=bool(self.unseen)):
             self._analyse(table, self._history, observer)
             share = (int(table.end_ns[-1]) - first_ns) / max(now_ns - first_ns, 1)
@@ -164,6 +169,8 @@ class AttemptDiagnosis:
         if self._reads_devices:
             subjects = [with_readings(subject, samples, ranks) for subject in subjects]
         facts = [with_symptoms(fact, samples, ranks) for fact in apply_rules(rules, subjects)]
+        history.investigator.enter(window)
+        facts = [_explained(fact, window, history.investigator, ranks) for fact in facts]
         history.findings.add(facts, table.index, len(table.steps))
         self.blind_spots = {each.scopes: each.blind_spot(window) for each in history.detectors}
         if observer is not None:
@@ -173,6 +180,8 @@ class AttemptDiagnosis:
         present = Present(attempt, self.reader, self._alive_ns)
         subjects = [subject for each in self._history.detectors for subject in each.watch(present)]
         facts = [fact for fact in apply_rules(self._settings.rules, subjects) if fact.holds]
+        explain = self._history.investigator.explain_hang
+        facts = [fact._replace(explanation=explain(fact.subject, self.reader)) for fact in facts]
         if facts and (starts := [fact.subject.start_ns for fact in facts]) != self._told:
             self._told = starts
             if observer is not None:
@@ -195,6 +204,14 @@ class AttemptDiagnosis:
             return process.alive_ns
         # Only as far as the next heartbeat is due: the flusher itself may be what has stopped.
         return max(process.alive_ns, min(now_ns - _FLUSH_NS, process.alive_ns + 5 * SECOND))
+
+
+def _explained(
+    fact: Fact, window: Window, investigator: Investigator, ranks: dict[int, Process]
+) -> Fact:
+    symptoms = {each.kind: each.value for each in fact.symptoms}
+    explanation = investigator.explain(window, fact.subject, fact.cost_s, symptoms, ranks)
+    return fact._replace(explanation=explanation)
 
 
 def _communicates(attempt: Attempt) -> bool:

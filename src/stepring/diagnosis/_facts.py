@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from stepring.diagnosis.causes import Explanation
 from stepring.diagnosis.detectors import WINDOW, Scope, Subject, is_of_steps
 from stepring.diagnosis.rules import Rule, RuleSet
 
@@ -28,6 +29,7 @@ class Fact(NamedTuple):
     evidence: dict[str, float]
     metrics: Mapping[str, float]  # all that the rule could see
     symptoms: tuple[Symptom, ...] = ()
+    explanation: Explanation = Explanation()
 
     @property
     def wait(self) -> str | None:

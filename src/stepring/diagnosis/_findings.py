@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 from stepring._words import ranges
 from stepring.diagnosis._facts import Fact
-from stepring.diagnosis.detectors import FAINT, CollectiveHang
+from stepring.diagnosis.detectors import FAINT, HANG, CollectiveHang
 from stepring.model import SECOND
 from stepring.model.report import Finding
 from stepring.run import Process
 
 _MOST_RANGES = 64
+_MAY_YET_END = 0.3  # the confidence in a hang that is only long work
 
 
 class FindingBuilder:
@@ -26,6 +27,7 @@ class FindingBuilder:
         self.count = 1
         self.symptoms = {each.kind: each for each in fact.symptoms}
         self._symptom_weights = Counter(dict.fromkeys(self.symptoms, weight))
+        self._explanation = fact.explanation
         self.cost_s = fact.cost_s
         self.window_steps = steps
         self.last_window = window
@@ -55,6 +57,7 @@ class FindingBuilder:
             self.worst = max(self.worst, other.worst, key=lambda fact: (fact.holds, fact.cost_s))
         self.symptoms = self.symptoms | other.symptoms
         self._symptom_weights = self._symptom_weights + other._symptom_weights
+        self._explanation += other._explanation
         self.count += other.count
         self.cost_s += other.cost_s
         self.window_steps += other.window_steps
@@ -118,6 +121,13 @@ class FindingBuilder:
         evidence = fact.evidence | {each.metric: each.value for each in symptoms}
         if isinstance(subject, CollectiveHang):
             meanwhile, evidence = f" {subject.words}", subject.metrics | evidence
+        advice, cause = rule.advice(values), None
+        if verdict := self._explanation.verdict():
+            cause, evidence = verdict.cause, evidence | {"cause_share": verdict.share}
+            meanwhile = f" {verdict.words}{meanwhile}"
+            advice = f"{advice} {verdict.advice}" if rule.own_advice else verdict.advice
+            if verdict.ends_by_itself and subject.scope is HANG:
+                confidence = min(confidence, _MAY_YET_END * steps)
         on_device = any("stepring.accelerator" in p.facts["about"] for p in processes.values())
         return Finding(
             id=f"{rule.id}:{attempt}:{self._name}",
@@ -143,7 +153,8 @@ class FindingBuilder:
             symptoms=tuple(each.kind for each in symptoms),
             tags=rule.tags,
             summary=rule.summary(values) + meanwhile,
-            advice=rule.advice(values),
+            advice=advice,
+            cause=cause,
             bucket=rule.bucket,
         )
 

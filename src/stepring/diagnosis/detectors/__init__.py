@@ -3,23 +3,26 @@
 from stepring.diagnosis.detectors._detector import (
     FAINT,
     Detector,
+    Loss,
     Present,
     Scope,
     Subject,
     Surroundings,
 )
-from stepring.diagnosis.detectors._hang import SHORTEST_HANG_S, CollectiveHang
+from stepring.diagnosis.detectors._hang import HANG, SHORTEST_HANG_S, CollectiveHang
 from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
 from stepring.diagnosis.detectors._window import WINDOW
 
 __all__ = [
     "DETECTORS",
     "FAINT",
+    "HANG",
     "SCOPES",
     "SHORTEST_HANG_S",
     "WINDOW",
     "CollectiveHang",
     "Detector",
+    "Loss",
     "Present",
     "Scope",
     "Subject",

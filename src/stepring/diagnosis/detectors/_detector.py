@@ -1,16 +1,29 @@
 """What a detector is, and what it gives the rules."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from stepring.run import Attempt, Process, Samples
-from stepring.steps import FileCalls, Mask, Signal, Window, WindowReader
+from stepring.steps import FileCalls, Mask, Numbers, Seconds, Signal, Values, Window, WindowReader
 
 FAINT = 4  # a delay so many times smaller than a straggler's usual one is not its doing
+
+
+class Loss(NamedTuple):
+    """When and on whom a subject's time was lost, which is where its cause must show."""
+
+    by_step: Values
+    places: Numbers  # of each step's culprit; -1 where it may be any rank
+    against: Literal["peers", "neighbours", "past"]  # other ranks, the steps nearby, or the best
+    others_s: Values | float = 0.0  # by step, what is another finding's to explain
+    alike: Values | None = None  # with like losses, which samples cannot tell from it
+    recurs: bool = False  # so often that no samples are without them
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +36,7 @@ class Scope:
     by_culprit: bool = False  # another rank or phase makes another finding
     one_off: bool = False  # the steps between two subjects are no part of their finding
     symptoms: bool = False  # the culprit's devices are looked at
+    loss: Callable[[Window, Subject], Loss] | None = None  # if its findings are to have causes
     size: str = ""  # a metric: a finding leaves out the steps in which it is FAINT
     # Metrics that are the host's wait in a phase, which queued device work can swell.
     waits: Mapping[str, str] = field(default_factory=dict)
@@ -81,6 +95,12 @@ class Detector:
     def blind_spot(self, window: Window) -> str | None:
         """A note on what the record cannot show, and what would."""
         return None
+
+
+def loss_on(window: Window, subject: Subject, late_s: Seconds) -> Loss:
+    """In each step, that of the latest of the subject's ranks. `late_s` is by step and rank."""
+    late = np.where(np.isin(window.table.ranks, subject.ranks), late_s, -1)
+    return Loss(np.maximum(late.max(axis=1), 0).astype(float), late.argmax(axis=1), "peers")
 
 
 def subject_over(

@@ -4,8 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
+from stepring.diagnosis.detectors._detector import (
+    Detector,
+    Loss,
+    Scope,
+    Subject,
+    loss_on,
+    subject_over,
+)
 from stepring.steps import DATA, ReplayedWindow, Window, middle
+
+
+def _loss(window: Window, subject: Subject) -> Loss:
+    waits = window.seconds[window.index_of(DATA) or 0]
+    return loss_on(window, subject, (waits - middle(waits)[:, None]) * window.ordinary[:, None])
+
 
 INPUT = Scope(
     "input",
@@ -15,6 +28,7 @@ INPUT = Scope(
         "imbalance_cost_s": "What the window would have saved had that rank waited as others do",
     },
     by_culprit=True,
+    loss=_loss,
 )
 
 

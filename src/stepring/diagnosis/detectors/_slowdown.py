@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator
 
-from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
+import numpy as np
+
+from stepring.diagnosis.detectors._detector import Detector, Loss, Scope, Subject, subject_over
 from stepring.diagnosis.detectors._straggler import straggling
 from stepring.steps import DATA, Window
+
+
+def _loss(window: Window, subject: Subject) -> Loss:
+    delays = straggling(window)[1].astype(float)
+    growth = (window.step_s - delays - subject.metrics["baseline_s"]) * window.ordinary
+    return Loss(growth, np.full(len(growth), -1), "past", delays)
+
 
 SLOWDOWN = Scope(
     "slowdown",
@@ -14,6 +23,7 @@ SLOWDOWN = Scope(
         "slowdown_cost_s": "The window's time beyond `baseline_s` a step",
         "slowdown_data_share": "How much of the growth is in the wait for input",
     },
+    loss=_loss,
 )
 
 _BASELINE_STEPS = 16

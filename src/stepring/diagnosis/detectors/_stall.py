@@ -2,9 +2,23 @@
 
 from collections.abc import Iterator
 
-from stepring.diagnosis.detectors._detector import Detector, Scope, Subject
+import numpy as np
+
+from stepring.diagnosis.detectors._detector import Detector, Loss, Scope, Subject
 from stepring.model import SECOND
 from stepring.steps import BATCH, DATA, FORWARD, OPTIMIZER, Window
+
+
+def _loss(window: Window, subject: Subject) -> Loss:
+    table = window.table
+    stall = next(each for each in window.stalls if table.end_ns[each.at] == subject.end_ns)
+    own, alike = np.zeros((2, len(table.steps)))
+    own[stall.at] = stall.excess_s
+    for each in window.stalls:
+        alike[each.at] = each.excess_s * (each.place in (stall.place, None))
+    place = -1 if subject.rank is None else int(np.searchsorted(table.ranks, subject.rank))
+    return Loss(own, np.full(len(own), place), "neighbours", alike=alike, recurs=stall.recurring)
+
 
 STALL = Scope(
     "stall",
@@ -15,6 +29,7 @@ STALL = Scope(
     by_culprit=True,
     one_off=True,
     symptoms=True,
+    loss=_loss,
 )
 
 

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepring.diagnosis.detectors._detector import FAINT, Detector, Scope, Subject, subject_over
+from stepring.diagnosis.detectors._detector import (
+    FAINT,
+    Detector,
+    Scope,
+    Subject,
+    loss_on,
+    subject_over,
+)
 from stepring.steps import BATCH, DATA, Mask, ReplayedWindow, Seconds, SyncedWindow, Window, middle
 
 STRAGGLER = Scope(
@@ -26,6 +33,7 @@ STRAGGLER = Scope(
     by_culprit=True,
     symptoms=True,
     size="delay_s",
+    loss=lambda w, subject: loss_on(w, subject, w.late_s * (straggling(w)[1] > 0)[:, None]),
 )
 
 _LATE_SHARE = 0.1  # of a step

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite, nan
 from typing import NamedTuple
 
@@ -63,6 +63,7 @@ class Rule:
     _summary: str
     _advice: str
     _terms: int
+    own_advice: bool = False  # the user's, which that of a cause does not replace
 
     def apply(self, metrics: Mapping[str, float]) -> Outcome | None:
         """None if a required metric is missing, or neither `when` nor `adjoining` holds."""
@@ -162,6 +163,8 @@ def _overlay(base: _Loaded, path: str | os.PathLike[str]) -> _Loaded:
                 given = inherited | given | {"id": inherited["id"]}
             fields = Fields(given, _KEYS, "a rule")
             rule = _build(fields)
+            if path != _BUILT_IN and isinstance(entry, dict) and entry.get("advice"):
+                rule = replace(rule, own_advice=True)
             terms += rule._terms
             if terms > MAX_TERMS:
                 raise ValueError(f"the file's expressions have over {MAX_TERMS:,} terms in all")
