@@ -24,7 +24,6 @@ from benchmarks.scorecard.plans import (
     LAYOUTS,
     MESH_RANKS,
     MESH_STEPS,
-    MICROBATCHES,
     PLANS,
     STEP_S,
     STEPS,
@@ -148,10 +147,9 @@ def _mesh_truth_of(plan: MeshPlan, seed: int, clocks: list[Clock]) -> Truth:
         return truth
     truth = replace(truth, delay=plan.delay, loss_s=loss_s, ranks=[plan.rank], phase=plan.phase)
     truth = replace(truth, steps=[plan.first, MESH_STEPS - 1])
-    if plan.layout == "pp" and not plan.first:  # shared out among the stages, some of it would stay
-        turns = MICROBATCHES + MESH_RANKS - 1
-        stays = (turns / MICROBATCHES if plan.phase in ("FORWARD", "BACKWARD") else 1) / MESH_RANKS
-        return replace(truth, other_type="stage_imbalance", other_loss_s=loss_s * (1 - stays))
+    if plan.layout == "pp" and not plan.first:  # with no peer and no past, it is just a slow stage
+        other_type = "input_bound" if plan.phase == "DATA" else "stage_imbalance"
+        return replace(truth, other_type=other_type, other_loss_s=loss_s)
     return truth
 
 

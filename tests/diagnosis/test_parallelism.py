@@ -54,6 +54,25 @@ def test_a_straggler_is_named_in_any_phase_with_its_cost(stages, phase, by):
     assert found["cost_s"] == pytest.approx(cost_s, rel=0.1)
 
 
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_a_few_ranks_that_take_turns_to_be_slow_are_not_taken_for_noise(replicas):
+    def in_turn(rank, step, phase):
+        return 2 if (rank, phase) == (step % replicas, "FORWARD") else 1
+
+    (found,), _, cost_s = diagnose(in_turn, replicas, 1)
+    assert found["type"] == "straggler"
+    assert (found["pattern"], found["phase"]) == ("rotating", "FORWARD")
+    assert found["cost_s"] == pytest.approx(cost_s, rel=0.1)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_stage_that_waits_for_input_is_named(replicas):
+    first_stage = list(range(replicas))
+    (found,), _, cost_s = diagnose(slow(first_stage, "DATA", 40), replicas, 4)
+    assert (found["type"], found["ranks"], found["phase"]) == ("input_bound", first_stage, "DATA")
+    assert found["cost_s"] == pytest.approx(cost_s, rel=0.1)
+
+
 def test_a_stage_of_one_rank_is_heavy_if_it_always_was_and_straggles_if_it_turned_slow():
     (found,), _, cost_s = diagnose(slow([2], "BACKWARD", 1.5), 1, 4)
     assert (found["type"], found["rank"], found["phase"]) == ("stage_imbalance", 2, "BACKWARD")

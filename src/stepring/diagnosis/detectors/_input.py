@@ -1,4 +1,4 @@
-"""Finds the rank that waits longest for input."""
+"""Finds the rank that waits longest for input or, in a pipeline, the stages."""
 
 from collections.abc import Iterator
 
@@ -26,6 +26,7 @@ INPUT = Scope(
         "slowest_data_s": "The longest mean wait for input of any rank",
         "data_ratio": "That, over the median rank's",
         "imbalance_cost_s": "What the window would have saved had that rank waited as others do",
+        "by_stage": "1 in a pipeline, where those compare the stages' healthy ranks",
     },
     by_culprit=True,
     loss=_loss,
@@ -39,16 +40,22 @@ class InputImbalance(Detector):
         index = window.index_of(DATA)
         if index is None or index + 1 == len(window.phases) or len(window.table.ranks) == 1:
             return
-        if window.blind or (isinstance(window, ReplayedWindow) and len(window.stages) > 1):
-            return  # only some stages read input
-        waits = window.seconds[index]
+        if window.blind:
+            return
+        waits, by_stage = window.seconds[index], False
+        if isinstance(window, ReplayedWindow) and len(window.stages) > 1:
+            waits, by_stage = waits - window.excess_s[index], True
         means = waits[window.ordinary].mean(axis=0)
-        worst, typical = int(means.argmax()), float(middle(means))
+        slowest, typical = float(means.max()), float(middle(means))
+        places = means.argmax(keepdims=True)
+        if by_stage:  # often the first reads the input, and the last the labels
+            places = np.flatnonzero(means >= (slowest + typical) / 2)
         removed = np.zeros_like(waits)
-        removed[:, worst] = means[worst] - typical
+        removed[:, places] = means[places] - typical
         metrics = {
-            "slowest_data_s": means[worst],
-            "data_ratio": means[worst] / max(typical, 1e-6),
+            "slowest_data_s": slowest,
+            "data_ratio": slowest / max(typical, 1e-6),
             "imbalance_cost_s": window.saving_s(removed, index).sum() * window.scale,
+            "by_stage": by_stage,
         }
-        yield subject_over(window, INPUT, metrics, places=[worst], phase="DATA")
+        yield subject_over(window, INPUT, metrics, places=places, phase="DATA", shared=True)

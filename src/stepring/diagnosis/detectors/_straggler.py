@@ -89,8 +89,7 @@ def _find(window: Window) -> tuple[Subject | None, Seconds]:
 def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
     excess, ordinary, step_s = window.excess_s, window.ordinary, window.median_step_s
     late = excess.sum(axis=0)
-    changes = np.abs(np.diff(late[ordinary], axis=0))
-    noise = 1.05 * float(np.median(changes)) if len(changes) else 0.0
+    noise = _work_noise(window, late)
     marked = (late > _limit(window, noise)) & ordinary[:, None]
 
     # A delay that no one step shows may be there in them all: in some phase, by a t-test.
@@ -205,13 +204,30 @@ def _subject(
     return subject_over(window, STRAGGLER, metrics, where, places=places, phase=phase, step=step)
 
 
+def _work_noise(window: ReplayedWindow, late: Seconds) -> float:
+    """The standard deviation of a healthy rank's work.
+
+    Where a few ranks take turns to be late, their changes from step to step are no noise. Those of
+    their stage's pace are, and as the median of n ranks it varies about 1.2 / sqrt(n) as much.
+    """
+    noise = _jitter(late[window.ordinary])
+    if (peers := min(map(len, window.stages))) == 1:
+        return noise
+    pace = (window.seconds - window.excess_s)[window.own][:, window.ordinary].sum(axis=0)
+    return min(noise, _jitter(pace) * peers**0.5) if peers <= 8 else noise
+
+
+def _jitter(series: Seconds) -> float:
+    """A standard deviation along the first axis, which neither drift nor a few outliers swell."""
+    return 1.05 * float(np.median(np.abs(np.diff(series, axis=0)))) if len(series) > 1 else 0.0
+
+
 def _noise(window: SyncedWindow) -> float:
     """The standard deviation of a healthy rank's arrival."""
     arrival = window.arrival_s[window.ordinary]
     if arrival.shape[1] >= 8:
         return float(np.median(middle(arrival) - middle(arrival, 0.2))) / 0.84
-    changes = np.abs(np.diff(middle(arrival)))
-    return float(np.median(changes)) * 1.25 if len(changes) else 0.0
+    return 1.19 * _jitter(middle(arrival))
 
 
 def _hidden_wait(window: Window, held: Mask, noise: float) -> float:
@@ -223,7 +239,7 @@ def _hidden_wait(window: Window, held: Mask, noise: float) -> float:
     work = window.seconds[-1].min(axis=1)[held]
     if len(work) < 8:
         return 0.0
-    hidden = min(float(np.median(np.abs(np.diff(work)))) * 1.05, 2 * noise)
+    hidden = min(_jitter(work), 2 * noise)
     ranks = len(window.table.ranks)
     greatest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # of so many, by Blom
     return greatest * (math.hypot(noise, hidden) - noise)

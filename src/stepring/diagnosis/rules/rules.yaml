@@ -170,6 +170,22 @@ rules:
     summary: "Checkpoints blocked training for {checkpoint_share} of the time."
     advice: Save in the background, or less often.
 
+  - id: input_bound_stage
+    fact_type: input_bound
+    scope: input
+    priority: 61
+    when: by_stage and data_ratio >= 3 and imbalance_cost_s >= 0.03 * steps * step_s and steps >= 10
+    adjoining: by_stage and data_ratio >= 3 and imbalance_cost_s >= 0.015 * steps * step_s
+    severity_score: 0.1 + 2 * imbalance_cost_s / window_s
+    confidence: 0.8
+    cost_s: imbalance_cost_s
+    bucket: input
+    opportunity_tags: [input_pipeline]
+    suppresses_tags: [input_bound, compute_bound, stall_recurring]
+    summary: "{who} waited {slowest_data_s} a step for input, and held the other stages up."
+    advice: >-
+      Speed up that stage's loader: more workers, prefetching, or less work for each item.
+
   - id: input_bound
     priority: 60
     when: data_share >= 0.15 and steps >= 3
@@ -243,8 +259,9 @@ rules:
   - id: input_imbalance
     scope: input
     priority: 50
-    when: data_ratio >= 1.5 and imbalance_cost_s >= 0.04 * steps * step_s and steps >= 10
-    adjoining: data_ratio >= 1.5 and imbalance_cost_s >= 0.02 * steps * step_s
+    when: >-
+      not by_stage and data_ratio >= 1.5 and imbalance_cost_s >= 0.04 * steps * step_s and steps >= 10
+    adjoining: not by_stage and data_ratio >= 1.5 and imbalance_cost_s >= 0.02 * steps * step_s
     severity_score: 0.1 + 2 * imbalance_cost_s / window_s
     confidence: 0.7
     cost_s: imbalance_cost_s
