@@ -116,22 +116,15 @@ def _simulate(cause: str, seed: int, number: int, run: Path) -> Truth:
     return truth
 
 
-def _shared_out(healthy: Work, faulty: Work, stage: int) -> Work:
-    return {
-        name: seconds + (faulty[name] - seconds).mean(axis=2, keepdims=True)
-        for name, seconds in healthy.items()
-    }
-
-
 def _at_the_others_pace(healthy: Work, faulty: Work, stage: int) -> Work:
     other = stage - 1
     paces = {name: faulty[name][:, :, [other]] / healthy[name][:, :, [other]] for name in COMPUTE}
     return healthy | {name: healthy[name] * pace for name, pace in paces.items()}
 
 
-# In a stage of one rank each looks like the other, whose remedy saves a different time.
+# In a stage of one rank each looks like the other. With the work that its remedy would leave.
 _SEEN_AS = {
-    "straggler": ("stage_imbalance", _shared_out),
+    "straggler": ("stage_imbalance", lambda healthy, *_: healthy),
     "stage_imbalance": ("straggler", _at_the_others_pace),
 }
 

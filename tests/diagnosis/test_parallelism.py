@@ -54,6 +54,13 @@ def test_a_straggler_is_named_in_any_phase_with_its_cost(stages, phase, by):
     assert found["cost_s"] == pytest.approx(cost_s, rel=0.1)
 
 
+def test_a_small_delay_is_costed_from_where_it_began_in_a_window():
+    (found,), _, cost_s = diagnose(slow([1], "BACKWARD", 1.09, range(25, 1000)), 4, 1)
+    assert found["ranks"] == [1]
+    assert found["steps"][0][0] == pytest.approx(25, abs=3)
+    assert found["cost_s"] == pytest.approx(cost_s, rel=0.15)
+
+
 @pytest.mark.parametrize("replicas", [2, 3, 4])
 def test_a_few_ranks_that_take_turns_to_be_slow_are_not_taken_for_noise(replicas):
     def in_turn(rank, step, phase):
@@ -63,6 +70,16 @@ def test_a_few_ranks_that_take_turns_to_be_slow_are_not_taken_for_noise(replicas
     assert found["type"] == "straggler"
     assert (found["pattern"], found["phase"]) == ("rotating", "FORWARD")
     assert found["cost_s"] == pytest.approx(cost_s, rel=0.1)
+
+
+def test_small_delays_in_any_phase_of_any_rank_are_a_busy_hosts_and_name_nobody():
+    rng = random.Random(1)
+    delays = {"DATA": 26, "FORWARD": 1.6, "BACKWARD": 1.3, "OPTIMIZER": 7}
+    unlucky = [(rng.randrange(2), rng.choice(list(delays))) for _ in range(1000)]
+    findings, _, _ = diagnose(
+        lambda rank, step, phase: delays[phase] if (rank, phase) == unlucky[step] else 1, 2, 1
+    )
+    assert [each for each in findings if each["type"] == "straggler"] == []
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

@@ -15,6 +15,7 @@ from stepring.diagnosis.detectors._detector import (
     loss_on,
     subject_over,
 )
+from stepring.diagnosis.detectors._steady import greatest, occurrences, steady_delay
 from stepring.steps import BATCH, DATA, Mask, ReplayedWindow, Seconds, SyncedWindow, Window, middle
 
 STRAGGLER = Scope(
@@ -28,6 +29,7 @@ STRAGGLER = Scope(
         "same_rank_share": "The share of held steps in which the most frequent rank was late",
         "delay_cost_s": "All the delay",
         "steady_share": "With a replay: the slowest rank's usual excess of work, over a step",
+        "scattered_share": "With a replay: the share of the delay outside its chief phase",
         "unsure": "With a replay: 1 if most of a stage has been slow from the start",
     },
     by_culprit=True,
@@ -37,8 +39,6 @@ STRAGGLER = Scope(
 )
 
 _LATE_SHARE = 0.1  # of a step
-_STEADY_SHARE = 0.03
-_STEADY_STEPS = 8
 _SAME_RANK = 0.7
 
 
@@ -92,24 +92,13 @@ def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
     noise = _work_noise(window, late)
     marked = (late > _limit(window, noise)) & ordinary[:, None]
 
-    # A delay that no one step shows may be there in them all: in some phase, by a t-test.
-    occurs = (window.seconds.max(axis=2) > 0) & ordinary  # by phase and step
-    counts = np.maximum(occurs.sum(axis=1), 1)[:, None]
-    means = (excess * occurs[:, :, None]).sum(axis=1) / counts
-    errors = np.sqrt((((excess - means[:, None]) * occurs[:, :, None]) ** 2).sum(axis=1)) / counts
-    steady_s = window.steady_s
-    sure = steady_s * ordinary.sum() / counts > (_greatest(means.size) + 1.5) * errors
-    usual_s, sure_s = (
-        steady_s.sum(axis=0),
-        (steady_s * sure * (counts >= _STEADY_STEPS)).sum(axis=0),
-    )
-    steady = np.minimum(usual_s, sure_s) >= _STEADY_SHARE * step_s
+    steady, during, steady_s, usual_s = steady_delay(window)
     if steady.any():
-        high = np.quantile(late[ordinary][:, steady], 0.9, axis=0)
+        high = np.quantile(late[during][:, steady], 0.9, axis=0)
         marked[:, steady] = late[:, steady] > np.where(high > 6 * noise, high / 3, -np.inf)
+        marked[:, steady] &= during[:, None]
         marked[:, ~steady] &= late[:, ~steady] > 3 * usual_s.max()
-        marked &= ordinary[:, None]
-        marked[:, ~steady] &= (late * marked).sum(axis=0)[~steady] > usual_s.max() * ordinary.sum()
+        marked[:, ~steady] &= (late * marked).sum(axis=0)[~steady] > usual_s.max() * during.sum()
     if not marked.any():
         return None
 
@@ -118,13 +107,17 @@ def _by_replay(window: ReplayedWindow) -> tuple[Subject, Seconds] | None:
     totals = removed.sum(axis=(1, 2))
     removed[totals < totals.max() / 5] = 0
     # Only the mean, so that a steady rank keeps the noise that any rank has.
-    where = (culprits.marked & occurs[:, :, None])[:, :, steady]
+    where = (culprits.marked & occurrences(window)[:, :, None])[:, :, steady]
     mean = removed[:, :, steady].sum(axis=1) / np.maximum(where.sum(axis=1), 1)
-    whole = culprits.marked[ordinary][:, steady].all(axis=0)
-    mean = np.where(whole & (mean != 0), steady_s[:, steady] * ordinary.sum() / counts, mean)
+    whole = culprits.marked[during][:, steady].all(axis=0)
+    mean = np.where(whole & (mean != 0), steady_s[:, steady], mean)
     removed[:, :, steady] = mean[:, None] * where
     delays = window.saving_of(removed)
-    more = {"steady_share": (usual_s * steady).max() / step_s, "unsure": float(window.unsure)}
+    more = {
+        "steady_share": (usual_s * steady).max() / step_s,
+        "scattered_share": 1 - totals.max() / totals.clip(min=0).sum(),
+        "unsure": float(window.unsure),
+    }
     phase = window.phases[int(totals.argmax())].name
     return _subject(window, culprits, delays, phase, more), delays
 
@@ -162,12 +155,7 @@ def _by_sync(window: SyncedWindow) -> tuple[Subject, Seconds] | None:
 
 def _limit(window: Window, noise: float) -> float:
     ranks = len(window.table.ranks)
-    return max(_LATE_SHARE * window.median_step_s, noise * (_greatest(ranks) + 1.2))
-
-
-def _greatest(count: int) -> float:
-    """About the greatest of so many draws of noise, in standard deviations."""
-    return math.sqrt(2 * math.log(count))
+    return max(_LATE_SHARE * window.median_step_s, noise * (greatest(ranks) + 1.2))
 
 
 def _culprits(late: Seconds, marked: Mask) -> _Culprits:
@@ -241,5 +229,5 @@ def _hidden_wait(window: Window, held: Mask, noise: float) -> float:
         return 0.0
     hidden = min(_jitter(work), 2 * noise)
     ranks = len(window.table.ranks)
-    greatest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # of so many, by Blom
-    return greatest * (math.hypot(noise, hidden) - noise)
+    highest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # of so many, by Blom
+    return highest * (math.hypot(noise, hidden) - noise)

@@ -48,7 +48,9 @@ rules:
     scope: straggler
     priority: 90
     derived_metrics:
-      chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10
+      # A busy host delays any phase of any rank a little.
+      jitter: fillna0(scattered_share) > 0.3 and delay_s < step_s / 2
+      chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10 and not jitter
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
       now_and_then: >-
         delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
@@ -87,7 +89,8 @@ rules:
     scope: straggler
     priority: 89
     derived_metrics:
-      chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10
+      jitter: fillna0(scattered_share) > 0.3 and delay_s < step_s / 2
+      chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10 and not jitter
       now_and_then: >-
         delay_share >= 0.15 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
     when: same_rank_share < 0.7 and (chronic or now_and_then)
