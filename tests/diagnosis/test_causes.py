@@ -87,6 +87,19 @@ def test_collections_that_do_not_explain_a_delay_are_not_its_cause(tmp_path, sec
     assert "cause_share" not in finding["evidence"]
 
 
+@pytest.mark.parametrize(("collecting", "cause"), [({1}, "gc"), ({0, 1}, None)])
+def test_short_collections_count_though_they_are_recorded_in_lumps(tmp_path, collecting, cause):
+    job = Job(tmp_path)
+
+    def delay(rank, step, phase):
+        if phase == "FORWARD" and rank in collecting and step % 3 != rank:
+            job.emit(rank, "SHORT_GC", count=30, seconds=0.021)
+        return 0.014 * (phase == "FORWARD") * rank
+
+    job.train(range(200), delay).finish()
+    assert causes(tmp_path) == [("straggler", 1, cause)]
+
+
 def test_a_recompile_on_every_rank_is_named_with_its_reason(tmp_path):
     reason = "tensor 'x' size mismatch at index 0. expected 8, actual 9\x1b[2J"
     job = Job(tmp_path, 4)

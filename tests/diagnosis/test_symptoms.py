@@ -55,6 +55,7 @@ def test_a_straggler_cites_what_set_its_devices_apart_at_the_time(
     finding = stepring.open_run(tmp_path).report()["findings"][0]
     assert (finding["type"], finding["rank"], finding["symptoms"]) == ("straggler", 1, symptoms)
     assert words in finding["summary"]
+    assert finding["cause"] == ("throttling" if "throttling" in symptoms else None)
 
 
 @pytest.mark.parametrize("name", ["nvidia_temperature", "gpu_temperature"])

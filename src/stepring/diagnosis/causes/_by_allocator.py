@@ -1,20 +1,16 @@
 """The CUDA allocator, which frees its cache and waits for the device when it finds no room."""
 
-import numpy as np
-
 from stepring._words import counted
 from stepring.diagnosis.causes._cause import Cause, Clue
 from stepring.diagnosis.causes._events import Events
-from stepring.steps import Signal
 
 
 class AllocatorRetries(Cause):
     name, order = "allocator_retries", 70
-    signal = Signal("ALLOCATOR_RETRY")
+    events = ("ALLOCATOR_RETRY",)
 
     def in_events(self, events: Events) -> Clue | None:
-        counts = np.nan_to_num(events.numbers("count"), nan=1, posinf=1, neginf=1)
-        return Clue(events.marked_s(), {"count": counts.sum()})
+        return Clue(events.marked_s(), {"count": events.count()})
 
     def words(self, clue: Clue) -> str:
         return "steps in which the GPU's allocator ran out of room"

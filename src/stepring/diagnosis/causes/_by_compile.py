@@ -5,7 +5,6 @@ import numpy as np
 from stepring._words import clause, counted, duration, plain
 from stepring.diagnosis.causes._cause import Cause, Clue
 from stepring.diagnosis.causes._events import Events
-from stepring.steps import Signal
 
 _LONGEST_TEXT = 300
 _EARLY_STAGES = ("trace", "lower")  # of JAX, which has a span for each
@@ -13,7 +12,7 @@ _EARLY_STAGES = ("trace", "lower")  # of JAX, which has a span for each
 
 class Compilation(Cause):
     name, order = "compile", 10
-    signal = Signal("COMPILE")
+    events = ("COMPILE",)
     ends_by_itself = True
 
     def in_events(self, events: Events) -> Clue | None:

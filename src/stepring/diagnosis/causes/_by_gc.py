@@ -5,20 +5,20 @@ import numpy as np
 from stepring._words import counted, duration
 from stepring.diagnosis.causes._cause import Cause, Clue
 from stepring.diagnosis.causes._events import Events
-from stepring.steps import Signal
 
 
 class GarbageCollection(Cause):
     name, order = "gc", 20
-    signal = Signal("GC")
+    events = ("GC", "SHORT_GC")
     ends_by_itself = True
 
     def in_events(self, events: Events) -> Clue | None:
         if not len(seconds := events.seconds()):
             return None
-        generation = events.numbers("generation")[seconds.argmax()]
-        details = {"generation": generation} if np.isfinite(generation) else {}
-        return Clue(events.explained_s(), {"count": len(seconds), "s": seconds.sum()}, details)
+        generations = events.numbers("generation")
+        longest = generations[(seconds * np.isfinite(generations)).argmax()]
+        details = {"generation": longest} if np.isfinite(longest) else {}
+        return Clue(events.explained_s(), {"count": events.count(), "s": seconds.sum()}, details)
 
     def words(self, clue: Clue) -> str:
         return "garbage collection"

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple
 from stepring.diagnosis.causes._counters import Counters
 from stepring.diagnosis.causes._events import Events
 from stepring.diagnosis.detectors import Subject
-from stepring.steps import Signal
 
 
 class Clue(NamedTuple):
@@ -24,12 +23,12 @@ class Cause(ABC):
     name: ClassVar[str]
     # Of two that each explain most of a loss, the lower is named, since it brings the other about.
     order: ClassVar[int]
-    signal: ClassVar[Signal | None] = None
+    events: ClassVar[tuple[str, ...]] = ()  # spans, or single events that may have `seconds`
     metrics: ClassVar[tuple[str, ...]] = ()
     ends_by_itself: ClassVar[bool] = False  # so a hang in it is in doubt
 
     def in_events(self, events: Events) -> Clue | None:
-        """Is given those of its `signal`."""
+        """Is given those of its `events`."""
         return None
 
     def in_counters(self, counters: Counters) -> Clue | None:

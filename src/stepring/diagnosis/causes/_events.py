@@ -1,4 +1,4 @@
-"""Lays the spans and single events of one name beside the steps in which time was lost."""
+"""Lays the spans and single events of a cause beside the steps in which time was lost."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ import numpy as np
 
 from stepring.diagnosis.detectors import Loss
 from stepring.model import SECOND
-from stepring.steps import CHECKPOINT, VALIDATION, Mask, Numbers, Operations, Values, Window, middle
+from stepring.steps import CHECKPOINT, VALIDATION, Mask, Numbers, Operations, Values, Window
+
+
+Names = tuple[str, ...]
+
+_LUMP_S = 0.01  # short pauses are recorded together, once they add up to this
+_LONGEST_LUMP_S = 3600
 
 
 class Timed(NamedTuple):
@@ -32,12 +38,12 @@ class Timed(NamedTuple):
         return grid
 
 
-def timed(operations: Operations, name: str, start_ns: int, end_ns: int | None = None) -> Timed:
-    """Those called `name`, from `start_ns` on. With `end_ns`, one that is open lasts until then.
+def timed(operations: Operations, names: Names, start_ns: int, end_ns: int | None = None) -> Timed:
+    """Those with these names, from `start_ns` on. With `end_ns`, one that is open lasts until then.
 
     Where a rank's spans overlap, the time counts once.
     """
-    chosen = np.flatnonzero(operations.named(name))
+    chosen = np.flatnonzero(np.logical_or.reduce([operations.named(name) for name in names]))
     rows = operations.rows[chosen]
     order = np.lexsort((rows["start_ns"], rows["place"]))
     chosen, rows = chosen[order], rows[order]
@@ -49,13 +55,16 @@ def timed(operations: Operations, name: str, start_ns: int, end_ns: int | None =
     apart = rows["place"] * ends.max(initial=0)
     reached = np.maximum.accumulate(ends + apart)
     seconds = reached - np.maximum(starts + apart, np.append(0, reached[:-1]))
+    if (single := rows["end_ns"] == rows["start_ns"]).any():
+        stated = np.nan_to_num(operations.values("seconds")[chosen]).clip(0, _LONGEST_LUMP_S)
+        seconds = np.where(single, stated * (rows["start_ns"] >= start_ns), seconds)
     return Timed(operations, chosen, rows["step"].astype(int), rows["place"].astype(int), seconds)
 
 
-def in_window(window: Window, name: str) -> Timed:
+def in_window(window: Window, names: Names) -> Timed:
     """By the window's steps, so that what follows the last synchronisation is one step past it."""
     operations = window.table.operations
-    found = timed(operations, name, int(operations.rows["start_ns"].min(initial=1 << 62)))
+    found = timed(operations, names, int(operations.rows["start_ns"].min(initial=1 << 62)))
     phases = found.operations.rows["phase"][found.chosen]
     carried = np.isin(phases, [each.number for each in window.phases[: window.carried]])
     found = found._replace(steps=found.steps + carried)
@@ -75,15 +84,13 @@ class Events:
         """The culprits' time in these spans beyond the usual, up to what each step lost."""
         grid, loss = self._grid(), self.loss
         if loss.against == "peers":
-            usual = middle(grid.astype(np.float32)).astype(float)
+            usual = self._of_peers(grid)
         elif self.earlier is not None:
             usual = np.full(len(grid), self.earlier.seconds)
         else:
             usual = np.full(len(grid), float(np.median(self._at_culprits(grid, everywhere=True))))
         excess = self._at_culprits(grid) - loss.others_s - usual
-        if self.earlier is not None:  # a mean, which the steps with none must pay for too
-            return max(float(np.minimum(excess, loss.by_step)[loss.by_step != 0].sum()), 0)
-        return float(np.clip(excess, 0, loss.by_step).sum())
+        return float(np.minimum(excess, loss.by_step + _LUMP_S)[loss.by_step != 0].sum())
 
     def marked_s(self) -> float:
         """What was lost in the steps in which the culprit had one, less the share of chance."""
@@ -91,9 +98,7 @@ class Events:
         if self.earlier is not None:
             chance = self.earlier.share
         elif loss.against == "peers":
-            others = np.ones_like(marks)
-            others[loss.by_step > 0, loss.places[loss.by_step > 0]] = False
-            chance = float(marks[others].mean())
+            chance = float(self._of_peers(marks.astype(float))[loss.by_step > 0].mean())
         else:
             calm = self._at_culprits(marks, everywhere=True)[loss.by_step <= 0]
             chance = float(calm.mean()) if len(calm) else 1
@@ -113,6 +118,17 @@ class Events:
 
     def seconds(self) -> Values:
         return np.concatenate([each.seconds for each in self._own()])
+
+    def count(self) -> float:
+        """An event stands for as many as its `count` says."""
+        return float(np.nan_to_num(self.numbers("count"), nan=1).clip(0, 1e9).sum())
+
+    def _of_peers(self, grid: Values) -> Values:
+        """The mean of the ranks that were never the culprit or, if all were, of the others."""
+        peers = np.ones(grid.shape[1], bool)
+        peers[self.loss.places[self.loss.by_step > 0]] = False
+        others: Values = (grid.sum(axis=1) - self._at_culprits(grid)) / max(len(peers) - 1, 1)
+        return grid[:, peers].mean(axis=1) if peers.any() else others
 
     def _own(self) -> list[Timed]:
         """Where all ranks lost a step, those of the one that had most."""
@@ -134,7 +150,7 @@ class Events:
 
 
 class Usual(NamedTuple):
-    """Of one name's events in some steps."""
+    """Of a cause's events in some steps."""
 
     seconds: float  # in a step, on the rank that had most
     share: float  # of the steps that had any

@@ -8,10 +8,10 @@ import numpy as np
 
 from stepring.diagnosis.causes._cause import Cause, Clue
 from stepring.diagnosis.causes._counters import Stretch
-from stepring.diagnosis.causes._events import Events, Timed, Usual, in_window, timed
+from stepring.diagnosis.causes._events import Events, Names, Timed, Usual, in_window, timed
 from stepring.diagnosis.causes._explanation import Clues, Explanation, Horizon, Inquiry, scaled
 from stepring.diagnosis.causes._past import Past, remembered
-from stepring.diagnosis.causes._registry import CAUSE_SIGNALS, CAUSES
+from stepring.diagnosis.causes._registry import CAUSES
 from stepring.diagnosis.detectors import HANG, Loss, Subject
 from stepring.model import SECOND
 from stepring.run import Process, Samples
@@ -34,8 +34,8 @@ class Investigator:
         self._samples, self._horizon = samples, Horizon()
         self._past: Past | None = None
         self._began_ns = 0
-        self._left_over: tuple[bytes, Mapping[str, Timed]] = b"", {}
-        self._events: Mapping[str, tuple[Timed, ...]] = {}
+        self._left_over: tuple[bytes, Mapping[Names, Timed]] = b"", {}
+        self._events: Mapping[Names, tuple[Timed, ...]] = {}
         self._inquiries: dict[object, Inquiry] = {}
 
     def advance(self, now_ns: int) -> None:
@@ -44,17 +44,18 @@ class Investigator:
     def enter(self, window: Window) -> None:
         """Is given each window once, in order, before it is asked about."""
         table, count = window.table, len(window.table.steps)
-        names = [each.event for each in CAUSE_SIGNALS if each.event in table.operations.texts]
-        found = {name: each for name in names if len((each := in_window(window, name)).steps)}
+        texts = table.operations.texts
+        seen = [each.events for each in CAUSES if any(event in texts for event in each.events)]
+        found = {names: each for names in seen if len((each := in_window(window, names)).steps)}
         ranks, left_over = self._left_over
-        events: dict[str, tuple[Timed, ...]] = {}
+        events: dict[Names, tuple[Timed, ...]] = {}
         if ranks == table.ranks.tobytes():
-            events = {name: (each,) for name, each in left_over.items()}
+            events = {names: (each,) for names, each in left_over.items()}
         later = {}
-        for name, each in found.items():
-            events[name] = (*events.get(name, ()), each.where(each.steps < count))
+        for names, each in found.items():
+            events[names] = (*events.get(names, ()), each.where(each.steps < count))
             if len((last := each.where(each.steps == count)).steps):
-                later[name] = last._replace(steps=last.steps * 0)
+                later[names] = last._replace(steps=last.steps * 0)
         self._events, self._left_over = events, (table.ranks.tobytes(), later)
         self._past = remembered(self._past, window, found)
         self._began_ns = self._began_ns or table.start_ns
@@ -74,11 +75,11 @@ class Investigator:
             return Explanation(cost_s)
         shape = len(window.table.steps), len(window.table.ranks)
 
-        def events(name: str) -> Events | None:
-            if name not in self._events or (loss.against == "past" and self._past is None):
+        def events(names: Names) -> Events | None:
+            if names not in self._events or (loss.against == "past" and self._past is None):
                 return None
             past = self._past if loss.against == "past" else None
-            return Events(self._events[name], shape, loss, past and past.events.get(name, _NONE))
+            return Events(self._events[names], shape, loss, past and past.events.get(names, _NONE))
 
         found = [*_in_events(events), *((c, c.in_symptoms(symptoms, subject)) for c in CAUSES)]
         clues = scaled(_clues(found, lost_s), cost_s / lost_s)
@@ -98,8 +99,8 @@ class Investigator:
             return Explanation(lost_s)
         latest, loss = reader.latest(), Loss(np.array([lost_s]), np.array([place]), "past")
 
-        def events(name: str) -> Events | None:
-            found = timed(latest, name, start_ns, end_ns)
+        def events(names: Names) -> Events | None:
+            found = timed(latest, names, start_ns, end_ns)
             found = found._replace(steps=found.steps * 0).where(found.seconds > 0)
             return Events((found,), (1, len(processes)), loss, _NONE) if len(found.steps) else None
 
@@ -158,9 +159,9 @@ class Investigator:
         return sorted({max(each, self._began_ns) for each in edges})
 
 
-def _in_events(events: Callable[[str], Events | None]) -> Iterable[tuple[Cause, Clue | None]]:
+def _in_events(events: Callable[[Names], Events | None]) -> Iterable[tuple[Cause, Clue | None]]:
     for cause in CAUSES:
-        if cause.signal and (found := events(cause.signal.event)):
+        if cause.events and (found := events(cause.events)):
             yield cause, cause.in_events(found)
 
 

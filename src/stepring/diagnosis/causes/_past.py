@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepring.diagnosis.causes._events import Timed, Usual
+from stepring.diagnosis.causes._events import Names, Timed, Usual
 from stepring.model import SECOND
 from stepring.steps import Window
 
@@ -21,14 +21,14 @@ class Past(NamedTuple):
     end_ns: int
     steps: int
     best_s: float
-    events: Mapping[str, Usual]
+    events: Mapping[Names, Usual]
 
     @property
     def step_s(self) -> float:
         return (self.end_ns - self.start_ns) / SECOND / self.steps
 
 
-def remembered(past: Past | None, window: Window, events: Mapping[str, Timed]) -> Past | None:
+def remembered(past: Past | None, window: Window, events: Mapping[Names, Timed]) -> Past | None:
     """The latest calm window, or the calm steps with which the attempt began."""
     table, at = window.table, np.flatnonzero(window.ordinary)
     means = window.step_s[at].cumsum(dtype=float) / np.arange(1, len(at) + 1)
@@ -47,9 +47,9 @@ def remembered(past: Past | None, window: Window, events: Mapping[str, Timed]) -
     if past and not (enough and count == len(table.steps)):
         return past
     usual = {}
-    for name, found in events.items():
+    for names, found in events.items():
         shape = len(table.steps) + 1, len(table.ranks)
         steps = at[at < count]
         seconds, counts = found.grid(shape), found.grid(shape, np.ones(len(found.steps)))
-        usual[name] = Usual(seconds[steps].max(axis=1).mean(), counts[steps].any(axis=1).mean())
+        usual[names] = Usual(seconds[steps].max(axis=1).mean(), counts[steps].any(axis=1).mean())
     return Past(table.start_ns, end_ns, count, best_s, usual)
