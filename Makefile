@@ -26,7 +26,8 @@ CORE_REQUIREMENTS := hypothesis psutil pytest pytest-timeout pytest-xdist trustm
 CORE_TESTS := tests/diagnosis/test_{findings,hangs,rules}.py tests/goodput tests/run/test_{folding,run}.py \
 	tests/cli/test_main.py \
 	tests/flusher/test_rank_death.py tests/recording/test_{concurrency,event_values,exceptions}.py \
-	tests/recording/test_{iterate,lifetime,recorder,spans}.py
+	tests/recording/test_{iterate,lifetime,recorder,spans}.py \
+	tests/recording/test_stack_walks.py
 
 SANITIZE_thread := -fsanitize=thread
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS

@@ -8,7 +8,7 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/writer.pyx -o writer.cpp
   DEPENDS writer.pyx ${cython_parts}
   VERBATIM)
-Python_add_library(_writer MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/writer.cpp)
+Python_add_library(_writer MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/writer.cpp interpreter.cpp)
 target_include_directories(_writer PRIVATE .)
 target_link_libraries(_writer PRIVATE stepring)
 install(TARGETS _writer DESTINATION stepring/recording)

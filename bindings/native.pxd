@@ -77,6 +77,14 @@ cdef extern from "writer_glue.h" namespace "stepring::name":
         kGlobalStep
         kBuiltInCount
 
+cdef extern from "writer_glue.h" namespace "stepring::stacks":
+    cppclass Layout:
+        pass
+
+    ctypedef struct Thread:
+        size_t state
+        uint64_t id
+
 cdef extern from "writer_glue.h" namespace "stepring::ring":
     cppclass Header:
         atomic[uint32_t] rank
@@ -108,6 +116,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
         size_t ring_bytes
         Description description
         HelperCommand helper
+        optional[Layout] interpreter
 
     cppclass Writer:
         uint64_t recorded()
@@ -120,6 +129,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
         shared_ptr[Writer] writer()
         Header& header()
         Keeper& keeper()
+        void stop_stacks()
         bint attended()
         void request_flush()
         string export_error() except +raise_python_error
@@ -149,6 +159,10 @@ cdef extern from "writer_glue.h" namespace "stepring::bindings":
     void select_this_thread(Producer& producer)
     void select_track(Producer& producer, const void* track)
     void ensure_context()
+    optional[Layout] interpreter_layout()
+    Thread this_thread()
+    string stack_trouble() except +raise_python_error
+    map[string, size_t] count_stacks(Thread thread, size_t count) except +raise_python_error
     int64_t small_step(PyObject* step)
     void pause_without_gil(int64_t duration_ns)
     void sweep_without_gil(string directory, string key, int64_t ns) except +raise_python_error

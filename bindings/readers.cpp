@@ -57,6 +57,8 @@ py::dict snapshot(const spans::Summary& summary) {
   py::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
     exceptions.append(to_dict(moment, names));
+  py::list stacks;
+  for (const spans::Moment& moment : summary.stacks()) stacks.append(to_dict(moment, names));
   py::object folded = py::none();
   if (const auto& extent = summary.folded()) {
     folded =
@@ -80,7 +82,8 @@ py::dict snapshot(const spans::Summary& summary) {
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
       "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary),
       "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
-      "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
+      "stacks"_a = stacks, "ended"_a = summary.pass().ended(),
+      "last"_a = to_dict(summary.last(), names));
 }
 
 py::tuple read_table(const py::str& run_path, const std::string& stream) {

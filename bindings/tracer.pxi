@@ -64,7 +64,7 @@ cdef class Tracer:
 
     def _open(self, *, bytes directory, str key, str stream, size_t ring_bytes, bytes run_path,
               dict about, uint64_t max_journal_bytes, uint32_t rank, bint child, bint wait,
-              list helper_arguments, list helper_environment):
+              list helper_arguments, list helper_environment, bint stacks):
         cdef native.SessionOptions options
         options.place.directory = directory
         options.place.key = key.encode()
@@ -77,6 +77,8 @@ cdef class Tracer:
         options.description.flags = native.kChild if child else 0
         options.helper.arguments = helper_arguments
         options.helper.environment = helper_environment
+        if stacks:
+            options.interpreter = native.interpreter_layout()
         self.accepting = False
         self.producer.open(options, wait)
 
@@ -89,6 +91,8 @@ cdef class Tracer:
         cdef AttributeBuilder builder
         for key, value in attributes.items():
             add_attribute(self, builder, key, value, True)
+        if self.producer.session() != NULL:
+            self.producer.session().stop_stacks()
         record_slowly(self, Kind.kInstant, <Status>status, native.kProcessEnd, kNoStep,
                       builder.bytes(), 0, False)
         self.accepting = False

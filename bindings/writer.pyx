@@ -53,3 +53,16 @@ def sweep(bytes directory, str keep, double timeout):
 
 def uses_cycle_counter():
     return native.cycle_counter_is_trusted()
+
+
+def stack_trouble():
+    return native.stack_trouble().decode() or None
+
+
+def this_thread():
+    return native.this_thread()
+
+
+def count_stacks(native.Thread thread, size_t count):
+    cdef dict counts = native.count_stacks(thread, count)
+    return {text.decode(): times for text, times in counts.items()}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flusher/sweep.h"
+#include "interpreter.h"
 #include "python.h"
 #include "ring/producer.h"
 
@@ -27,13 +28,14 @@ inline bool is_selected(const ring::Producer& producer) {
 
 inline void select_this_thread(ring::Producer& producer) {
   const PyThreadState* const state = PyThreadState_Get();
-  producer.select(state->id, state->context);
+  producer.select(state->id, state->context, reinterpret_cast<stacks::Address>(state));
 }
 
 // Spans that must not nest with the thread's others have any other address for a context.
 inline void select_track(ring::Producer& producer, const void* track) {
-  const uint64_t thread = PyThreadState_Get()->id;
-  if (!producer.is_selected(thread, track)) producer.select(thread, track);
+  const PyThreadState* const state = PyThreadState_Get();
+  if (producer.is_selected(state->id, track)) return;
+  producer.select(state->id, track, reinterpret_cast<stacks::Address>(state));
 }
 
 // A thread's context is made on first use, which in mid-span would look like a change of task.

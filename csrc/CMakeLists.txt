@@ -2,8 +2,9 @@ find_package(Threads REQUIRED)
 
 set(sources
   base/crc32c.cpp base/posix.cpp
+  stacks/memory.cpp stacks/walk.cpp stacks/workers.cpp
   ring/clock.cpp ring/helper.cpp ring/hub.cpp ring/keeper.cpp ring/producer.cpp ring/reader.cpp
-  ring/session.cpp ring/writer.cpp
+  ring/session.cpp ring/stack_watch.cpp ring/writer.cpp
   journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp flusher/unsaved.cpp
   spans/folder.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp spans/totals_v1.cpp

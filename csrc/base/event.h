@@ -55,6 +55,10 @@ enum : NameId {
   kBackground,  // on CHECKPOINT_SYNC_END: a CHECKPOINT_ASYNC_END is certain to follow
   kSeen,        // on PROCESS_LOST: false if the time is only the last sign of life
   kGlobalStep,
+  kPythonStack,  // and its attributes: see ring/stack_watch.h
+  kStack,
+  kWorkerStacks,
+  kStillNs,
   kBuiltInCount,
   kFirstUser = 48,
 };
@@ -87,6 +91,10 @@ inline constexpr std::array<std::string_view, name::kBuiltInCount> kBuiltInNames
     "stepring.background",
     "stepring.seen",
     "global_step",
+    "PYTHON_STACK",
+    "stepring.stack",
+    "stepring.workers",
+    "stepring.still_ns",
 };
 
 inline constexpr size_t kMaxNameBytes = 200;
@@ -128,6 +136,11 @@ struct Event {
 
 inline bool ends_process(const Event& event) {
   return event.name == name::kProcessEnd || event.name == name::kProcessLost;
+}
+
+// It is recorded about a thread, and not by it, so it shows no progress and takes no time.
+inline bool is_stack(const Event& event) {
+  return event.name == name::kPythonStack && event.kind == Kind::kInstant;
 }
 
 // The exporters add attributes with such keys, and no key may come twice.

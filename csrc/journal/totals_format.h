@@ -90,6 +90,7 @@ enum class Summary {
   kDeviceSteps = 10,
   // []: between, checkpoint, validation, data, forward, batch, backward, optimizer
   kDeviceTime = 11,
+  kPythonStacks = 12,  // Moment[]
 };
 
 enum class NameTotals {

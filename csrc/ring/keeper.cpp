@@ -58,11 +58,13 @@ void warn(const std::string& message) {
 
 }  // namespace
 
-Keeper::Keeper(Place place, Header& header, const File& ring, HelperCommand helper)
+Keeper::Keeper(Place place, Header& header, const File& ring, HelperCommand helper,
+               StackWatch* stacks)
     : place_(std::move(place)),
       header_(header),
       ring_(ring),
       helper_(std::move(helper)),
+      stacks_(stacks),
       attended_at_(monotonic_ns()),
       thread_(start_thread("stepring-keeper", [this] { run(); })) {
   started_.wait(kPatienceNs);
@@ -86,7 +88,18 @@ void Keeper::run() {
     } catch (const std::exception&) {  // out of descriptors or memory, for now
       ++failures_;
     }
-    stopping_.wait(ever_attended_ || failures_ > 0 ? kBeatNs : kStartingPeriodNs);
+    rest(ever_attended_ || failures_ > 0 ? kBeatNs : kStartingPeriodNs);
+  }
+}
+
+void Keeper::rest(int64_t duration_ns) {
+  const int64_t until = monotonic_ns() + duration_ns;
+  for (int64_t left = duration_ns; left > 0; left = until - monotonic_ns()) {
+    try {
+      if (stacks_ != nullptr) left = std::min(left, stacks_->look());
+    } catch (const std::exception&) {  // out of descriptors or memory, for now
+    }
+    if (stopping_.wait(left)) return;
   }
 }
 

@@ -1,12 +1,13 @@
 // The one thread that a writing process gains. It sleeps nearly always and never needs the GIL.
 //
 // It holds the ring's robust futex, so that the kernel marks the very moment the process dies;
-// starts a helper whenever the place has no flusher; and reports the flusher's troubles, since a
-// helper has no standard error of its own.
+// starts a helper whenever the place has no flusher; reports the flusher's troubles, since a
+// helper has no standard error of its own; and takes stacks.
 #pragma once
 
 #include "ring/helper.h"
 #include "ring/hub.h"
+#include "ring/stack_watch.h"
 
 namespace stepring::ring {
 
@@ -15,7 +16,7 @@ inline constexpr int64_t kBeatNs = 250 * kMillisecond;
 
 class Keeper {
  public:
-  Keeper(Place place, Header& header, const File& ring, HelperCommand helper);
+  Keeper(Place place, Header& header, const File& ring, HelperCommand helper, StackWatch* stacks);
   ~Keeper();
 
   // How many helpers in a row failed to take the ring on.
@@ -28,11 +29,13 @@ class Keeper {
  private:
   void run();
   void supervise();
+  void rest(int64_t duration_ns);
 
   const Place place_;
   Header& header_;
   const File& ring_;
   const HelperCommand helper_;
+  StackWatch* const stacks_;  // or null
   Latch started_;
   Latch stopping_;
   std::atomic<int> failures_{0};

@@ -88,7 +88,7 @@ void Producer::set_next_step(int64_t step) {
   if (session_) session_->header().flags |= kStepsGiven;
 }
 
-void Producer::select(uint64_t thread, const void* context) {
+void Producer::select(uint64_t thread, const void* context, stacks::Address thread_state) {
   thread_local ThreadLane mine;
   const std::shared_ptr<Writer>& writer = session_->writer();
   if (mine.writer.lock() != writer) {
@@ -103,6 +103,7 @@ void Producer::select(uint64_t thread, const void* context) {
   const uint64_t task =
       context == mine.first_context ? 0 : reinterpret_cast<uintptr_t>(context) >> 4;
   lane_->set_track(task << 32 | mine.thread_id);
+  lane_->set_owner({thread_state, thread}, mine.thread_id);
   thread_ = thread;
   context_ = context;
 }

@@ -34,7 +34,7 @@ class Producer {
   bool is_selected(uint64_t thread, const void* context) const {
     return thread == thread_ && context == context_;
   }
-  void select(uint64_t thread, const void* context);
+  void select(uint64_t thread, const void* context, stacks::Address thread_state = 0);
   void deselect();
   // Sends the next call down the slow path, and changes nothing else.
   void forget_thread() { thread_ = 0; }
@@ -42,8 +42,9 @@ class Producer {
   // Recording is: select() if need be; stamp(), once; then try_write() or write().
   [[gnu::always_inline]] uint64_t stamp(Kind kind, Status status, NameId name, int64_t step) {
     const int64_t assigned = steps_.assign(kind, name, step, static_cast<uint32_t>(lane_->track()));
-    if (name == name::kBatch && !steps_given_ && step != kNoStep && assigned == step) {
-      set_next_step(steps_.next());
+    if (name == name::kBatch && assigned != kNoStep) {
+      if (kind == Kind::kStart) lane_->count_batch();
+      if (!steps_given_ && assigned == step) set_next_step(steps_.next());
     }
     return event_word(kind, status, name, assigned);
   }

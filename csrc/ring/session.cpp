@@ -30,7 +30,8 @@ Session::Session(const SessionOptions& options)
     mapping_ = Mapping(path_, size);
     writer_ = std::make_shared<Writer>(mapping_.bytes(), options.description,
                                        [this] { hub_.ring_bell(); });
-    keeper_ = std::make_unique<Keeper>(place_, header(), file_, options.helper);
+    if (options.interpreter) stacks_ = std::make_unique<StackWatch>(*writer_, *options.interpreter);
+    keeper_ = std::make_unique<Keeper>(place_, header(), file_, options.helper, stacks_.get());
   } catch (...) {
     release();
     throw;
@@ -52,6 +53,10 @@ void Session::release() {
     Hub::remove_if_unused(place_);
   } catch (const std::system_error&) {  // the next sweep will
   }
+}
+
+void Session::stop_stacks() const {
+  if (stacks_) stacks_->stop();
 }
 
 void Session::request_flush() const {

@@ -12,6 +12,7 @@ struct SessionOptions {
   size_t ring_bytes = 0;
   Description description;
   HelperCommand helper;
+  std::optional<stacks::Layout> interpreter;  // if stacks are to be taken
 };
 
 class Session {
@@ -23,6 +24,9 @@ class Session {
   const std::shared_ptr<Writer>& writer() const { return writer_; }
   Header& header() const { return writer_->header(); }
   Keeper& keeper() const { return *keeper_; }
+
+  // Before the process's end is recorded, which nothing may follow.
+  void stop_stacks() const;
 
   bool attended() const { return file_.locked_by_another(kDrainLock); }
   // Asks for all so far to be journalled and exported now.
@@ -38,6 +42,7 @@ class Session {
   File file_;
   Mapping mapping_;
   std::shared_ptr<Writer> writer_;  // shared with threads that may end after the session
+  std::unique_ptr<StackWatch> stacks_;
   std::unique_ptr<Keeper> keeper_;
 };
 

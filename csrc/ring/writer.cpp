@@ -147,7 +147,7 @@ void Writer::publish_names(const Names& names) {
 uint64_t Writer::recorded() const {
   uint64_t total = 0;
   for (size_t i = 0; i < layout_.lane_count; ++i) {
-    total += lanes_[i].recorded_.load(std::memory_order_relaxed);
+    total += lanes_[i].recorded();
   }
   return total;
 }

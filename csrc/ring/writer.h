@@ -7,6 +7,7 @@
 
 #include "ring/clock.h"
 #include "ring/format.h"
+#include "stacks/layout.h"
 
 namespace stepring::ring {
 
@@ -34,6 +35,21 @@ class alignas(64) Lane {
     if (track != written_track_) limit_ = nullptr;
   }
 
+  // For ring/stack_watch.h, which reads them from another thread. A torn owner matches no thread.
+  [[gnu::always_inline]] void count_batch() {
+    batches_.store(batches() + 1, std::memory_order_relaxed);
+  }
+  void set_owner(stacks::Thread thread, uint32_t thread_id) {
+    owner_state_.store(thread.state, std::memory_order_relaxed);
+    owner_id_.store(thread.id, std::memory_order_relaxed);
+    owner_thread_id_.store(thread_id, std::memory_order_relaxed);
+  }
+  uint64_t batches() const { return batches_.load(std::memory_order_relaxed); }
+  uint64_t recorded() const { return recorded_.load(std::memory_order_relaxed); }
+  std::pair<stacks::Thread, uint32_t> owner() const {
+    return {{owner_state_, owner_id_}, owner_thread_id_};
+  }
+
  private:
   friend class Writer;
 
@@ -56,6 +72,10 @@ class alignas(64) Lane {
   Track track_ = 0;
   Track written_track_ = 0;
   std::atomic<bool> taken_{false};
+  std::atomic<uint32_t> owner_thread_id_{0};
+  std::atomic<uint64_t> batches_{0};
+  std::atomic<stacks::Address> owner_state_{0};
+  std::atomic<uint64_t> owner_id_{0};
 };
 
 struct Description {
@@ -80,6 +100,7 @@ class Writer {
   static void release_lane(Lane& lane);
   // Never handed out by acquire_lane: for callers that exclude each other by other means.
   Lane& shared_lane() { return lanes_[0]; }
+  std::span<const Lane> lanes() const { return {lanes_.get(), layout_.lane_count}; }
 
   // False if there is no room. The caller then tries again later, or calls count(kDropped).
   // The event is dated `since_ns` if that is given and no earlier than the lane's last event.

@@ -60,7 +60,7 @@ class Pairer {
 
   [[gnu::always_inline]] void add(const Event& event) {
     if (event.kind == Kind::kSample) return;
-    last_time_ = event.time_ns;
+    if (!is_stack(event)) last_time_ = event.time_ns;
     if (stack_ == nullptr || event.track != track_) [[unlikely]] {
       switch_to(event.track);
     }

@@ -4,6 +4,15 @@ namespace stepring::spans {
 namespace {
 
 constexpr size_t kMaxOpenSpans = 64;
+constexpr ptrdiff_t kLatestStacks = 8;
+
+// No stall is in a checkpoint or validation, and a hang's stack is among the latest.
+int64_t worth_of(const Moment& stack) {
+  for (const NameId name : stack.open_spans) {
+    if (name == name::kCheckpoint || name == name::kValidation) return 0;
+  }
+  return find_attribute(stack.attributes, name::kStillNs).value_or(Attribute{}).integer;
+}
 
 }  // namespace
 
@@ -36,7 +45,7 @@ void Summary::transfer(Archive& archive) {
   using enum journal::field::Summary;
   archive(kPass, pass_, kFirstNs, first_ns_, kLastNs, last_ns_, kFirstStep, first_step_);
   archive(kLatestStep, latest_step_, kLatestBatchNs, latest_batch_ns_, kTotals, totals_);
-  archive(kExceptions, exceptions_, kEnd, end_);
+  archive(kExceptions, exceptions_, kEnd, end_, kPythonStacks, stacks_);
   archive(kDeviceSteps, device_steps_, kDeviceTime, device_time_);
   const Names& names = pass_.names();
   const auto check = [&](const Moment& moment) {
@@ -44,6 +53,7 @@ void Summary::transfer(Archive& archive) {
     for (const NameId name : moment.open_spans) archive.require(names.knows(name));
   };
   std::ranges::for_each(exceptions_, check);
+  std::ranges::for_each(stacks_, check);
   if (end_) check(*end_);
   archive.require(totals_.size() <= names.end());
 }
@@ -53,7 +63,18 @@ inline NameTotals& Summary::totals_of(NameId name) {
   return totals_[name];
 }
 
+void Summary::keep_stack(const Event& event) {
+  if (stacks_.size() >= kMaxStacks) {
+    stacks_.erase(
+        std::ranges::min_element(stacks_.begin(), stacks_.end() - kLatestStacks, {}, worth_of));
+  }
+  stacks_.push_back(moment(event, event.track & UINT32_MAX, UINT32_MAX));
+}
+
 inline void Summary::on_event(const Event& event, const Span*) {
+  if (is_stack(event) && first_ns_) [[unlikely]] {
+    return keep_stack(Event(event));
+  }
   if (!first_ns_ || event.time_ns < *first_ns_) first_ns_ = event.time_ns;
   last_ns_ = std::max(last_ns_, event.time_ns);
   if (event.kind != Kind::kInstant) {
@@ -93,10 +114,10 @@ Moment Summary::last() const {
   return moment(event, std::nullopt);
 }
 
-Moment Summary::moment(const Event& event, std::optional<Track> track) const {
+Moment Summary::moment(const Event& event, std::optional<Track> track, Track mask) const {
   std::vector<const Span*> open;
   pass_.pairer().for_each_open([&](const Span& span) {
-    if (!track || (span.track == *track && span.name != name::kCheckpointAsync)) {
+    if (!track || ((span.track & mask) == *track && span.name != name::kCheckpointAsync)) {
       open.push_back(&span);
     }
   });

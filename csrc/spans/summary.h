@@ -38,6 +38,7 @@ struct NameTotals {
 class Summary {
  public:
   static constexpr size_t kMaxExceptions = 16;  // the latest are kept
+  static constexpr size_t kMaxStacks = 32;
 
   Summary(const std::string& run_path, const std::string& stream)
       : pass_(run_path, stream, *this) {}
@@ -58,6 +59,8 @@ class Summary {
   std::optional<int64_t> latest_batch_ns() const { return latest_batch_ns_; }  // when it began
   const std::vector<NameTotals>& totals() const { return totals_; }            // by NameId
   const std::deque<Moment>& exceptions() const { return exceptions_; }
+  // The latest, and those of the longest standstills, in order.
+  const std::deque<Moment>& stacks() const { return stacks_; }
   uint64_t device_steps() const { return device_steps_; }
   const DeviceTime& device_time() const { return device_time_; }  // of all those steps
   const std::optional<Extent>& folded() const { return folded_; }
@@ -71,7 +74,9 @@ class Summary {
   void on_span(const Span& span, const Ending& ending);
 
  private:
-  Moment moment(const Event& event, std::optional<Track> track) const;
+  // With a `track`, of the spans whose own agrees with it in the bits of `mask`.
+  Moment moment(const Event& event, std::optional<Track> track, Track mask = UINT64_MAX) const;
+  void keep_stack(const Event& event);
   NameTotals& totals_of(NameId name);
 
   Pass<Summary> pass_;
@@ -82,6 +87,7 @@ class Summary {
   std::optional<int64_t> latest_batch_ns_;
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;
+  std::deque<Moment> stacks_;
   std::optional<Moment> end_;
   std::optional<Extent> folded_;
   uint64_t unreadable_bytes_ = 0;

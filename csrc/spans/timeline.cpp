@@ -185,6 +185,7 @@ inline void Timeline::advance(int64_t time_ns) {
 inline void Timeline::on_event(const Event& event, const Span* span) {
   const bool ends = event.kind == Kind::kEnd && span != nullptr;
   if (is_pause(event.name, ends ? span->attributes : event.attributes, pass_.names())) return;
+  if (is_stack(event)) return;
   advance(event.time_ns);
   if (event.kind != Kind::kStart) return;
   const Cover cover = cover_of(*span);

@@ -109,6 +109,7 @@ inline void StepTimer::enter(Phase phase) {
 }
 
 inline void StepTimer::on_event(const Event& event, const Span* span) {
+  if (is_stack(event)) return;
   const auto thread = static_cast<uint32_t>(event.track);
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;

@@ -120,6 +120,7 @@ class Snapshot(TypedDict):
     device_steps: int
     device_time: dict[str, int]  # of those steps, by the keys of DEVICE_TIME
     exceptions: list[Moment]
+    stacks: list[Moment]
     ended: bool
     last: Moment
 

@@ -18,7 +18,8 @@ def events(run_path):
 
 def own_events(run_path):
     """Those that the program recorded itself."""
-    return [event for event in events(run_path) if not event["event"].startswith("PROCESS_")]
+    ours = ("PROCESS_", "PYTHON_STACK")
+    return [event for event in events(run_path) if not event["event"].startswith(ours)]
 
 
 def spans(run_path):

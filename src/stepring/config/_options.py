@@ -46,6 +46,7 @@ class GivenOptions(TypedDict, total=False):
     device_timing: bool | None
     collectives: bool | None
     pauses: bool | None
+    stacks: bool | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -75,6 +76,7 @@ class Options(NamedTuple):
     device_timing: bool = False
     collectives: bool = True
     pauses: bool = True
+    stacks: bool = True
     auto_instrument: bool = False
     disabled: bool = False
 

@@ -148,6 +148,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "device_timing": parse_boolean,
     "collectives": parse_boolean,
     "pauses": parse_boolean,
+    "stacks": parse_boolean,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }

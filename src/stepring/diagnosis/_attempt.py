@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stepring.diagnosis._facts import Fact, apply_rules
 from stepring.diagnosis._findings import FindingBuilder, FindingSet
 from stepring.diagnosis._parallelism import ReplayTotals
+from stepring.diagnosis._stacks import with_stacks
 from stepring.diagnosis._symptoms import reads_devices, with_readings, with_symptoms
 from stepring.diagnosis.causes import CAUSE_SIGNALS, Investigator
 from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope, Surroundings
@@ -134,6 +135,11 @@ class AttemptDiagnosis:
         findings = [
             each.describe(self._number, attempt.ranks, device_time=self.device_time, ongoing=lasts)
             for each, lasts in builders
+        ]
+        now = Present(attempt, reader, self._alive_ns)
+        findings = [
+            with_stacks(finding, each.worst.subject, now)
+            for finding, (each, _) in zip(findings, builders, strict=True)
         ]
         self._at_rest = None if running else (state, findings)
         return findings

@@ -8,7 +8,7 @@ from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Se
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis.detectors import SHORTEST_HANG_S
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
-from stepring.run import Use, clock_notes, reading_journal
+from stepring.run import Use, clock_notes, reading_journal, stack_notes
 
 MOST_FINDINGS = 100
 
@@ -99,6 +99,7 @@ class Diagnosis:
             yield "Steps before a rank's exec are in the totals, but were not analysed."
         if any(process.left_by_exec for process in ranks):
             yield "A rank's record ends at an exec, so how its next program ended is unknown."
+        yield from stack_notes(ranks)
         yield from clock_notes(use)
 
 

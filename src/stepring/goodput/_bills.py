@@ -1,6 +1,6 @@
 """What each fault cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from stepring.goodput._ledger import Ledger
 from stepring.model import SECOND
@@ -8,12 +8,20 @@ from stepring.model.report import HANG, Fault, Finding
 from stepring.run import ending_of
 
 
-def bill_faults(ledger: Ledger, findings: Iterable[Finding]) -> Iterator[Fault]:
+def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
     """A collective that timed out is the fault of the rank that was absent from it."""
     absent = {
         each.attempt: each.ranks
         for each in findings
         if each.type == HANG and each.evidence.get("absent_ranks")
+    }
+    stacks = {
+        (each.attempt, rank): group.stack
+        for each in findings
+        if each.type == HANG
+        for group in each.stacks
+        if not group.workers
+        for rank in group.ranks
     }
     entries = ledger.entries
     for number, entry in enumerate(entries, 1):
@@ -46,4 +54,5 @@ def bill_faults(ledger: Ledger, findings: Iterable[Finding]) -> Iterator[Fault]:
             restart_s=restart_s,
             reprocessing_s=reprocessing_s,
             cost_s=sum(bill) / SECOND,
+            stack=stacks.get((number, cause.process.rank)),
         )

@@ -1,5 +1,6 @@
 """A process's connection to its flusher, from making the ring to the last delivery."""
 
+import functools
 import os
 import select
 import time
@@ -37,6 +38,8 @@ _CHILD_WAIT_S = 0.5
 _WARNINGS_TIMEOUT_S = 5.0
 _MAX_WARNINGS_BYTES = 16 << 10
 
+_stack_trouble = functools.cache(_writer.stack_trouble)
+
 
 def _pause(seconds: float) -> None:
     select.select([], [], [], seconds)  # time.sleep fails under some tools that fake the clock
@@ -67,6 +70,7 @@ class Connection:
         self._stdout: StdoutExporter | None = None
         self._has_exporter = bool(config.destinations)
         self.process = ""
+        self._no_stacks = _stack_trouble() if config.options.stacks else None
         if not identity.child and (trouble := object_store_trouble(identity.path)):
             warn_once("object store", trouble)
 
@@ -210,6 +214,7 @@ class Connection:
             wait=options.on_full == "wait",
             helper_arguments=arguments,
             helper_environment=environment,
+            stacks=options.stacks and self._no_stacks is None,
         )
 
     def _about(self) -> dict[str, str]:
@@ -230,6 +235,8 @@ class Connection:
             about["process.thread.id"] = str(thread)
         if self._identity.parent is not None:
             about["stepring.parent"] = self._identity.parent
+        if self._no_stacks is not None:
+            about["stepring.no_stacks"] = self._no_stacks
         return about
 
     def _await_flusher(self) -> bool:

@@ -12,6 +12,7 @@ from stepring.run._reader import RunError, RunReader, RunState, reading_journal
 from stepring.run._rings import Rings
 from stepring.run._samples import Folded, Labels, Samples, Tally, device_order
 from stepring.run._spans import span_columns, span_rows
+from stepring.run._stacks import TakenStack, stack_notes, stacks_of
 
 __all__ = [
     "DUMP",
@@ -29,6 +30,7 @@ __all__ = [
     "RunReader",
     "RunState",
     "Samples",
+    "TakenStack",
     "Tally",
     "Use",
     "clock_notes",
@@ -44,6 +46,8 @@ __all__ = [
     "span_columns",
     "span_rows",
     "split_uses",
+    "stack_notes",
+    "stacks_of",
     "tell",
     "written_ns",
 ]

@@ -9,8 +9,14 @@ from stepring.diagnosis.detectors._detector import (
     Subject,
     Surroundings,
 )
-from stepring.diagnosis.detectors._hang import HANG, SHORTEST_HANG_S, CollectiveHang
+from stepring.diagnosis.detectors._hang import (
+    HANG,
+    SHORTEST_HANG_S,
+    CollectiveHang,
+    standstill_positions,
+)
 from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
+from stepring.diagnosis.detectors._stall import STALL
 from stepring.diagnosis.detectors._window import WINDOW
 
 __all__ = [
@@ -19,6 +25,7 @@ __all__ = [
     "HANG",
     "SCOPES",
     "SHORTEST_HANG_S",
+    "STALL",
     "WINDOW",
     "CollectiveHang",
     "Detector",
@@ -28,4 +35,5 @@ __all__ = [
     "Subject",
     "Surroundings",
     "is_of_steps",
+    "standstill_positions",
 ]

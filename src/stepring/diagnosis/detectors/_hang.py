@@ -52,7 +52,7 @@ class Hang(Detector):
     scopes = (HANG,)
 
     def watch(self, present: Present) -> Iterable[Subject]:
-        positions = _positions(present.attempt, present.reader)
+        positions = standstill_positions(present.attempt, present.reader)
         if not present.reader.follows(COMM) or not _at_a_standstill(present, positions):
             return filter(None, [_by_progress(present, positions)])
         latest = LatestCalls(present.reader, positions)
@@ -248,7 +248,7 @@ def _one_of_each_phase(ranks: list[tuple[Process, Position]]) -> list[Position]:
     return list({at["phase"]: at for _, at in ranks}.values())
 
 
-def _positions(attempt: Attempt, reader: WindowReader) -> Positions:
+def standstill_positions(attempt: Attempt, reader: WindowReader) -> Positions:
     """Once a rank has given up, the one that it waited for may wake and move on, too late."""
     latest = dict(zip(reader.processes, reader.native.positions(), strict=True))
     if not attempt.endings:

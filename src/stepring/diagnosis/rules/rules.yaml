@@ -39,8 +39,8 @@ rules:
     suppresses_tags: [compute_bound]
     summary: "{who} made no progress for {hang_s}, in {phase} at step {step}."
     advice: >-
-      Start with the rank that is named, since the others only wait for it: dump its stack with
-      py-spy. If all are at the same place, look at the network and the devices.
+      Start with the rank that is named, since the others only wait for it: its Python stack
+      shows where it stopped. If all are at the same place, look at the network and the devices.
 
   - id: straggler_fixed
     fact_type: straggler

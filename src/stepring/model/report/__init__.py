@@ -2,6 +2,7 @@
 
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._comparison import ComparedRun, Comparison
+from stepring.model.report._frames import is_own, own_frame
 from stepring.model.report._json import to_json
 from stepring.model.report._report import (
     BUCKETS,
@@ -53,5 +54,7 @@ __all__ = [
     "SpanTotal",
     "StackGroup",
     "State",
+    "is_own",
+    "own_frame",
     "to_json",
 ]

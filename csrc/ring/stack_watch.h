@@ -1,0 +1,68 @@
+// Records where the training thread is once it has stood still for longer than its usual step.
+//
+// The event is PYTHON_STACK, on that thread's track. It is no sign of progress.
+//   stepring.stack      the text of stacks::to_text
+//   stepring.workers    the same of each place where a loader worker is, with blank lines between
+//   stepring.still_ns   for how long, at least, the thread had recorded nothing
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "ring/writer.h"
+#include "stacks/layout.h"
+
+namespace stepring::ring {
+
+// When a stack is due. It sees only counts and times.
+class StackSchedule {
+ public:
+  static constexpr int64_t kBudgetBytes = 512 << 10;
+
+  // Takes in the training thread's counts, and says whether to take a stack now.
+  bool is_due(int64_t now, uint64_t events, uint64_t batches);
+  // Follows each stack that was due, with 0 if none was recorded.
+  void spend(int64_t now, size_t bytes);
+
+  int64_t still_ns(int64_t now) const { return now - moved_at_; }
+  bool taken() const { return taken_; }
+  // How soon to look again.
+  int64_t pause_ns(int64_t now) const;
+
+ private:
+  void learn_step(int64_t now, uint64_t batches);
+  int64_t threshold_ns() const;
+
+  uint64_t events_ = 0, batches_ = 0;
+  int64_t looked_at_ = 0, moved_at_ = 0, stepped_at_ = 0, recorded_at_ = 0;
+  int64_t due_ns_ = INT64_MAX;               // of standing still
+  bool taken_ = false;                       // in this standstill
+  std::deque<int64_t> steps_, standstills_;  // the latest lengths
+  int64_t budget_ = kBudgetBytes, refilled_at_ = 0;
+};
+
+class StackWatch {
+ public:
+  StackWatch(Writer& writer, const stacks::Layout& layout) : writer_(writer), layout_(layout) {}
+
+  // For the keeper. Returns how soon to call it again.
+  int64_t look();
+  // For any thread. No stack is recorded after it returns.
+  void stop();
+
+ private:
+  size_t record(const Lane& trainer, uint64_t events, int64_t still_ns);
+
+  Writer& writer_;
+  const stacks::Layout layout_;
+  StackSchedule schedule_;
+  std::array<uint64_t, kMaxLanes> batches_{};  // by lane
+  uint64_t all_batches_ = 0;
+  size_t trainer_ = 1;  // until a batch says otherwise, the lane of the thread that began first
+  Lane* own_ = nullptr;
+  std::string latest_;
+  std::mutex writing_;
+  bool stopped_ = false;
+};
+
+}  // namespace stepring::ring
