@@ -70,6 +70,7 @@ def shm_dir(tmp_path, monkeypatch):
     directory = Path(tempfile.mkdtemp(prefix="test-stepring-", dir="/dev/shm"))
     os.environ.update(STEPRING_SHM_DIR=str(directory), GLOO_SOCKET_IFNAME="lo")
     os.environ["STEPRING_PAUSES"] = "false"  # a collection can come at any time; see `pauses`
+    os.environ["STEPRING_STACKS"] = "false"  # and so can a stall; see `stacks`
     monkeypatch.chdir(tmp_path)
     _warn._given.clear()
 
@@ -95,6 +96,12 @@ def shm_dir(tmp_path, monkeypatch):
 def pauses(shm_dir):
     """Has collections and compiles recorded, as they are by default."""
     del os.environ["STEPRING_PAUSES"]
+
+
+@pytest.fixture
+def stacks(shm_dir):
+    """Has Python stacks taken, as they are by default."""
+    del os.environ["STEPRING_STACKS"]
 
 
 @pytest.fixture(params=["grpc", "http/protobuf"])

@@ -8,6 +8,8 @@ from support.journal import events
 from support.processes import run_script, run_stepring, start_script, wait_until
 from support.serving import serve_process
 
+pytestmark = pytest.mark.usefixtures("stacks", "pauses")
+
 JOB = """\
 import ctypes, os, sys, time
 import stepring

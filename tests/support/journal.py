@@ -18,8 +18,7 @@ def events(run_path):
 
 def own_events(run_path):
     """Those that the program recorded itself."""
-    ours = ("PROCESS_", "PYTHON_STACK")
-    return [event for event in events(run_path) if not event["event"].startswith(ours)]
+    return [event for event in events(run_path) if not event["event"].startswith("PROCESS_")]
 
 
 def spans(run_path):
