@@ -12,6 +12,7 @@ from stepring.devices._source import Rank, Reading, Source, rank_device
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _YOUNG_S = 60.0  # a rank is read often for this long, so that a short job has enough samples
 _OFTEN_S = 0.25
+_THREADS_A_SECOND = 16  # with more ranks it is read less often, so that the cost stays the same
 _SURVEY_S = 10.0
 _MOURNED_S = 5.0  # a rank's cgroup is read for this long after it, to show what killed it
 
@@ -117,7 +118,8 @@ class Host(Source):
                     values["rank_cpu_cores"] = each.cores
             readings.append(Reading(each.device, values))
         young = any(now - each.since < _YOUNG_S for each in self._watched.values())
-        self.sooner = max(_OFTEN_S, self._interval / 4) if young else None
+        often_s = max(_OFTEN_S, self._interval / 4, len(self._watched) / _THREADS_A_SECOND)
+        self.sooner = often_s if young else None
         return readings
 
     def close(self) -> None:

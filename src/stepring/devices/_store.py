@@ -9,7 +9,6 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from stepring import _core
 from stepring._ids import clock_attributes, digest, new_stream_name
@@ -23,12 +22,8 @@ _REDEFINE_NS = 600 * 10**9  # max_journal_mb may remove a metric's first definit
 _RETRY_NS = 10 * 10**9
 
 
-class _Latest(NamedTuple):
-    device: Device
-    metric: Metric
-    value: float
-    source: int
-    time_ns: int  # monotonic
+# A device, its metric, the value, its source and the monotonic time. Made too often to be named.
+_Latest = tuple[Device, Metric, float, int, int]
 
 
 class SampleStore:
@@ -50,6 +45,7 @@ class SampleStore:
         self._retry_ns = 0
         self._defined: dict[str, int] = {}
         self._latest: dict[tuple[str, str], _Latest] = {}
+        self._keys: dict[Device, str] = {}
         self._claims: int | None = None  # a descriptor, open for the helper's life
 
     def add(
@@ -86,30 +82,35 @@ class SampleStore:
         latest = [item for item in self._latest.copy().items() if self._is_fresh(item[1], now_ns)]
         own = set(filter(self._claim, {device for (device, _), _ in latest}))
         return [
-            (name, each.metric, dict(each.device.labels), each.value)
-            for (device, name), each in latest
-            if device in own
+            (name, metric, dict(device.labels), value)
+            for (key, name), (device, metric, value, _, _) in latest
+            if key in own
         ]
 
     def _is_fresh(self, latest: _Latest, now_ns: int) -> bool:
-        gaps = _GAPS_OF_A_RANK if latest.device.kind == "rank" else 1
-        return now_ns - latest.time_ns <= gaps * self._gap_ns
+        device, *_, time_ns = latest
+        gaps = _GAPS_OF_A_RANK if device.kind == "rank" else 1
+        return now_ns - time_ns <= gaps * self._gap_ns
 
     def _keep(
         self, source: int, reading: Reading, units: Mapping[str, Metric], now_ns: int
     ) -> list[tuple[str, float]]:
-        device = dict(reading.device.labels).get("gpu_uuid") or repr(reading.device)
+        device = reading.device
+        if (key := self._keys.get(device)) is None:
+            key = dict(device.labels).get("gpu_uuid") or repr(device)
+            if len(self._keys) < _MOST_SERIES:
+                self._keys[device] = key
         kept = []
         for name, value in reading.values.items():
-            before = self._latest.get((device, name))
+            before = self._latest.get((key, name))
             if before is None:
                 if len(self._latest) >= _MOST_SERIES:
                     raise ValueError(f"there are over {_MOST_SERIES:,} series on this node")
-            elif before.source < source and self._is_fresh(before, now_ns):
+            elif before[3] < source and self._is_fresh(before, now_ns):
                 continue
             if math.isfinite(value):
-                metric = before.metric if before else units.get(name) or describe(name)
-                self._latest[device, name] = _Latest(reading.device, metric, value, source, now_ns)
+                metric = before[1] if before else units.get(name) or describe(name)
+                self._latest[key, name] = device, metric, value, source, now_ns
                 # A whole number takes a few bytes, and a float eight.
                 kept.append((name, int(value) if value % 1 == 0 and abs(value) < 2**53 else value))
         return kept

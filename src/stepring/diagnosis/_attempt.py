@@ -91,7 +91,7 @@ class AttemptDiagnosis:
         self._history = _History(detectors, Investigator(settings.samples))
         self._reads_devices = reads_devices(rules)
         self._superseded = False
-        self._told: list[int] = []  # when the present facts began
+        self._told: dict[Scope, list[int]] = {}  # when the present facts began
         self._at_rest: tuple[object, list[Finding]] | None = None
 
     def follow(self, attempt: Attempt) -> bool:
@@ -183,15 +183,17 @@ class AttemptDiagnosis:
             observer(window, [fact for fact in facts if fact.holds])
 
     def _watch(self, attempt: Attempt, observer: Observer | None) -> list[Fact]:
-        present = Present(attempt, self.reader, self._alive_ns)
+        present = Present(attempt, self.reader, self._alive_ns, self._settings.samples)
         subjects = [subject for each in self._history.detectors for subject in each.watch(present)]
         facts = [fact for fact in apply_rules(self._settings.rules, subjects) if fact.holds]
         explain = self._history.investigator.explain_hang
         facts = [fact._replace(explanation=explain(fact.subject, self.reader)) for fact in facts]
-        if facts and (starts := [fact.subject.start_ns for fact in facts]) != self._told:
-            self._told = starts
-            if observer is not None:
-                observer(None, facts)
+        for scope in dict.fromkeys(fact.subject.scope for fact in facts):
+            alike = [fact for fact in facts if fact.subject.scope is scope]
+            if (starts := [fact.subject.start_ns for fact in alike]) != self._told.get(scope):
+                self._told[scope] = starts
+                if observer is not None:
+                    observer(None, alike)
         return facts
 
     def _runs(self, process: Process) -> bool:

@@ -103,9 +103,8 @@ class Follower:
         events = count_events(self.path, state)
         events["missing"] += self._rings.unsaved([each.stream for each in processes])
         diagnosed = self.diagnose(state.use, observe)
-        return build_report(
-            state, ledger, events, diagnosed, self._devices.report(ledger, processes)
-        )
+        devices = self._devices.report(ledger, processes)
+        return build_report(state, ledger, events, diagnosed, devices, self.samples)
 
     def close(self, timeout: float) -> None:
         """Read no more, let a read that is under way end, and let go of the readers' memory."""

@@ -6,11 +6,11 @@ from operator import itemgetter
 
 from stepring import _core
 from stepring.diagnosis import Activity, Diagnosed
-from stepring.goodput import Ledger, bill_faults, checkpoint_advice, job_metrics
+from stepring.goodput import Ledger, bill_faults, checkpoint_advice, explain_faults, job_metrics
 from stepring.model import ABORTED, FAILED, SECOND, SKIPPED
 from stepring.model.report import BUCKETS, FoldedPeriod, Rank, Report, SpanTotal
 from stepring.report._devices import DeviceReport
-from stepring.run import GAPS, Attempt, Process, RunState, ending_of, host_offsets
+from stepring.run import GAPS, Attempt, Process, RunState, Samples, ending_of, host_offsets
 
 
 def build_report(
@@ -19,6 +19,7 @@ def build_report(
     events: Mapping[str, int],
     diagnosed: Diagnosed,
     devices: DeviceReport,
+    samples: Samples,
 ) -> Report:
     use, attempts = state.use, state.use.attempts
     spans = tuple(_span_totals(use.processes))
@@ -35,7 +36,7 @@ def build_report(
         metrics=job_metrics(ledger),
         per_rank=tuple(_per_rank(attempts, spans, diagnosed.activity)),
         spans=spans,
-        faults=tuple(bill_faults(ledger, diagnosed.findings)),
+        faults=tuple(explain_faults(bill_faults(ledger, diagnosed.findings), attempts, samples)),
         findings=diagnosed.findings,
         diagnosis=diagnosed.coverage,
         parallelism=diagnosed.parallelism,

@@ -95,6 +95,8 @@ class Samples:
     @property
     def interval_ns(self) -> int:
         """Between the samples of the flusher that took them least often."""
+        if not self._streams:
+            self._find_streams()
         intervals = (_nanoseconds(each.about, ".interval_ns") for each in self._streams.values())
         return max(filter(None, intervals), default=SECOND)
 
@@ -131,6 +133,13 @@ class Samples:
         self, process: Process, edges: Sequence[int], names: Sequence[str]
     ) -> dict[str, list[Tally]]:
         """A rank's own readings, from each edge to the next. Those never sampled are left out."""
+        device = self.of_host(process, edges, names).get(process.rank)
+        return {name: device.tallies(name) for name in device.packed} if device else {}
+
+    def of_host(
+        self, process: Process, edges: Sequence[int], names: Sequence[str]
+    ) -> dict[int, Folded]:
+        """The same for each rank on its host."""
         self._find_streams()
         streams = self._beside(process)
         terms = [each.name for each in streams], process.shift_ns, [*edges], [*names]
@@ -139,12 +148,8 @@ class Samples:
             self._update(streams)
             self._stretches = terms, self._fold(streams, [process], edges, names), set()
         self._stretches[2].add(process.rank)
-        return {
-            name: device.tallies(name)
-            for device in self._stretches[1]
-            if device.kind == "rank" and device.labels.get("rank") == str(process.rank)
-            for name in device.packed
-        }
+        ranks = ((each.labels.get("rank", ""), each) for each in self._stretches[1])
+        return {int(rank): each for rank, each in ranks if rank.isdecimal() and len(rank) < 19}
 
     def fold(
         self, processes: Sequence[Process], edges: Sequence[int], only: Sequence[str] = ()

@@ -23,8 +23,8 @@ _LAYERS_OF_BUCKETS = {"input": "fetch_data", "productive": "compute"}  # for a f
 
 
 def envelope_frames(run: str, window: Window | None, facts: Sequence[Fact]) -> list[bytes]:
-    """The metadata and the envelope. `window` is None for a hang."""
-    view = "hang" if window is None else "window"
+    """The metadata and the envelope. `window` is None for a present state, such as a hang."""
+    view = next((each.subject.scope.name for each in facts), "hang") if window is None else "window"
     content = [_fact(run, view, window, fact) for fact in facts]
     metadata = {
         "artifact_type": "analysis_facts",

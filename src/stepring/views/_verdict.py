@@ -73,7 +73,7 @@ def judge(report: Report) -> Verdict:
         f"Goodput is {percent(report.goodput)}: {duration(time['productive'])} of"
         f" {duration(wall)} moved training forward."
     )
-    if any(finding.ongoing for finding in report.findings):
+    if any(finding.ongoing and finding.type == HANG for finding in report.findings):
         headline = f"The job is hung. {headline}"
     steps = list(dict.fromkeys(filter(None, steps)))
     return Verdict(headline, why or ["No one cause took as much as 3% of the time"], steps)
@@ -100,6 +100,8 @@ def _findings(report: Report, wall_s: float) -> Iterator[_Reason]:
         if finding.type == HANG:
             latest = finding.attempt == report.attempts
             yield _Reason(math.inf if latest else cost, summary, [finding.advice])
+        elif "left_s" in finding.evidence:  # a warning, which has cost nothing yet
+            yield _Reason(finding.severity * wall_s, summary, [finding.advice])
         elif share >= _NOTABLE_SHARE and finding.bucket not in told:
             opening = f"{duration(cost)} ({percent(share)})"
             yield _Reason(cost, f"{opening}: {summary}", [finding.advice])

@@ -11,7 +11,6 @@ from stepring.diagnosis.detectors import Loss
 from stepring.model import SECOND
 from stepring.steps import CHECKPOINT, VALIDATION, Mask, Numbers, Operations, Values, Window
 
-
 Names = tuple[str, ...]
 
 _LUMP_S = 0.01  # short pauses are recorded together, once they add up to this

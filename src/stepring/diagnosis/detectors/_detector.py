@@ -64,6 +64,7 @@ class Present(NamedTuple):
     reader: WindowReader
     # The latest time at which a process is known to have had nothing to say.
     alive_ns: Callable[[Process], int]
+    samples: Samples
 
 
 class Surroundings(NamedTuple):

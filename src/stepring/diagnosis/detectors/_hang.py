@@ -100,7 +100,7 @@ def _in_dumps(present: Present, positions: Positions, chain: Chain) -> Subject:
 
 
 def _by_collectives(present: Present, positions: Positions, chain: Chain) -> Subject | None:
-    attempt, reader, _ = present
+    attempt, reader = present.attempt, present.reader
     phases = reader.phases()
     silences = {process: _silence_ns(present, process, at) for process, at in positions.items()}
     ends = [process for process in positions if process.rank in chain.ends]
@@ -177,7 +177,7 @@ def _subject(
 
 
 def _by_progress(present: Present, positions: Positions) -> Subject | None:
-    attempt, reader, _ = present
+    attempt, reader = present.attempt, present.reader
     all_ranks = reader.all_ranks
     phases = reader.phases()
     # A process that runs no batches, such as an evaluator, holds nobody up once others have.

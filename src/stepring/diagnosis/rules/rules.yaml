@@ -42,6 +42,23 @@ rules:
       Start with the rank that is named, since the others only wait for it: its Python stack
       shows where it stopped. If all are at the same place, look at the network and the devices.
 
+  - id: memory_growth
+    scope: memory
+    priority: 95
+    derived_metrics:
+      lasting: growth_time_share >= 0.3 and left_s <= max(6 * 3600, 20 * growth_s)
+      urgent: growth_s >= 60 and left_s <= 20 * growth_s
+    when: growth_gb >= 0.03 and (lasting or urgent)
+    severity_score: 0.3 + 0.7 * growth_s / (growth_s + left_s)
+    confidence: 0.6 + 0.3 * max(min(growth_s / 600, 1), growth_s / (growth_s + left_s))
+    opportunity_tags: [memory]
+    summary: >-
+      {who} grew by {growth_mb_per_step} MB a step, and will reach the memory limit of {limit_gb} GB
+      near step {limit_step}, {left_s} after step {step}.
+    advice: >-
+      Save a checkpoint before then. Look for what is kept from each step, such as a list of losses
+      or outputs that were not detached, or a cache with no bound, in the loader's workers too.
+
   - id: straggler_fixed
     fact_type: straggler
     pattern: fixed

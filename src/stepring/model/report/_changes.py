@@ -23,7 +23,7 @@ class FindingChange(NamedTuple):
     def headline(self, origin: Origin) -> str:
         words = self.finding.summary
         if self.change == "ended":
-            return f"The hang is over. {words}"
+            return f"{'The hang' if self.finding.type == HANG else 'This'} is over. {words}"
         if origin.partial and self.finding.type == HANG:
             words += " Only part of the job was seen, so the cause may be a rank elsewhere."
         return words

@@ -105,6 +105,7 @@ class Fault:
     reprocessing_s: float | None
     cost_s: float
     cause: str | None = None
+    advice: str | None = None  # for that cause, with its figures
     stack: tuple[str, ...] | None = None
 
 
