@@ -136,7 +136,7 @@ class AttemptDiagnosis:
             each.describe(self._number, attempt.ranks, device_time=self.device_time, ongoing=lasts)
             for each, lasts in builders
         ]
-        now = Present(attempt, reader, self._alive_ns)
+        now = Present(attempt, reader, self._alive_ns, self._settings.samples)
         findings = [
             with_stacks(finding, each.worst.subject, now)
             for finding, (each, _) in zip(findings, builders, strict=True)
