@@ -15,6 +15,7 @@ import stepring
 from benchmarks.scorecard import cause_rank
 from benchmarks.scorecard.cause_plans import CausePlan, cause_plans
 from benchmarks.scorecard.cgroup import cpu_group
+from benchmarks.scorecard.ends import score_ends
 
 _EXPLAINED = ("straggler", "stall", "slowdown", "hang", "input_imbalance")
 _LEAST_RIGHT, _MOST_WRONG = 0.95, 0.02
@@ -44,7 +45,7 @@ def score_causes(directory: Path, seed: int, only: str = "") -> list[Outcome]:
             outcomes.append(judge(plan, run.name, stepring.open_run(run).report()["findings"]))
         else:
             outcomes.append(Outcome(run.name, plan.cause, "not run", "it needs a cgroup"))
-    return outcomes
+    return outcomes + [Outcome(*each) for each in score_ends(directory, seed, only)]
 
 
 def run_job(plan: CausePlan, run: Path) -> bool:
