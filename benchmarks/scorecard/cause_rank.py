@@ -64,7 +64,7 @@ class Faults:
 
         @jax.jit
         def layers(x):
-            for _ in range(100):
+            for _ in range(12):
                 x = jax.numpy.sin(x) / x.sum()
             return x
 

@@ -86,11 +86,12 @@ def _run_rank(plan: CausePlan, rank: int, *arguments) -> None:
 
 
 def judge(plan: CausePlan, name: str, findings: list[dict]) -> Outcome:
-    """By the costliest finding in the fault's steps."""
+    """By the costliest finding in the fault's steps. A pause is judged by its stall or hang."""
+    types = ("stall", "hang") if plan.first == plan.last else _EXPLAINED
     found = [
         each
         for each in findings
-        if each["type"] in _EXPLAINED
+        if each["type"] in types
         and any(first <= plan.last and plan.first <= last for first, last in each["steps"])
     ]
     if not found:

@@ -1,22 +1,27 @@
 """The training thread's own reads and writes."""
 
 from stepring.diagnosis.causes._cause import Cause, Clue
-from stepring.diagnosis.causes._counters import BLOCKED, Counters
+from stepring.diagnosis.causes._counters import BLOCKED, RUN, WAIT, Counters
 
-_WAIT, _PRESSURE = "rank_io_wait", "rank_io_pressure"
+_DELAY, _PRESSURE = "rank_io_wait", "rank_io_pressure"
+_LEAST_BYTES = 1e6
 _MOVED = {"read": "rank_read_bytes", "wrote": "rank_write_bytes"}
 
 
 class Storage(Cause):
     name, order = "io", 50
-    metrics = (_WAIT, BLOCKED, _PRESSURE, *_MOVED.values())
+    metrics = (RUN, WAIT, _DELAY, BLOCKED, _PRESSURE, *_MOVED.values())
 
     def in_counters(self, counters: Counters) -> Clue | None:
-        # A thread is blocked in that way by a GPU's driver too, and the pressure may be another's.
+        # A thread is blocked in that way by a GPU's driver too, so storage must have been busy.
         own = counters.own
-        seen_s = min(counters.waited_s(BLOCKED), 2 * own.get(_PRESSURE, 0))
+        moved = any(
+            counters.excess(name, by_work=True) > max(own.get(name, 0) / 2, _LEAST_BYTES)
+            for name in _MOVED.values()
+        )
+        seen_s = counters.blocked_s() if moved or counters.pressed(_PRESSURE) else 0
         rates = {verb: own.get(name, 0) / counters.seconds for verb, name in _MOVED.items()}
-        return Clue(max(counters.waited_s(_WAIT), seen_s), details=rates)
+        return Clue(max(counters.waited_s(_DELAY), seen_s), details=rates)
 
     def words(self, clue: Clue) -> str:
         return "waiting for storage"

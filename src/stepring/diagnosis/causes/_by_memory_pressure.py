@@ -1,7 +1,7 @@
 """The kernel, finding memory for the rank or fetching back what it took."""
 
 from stepring.diagnosis.causes._cause import Cause, Clue
-from stepring.diagnosis.causes._counters import BLOCKED, Counters
+from stepring.diagnosis.causes._counters import BLOCKED, RUN, WAIT, Counters
 
 _PRESSURE, _FAULTS = "rank_memory_pressure", "rank_major_faults"
 _FREE, _LIMIT, _USED = "rank_memory_free", "rank_memory_limit", "rank_memory_used"
@@ -11,15 +11,16 @@ _FULL = 0.05  # of the limit, left free
 
 class MemoryPressure(Cause):
     name, order = "memory_pressure", 40
-    metrics = (_PRESSURE, _FAULTS, _FREE, _LIMIT, _USED, BLOCKED)
+    metrics = (_PRESSURE, _FAULTS, _FREE, _LIMIT, _USED, BLOCKED, RUN, WAIT)
 
     def in_counters(self, counters: Counters) -> Clue | None:
         # The pressure may be the whole host's, so the rank must show a sign of it too.
         own, faults = counters.own, counters.excess(_FAULTS, by_work=True)
-        felt_s = max(counters.waited_s(BLOCKED), faults * _SLOWEST_FAULT_S)
-        if own.get(_FREE, 1) < _FULL * own.get(_LIMIT, 0):
-            felt_s = counters.lost_s
-        seconds = min(counters.excess(_PRESSURE) - counters.others_s, felt_s, counters.lost_s)
+        full = own.get(_FREE, 1) < _FULL * own.get(_LIMIT, 0)  # it then reclaims on its own CPU
+        felt_s = counters.lost_s if full else counters.blocked_s()
+        paging_s = min(counters.blocked_s(), faults * _SLOWEST_FAULT_S)
+        seconds = min(counters.excess(_PRESSURE) - counters.others_s, felt_s)
+        seconds = max(seconds, paging_s * counters.pressed(_PRESSURE))
         details = {name: own[name] for name in (_LIMIT, _USED) if name in own}
         return Clue(seconds, details=details | {"faults": faults / counters.seconds})
 

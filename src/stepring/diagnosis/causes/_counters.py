@@ -11,6 +11,8 @@ RUN, WAIT, THROTTLED = "rank_cpu_run", "rank_cpu_wait", "rank_cpu_throttled"
 BLOCKED = "rank_storage_wait"
 
 _COVERED = 0.25  # of a stretch, for its figures to stand for the whole
+_SEEN = 0.3
+_PRESSED = 0.03  # of the loss
 _CHANCE = 0.25  # a counter varies by this share of itself for no reason
 
 
@@ -35,18 +37,37 @@ class Counters:
         """How much of the loss a counter of the training thread's own waiting explains."""
         return self._claim(self.excess(name, by_work=True), name)
 
+    def asleep_s(self) -> float:
+        """The same for the time in which it neither ran nor asked to."""
+        if not self._has_cpu_times():
+            return 0.0
+        own_s, usual_s = (self.seconds - each[RUN] - each[WAIT] for each in (self.own, self.usual))
+        return self._claim(own_s - usual_s * self.progress)
+
+    def blocked_s(self) -> float:
+        """The same for waits that no signal can end. A few looks tell what kind its sleep was."""
+        seen_s, asleep_s = self.waited_s(BLOCKED), self.asleep_s()
+        return max(seen_s, asleep_s) if seen_s >= _SEEN * asleep_s else seen_s
+
+    def pressed(self, name: str) -> bool:
+        """Whether a pressure rose. The kernel averages it over all busy CPUs, so it may be small."""
+        return self.excess(name) > max(_PRESSED * self.lost_s, self.usual.get(name, 0) / 2)
+
     def denied_s(self) -> float:
         """The same for waiting for a CPU, but only as far as its usual work had to wait.
 
         On a busy host a rank also waits more if it computes more, or spins until a peer comes.
         """
-        if not all(each in figures for each in (RUN, WAIT) for figures in (self.own, self.usual)):
+        if not self._has_cpu_times():
             return 0.0
         run_s, usual_s = self.own[RUN], self.usual[RUN] * self.progress
         wait_s = self.own[WAIT] * (usual_s / run_s if run_s > usual_s else 1)
         return self._claim(wait_s - self.usual[WAIT] * self.progress, WAIT)
 
-    def _claim(self, excess_s: float, name: str) -> float:
+    def _has_cpu_times(self) -> bool:
+        return all(name in each for name in (RUN, WAIT) for each in (self.own, self.usual))
+
+    def _claim(self, excess_s: float, name: str = "") -> float:
         if excess_s < _CHANCE * self.usual.get(name, 0) * self.progress:
             return 0.0
         return min(max(excess_s - self.others_s, 0), self.lost_s)
