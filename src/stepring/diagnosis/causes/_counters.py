@@ -50,7 +50,7 @@ class Counters:
         return max(seen_s, asleep_s) if seen_s >= _SEEN * asleep_s else seen_s
 
     def pressed(self, name: str) -> bool:
-        """Whether a pressure rose. The kernel averages it over all busy CPUs, so it may be small."""
+        """Whether a pressure rose. The kernel averages it over busy CPUs, so it may be small."""
         return self.excess(name) > max(_PRESSED * self.lost_s, self.usual.get(name, 0) / 2)
 
     def denied_s(self) -> float:

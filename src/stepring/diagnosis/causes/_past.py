@@ -39,12 +39,15 @@ def remembered(past: Past | None, window: Window, events: Mapping[Names, Timed])
     best_s = min(best_s, float(means[-1])) if enough else best_s
     if not len(calm := at[means <= _CALM * best_s]):
         return past
-    count = len(table.steps) if calm[-1] == at[-1] else int(calm[-1]) + 1
+    throughout = calm[-1] == at[-1]
+    count = len(table.steps) if throughout else int(calm[-1]) + 1
+    if (first_odd := int(window.ordinary.argmin())) >= _LEAST_STEPS:  # a stall or a checkpoint
+        count = min(count, first_odd)
     end_ns = int(table.end_ns[count - 1])
     goes_on = past and past.end_ns == table.start_ns and best_s * _CALM >= past.best_s
     if past and goes_on and past.end_ns - past.start_ns < _ENOUGH_NS:
         return past._replace(end_ns=end_ns, steps=past.steps + count, best_s=best_s)
-    if past and not (enough and count == len(table.steps)):
+    if past and not (enough and throughout):
         return past
     usual = {}
     for names, found in events.items():
