@@ -149,6 +149,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
         int64_t latest_step()
         void set_next_step(int64_t step)
         void forget_thread()
+        void count_pause()
         void deselect()
         uint64_t stamp(Kind kind, Status status, NameId name, int64_t step)
         bint try_write(uint64_t word)

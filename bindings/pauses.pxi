@@ -55,6 +55,7 @@ cdef class Pauses:
             add_attribute(tracer, builder, key, value, True)
         record_slowly(tracer, kind, Status.kOk, unmarked(tracer, name), kNoStep, builder.bytes(),
                       OVERLAY, True, <void*>self)
+        tracer.producer.count_pause()
         return True
 
 
@@ -106,7 +107,10 @@ cdef bint write_at(Pauses pauses, Kind kind, NameId name, string_view attributes
     cdef native.Producer* producer = &pauses.tracer.producer
     native.select_track(dereference(producer), <void*>pauses)
     cdef uint64_t word = producer.stamp(kind, Status.kOk, name, kNoStep)
-    return producer.write(word, attributes, -time_ns, kind != Kind.kEnd) != Result.kMustWait
+    cdef Result result = producer.write(word, attributes, -time_ns, kind != Kind.kEnd)
+    if result == Result.kDone:
+        producer.count_pause()
+    return result != Result.kMustWait
 
 
 cdef PyMethodDef ON_COLLECTION = PyMethodDef(

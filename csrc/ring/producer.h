@@ -53,6 +53,9 @@ class Producer {
     return (unfinished_.empty() || !unfinished_names_[name_of(word)]) && lane_->try_write(word);
   }
 
+  // Says that the event just written, such as a collection's, was no progress of its thread.
+  void count_pause() { lane_->count_pause(); }
+
   // Needs a session. After kMustWait, call it again later, or with `may_wait` false to give up.
   Result write(uint64_t word, std::string_view attributes, int64_t since_ns, bool may_wait);
 

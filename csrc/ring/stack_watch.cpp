@@ -100,7 +100,7 @@ int64_t StackWatch::look() {
     all_batches_ += batches - std::exchange(batches_[i], batches);
     trainer_ = i;
   }
-  const uint64_t events = lanes[trainer_].recorded();
+  const uint64_t events = lanes[trainer_].moves();
   const int64_t now = monotonic_ns();
   if ((writer_.header().flags & kChild) != 0) return INT64_MAX;
   if (schedule_.is_due(now, events, all_batches_)) {
@@ -126,7 +126,7 @@ size_t StackWatch::record(const Lane& trainer, uint64_t events, int64_t still_ns
   const std::lock_guard lock(writing_);
   if (own_ == nullptr) own_ = writer_.acquire_lane();
   const int64_t taken_at = monotonic_ns();
-  if (stopped_ || own_ == nullptr || trainer.recorded() != events) return 0;  // it has moved on
+  if (stopped_ || own_ == nullptr || trainer.moves() != events) return 0;  // it has moved on
   own_->set_track(thread_id);
   const uint64_t word = event_word(Kind::kInstant, Status::kOk, name::kPythonStack, kNoStep);
   const bool kept = writer_.write(*own_, word, attributes.bytes(), Urgency::kOrdinary, taken_at);

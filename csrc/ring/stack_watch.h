@@ -3,7 +3,7 @@
 // The event is PYTHON_STACK, on that thread's track. It is no sign of progress.
 //   stepring.stack      the text of stacks::to_text
 //   stepring.workers    the same of each place where a loader worker is, with blank lines between
-//   stepring.still_ns   for how long, at least, the thread had recorded nothing
+//   stepring.still_ns   for how long, at least, the thread had recorded nothing but pauses
 #pragma once
 
 #include <deque>

@@ -39,6 +39,7 @@ class alignas(64) Lane {
   [[gnu::always_inline]] void count_batch() {
     batches_.store(batches() + 1, std::memory_order_relaxed);
   }
+  void count_pause() { pauses_.fetch_add(1, std::memory_order_relaxed); }
   void set_owner(stacks::Thread thread, uint32_t thread_id) {
     owner_state_.store(thread.state, std::memory_order_relaxed);
     owner_id_.store(thread.id, std::memory_order_relaxed);
@@ -46,6 +47,7 @@ class alignas(64) Lane {
   }
   uint64_t batches() const { return batches_.load(std::memory_order_relaxed); }
   uint64_t recorded() const { return recorded_.load(std::memory_order_relaxed); }
+  uint64_t moves() const { return recorded() - pauses_.load(std::memory_order_relaxed); }
   std::pair<stacks::Thread, uint32_t> owner() const {
     return {{owner_state_, owner_id_}, owner_thread_id_};
   }
@@ -74,6 +76,7 @@ class alignas(64) Lane {
   std::atomic<bool> taken_{false};
   std::atomic<uint32_t> owner_thread_id_{0};
   std::atomic<uint64_t> batches_{0};
+  std::atomic<uint64_t> pauses_{0};
   std::atomic<stacks::Address> owner_state_{0};
   std::atomic<uint64_t> owner_id_{0};
 };

@@ -124,6 +124,24 @@ def test_a_stall_is_named_by_its_line_and_not_by_the_checkpoint_before_it():
     assert stall["stack"][-1] in stall["summary"]
 
 
+def test_a_busy_loop_that_collects_garbage_is_standing_still():
+    source = """\
+import gc, time, stepring
+
+def retry():
+    junk, until = [[] for _ in range(100_000)], time.monotonic() + 1.2
+    while time.monotonic() < until: gc.collect()  # spins
+
+with stepring.start(run="job", dir=".") as recorder:
+    for step in range(25):
+        with recorder.span("BATCH"):
+            retry() if step == 15 else time.sleep(0.03)
+"""
+    run_script(source)
+    assert sum(event["event"] == "GC_START" for event in events("job")) > 2
+    assert found("job", "stall")["stack"][-1].endswith(f":{line(source, 'spins')} retry")
+
+
 def test_the_option_turns_stacks_off():
     run_script(JOB.replace("range(40)", "range(21)"), 1, env={"STEPRING_STACKS": "false"})
     assert "PYTHON_STACK" not in {event["event"] for event in events("job")}
