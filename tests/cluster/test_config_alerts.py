@@ -23,8 +23,10 @@ CASES = {
             'stepring_hang_seconds{job_name="a",observer="0"}': "0x37 60 120 180",
             'stepring_hang_seconds{job_name="a",observer="serve"}': "0x37 50 110 170",
             'stepring_hang_seconds{job_name="brief"}': "0x39 20",
+            'stepring_finding_info{job_name="a",type="hang",rank="2",frame="a.py:4 f"}': "1x40",
+            'stepring_finding_info{job_name="a",type="hang",rank="1",frame="old.py:1 f"}': "0x40",
         },
-        [({"job_name": "a"}, "a has not moved for 3m 0s.")],
+        [({"job_name": "a"}, "a has not moved for 3m 0s. Rank 2 is at a.py:4 f.")],
     ),
     "StepringStraggler": (
         {
@@ -32,10 +34,24 @@ CASES = {
             'stepring_finding_active{job_name="rotating",type="straggler"}': "1x40",
             'stepring_finding_active{job_name="brief",type="straggler"}': "0x37 1 1 1",
             'stepring_finding_active{job_name="fine",type="compute_bound"}': "1x40",
+            'stepring_finding_info{job_name="a",type="straggler",rank="5",cause="gc"}': "_x38 1 1 1",
+            'stepring_finding_info{job_name="rotating",type="straggler",rank="1",cause="io"}': "1x40",
         },
         [
-            ({"job_name": "a", "rank": "5"}, "a is held up by a straggler at rank 5."),
+            ({"job_name": "a", "rank": "5"}, "a is held up by a straggler at rank 5. Cause: gc."),
             ({"job_name": "rotating"}, "rotating is held up by a straggler."),
+        ],
+    ),
+    "StepringMemoryGrowth": (
+        {
+            'stepring_finding_active{job_name="a",type="memory_growth",rank="5"}': "0x38 1 1",
+            'stepring_finding_active{job_name="over",type="memory_growth"}': "1x30 0x9",
+        },
+        [
+            (
+                {"job_name": "a", "rank": "5"},
+                "a is on course to run out of memory at rank 5. `stepring report` says when.",
+            )
         ],
     ),
     "StepringLowGoodput": (

@@ -84,6 +84,7 @@ def other_jobs(history):
             history.add("stepring_finding_active", active, **labels)
             history.add("stepring_finding_severity", severity, **labels)
             history.add("stepring_finding_cost_seconds", 30, **labels)
+            history.add("stepring_finding_info", active, cause="gc", **labels)
 
 
 def devices(history):
@@ -219,6 +220,7 @@ def test_the_name_of_a_job_is_not_a_pattern(url, shown, job, lost):
 
 def test_a_finding_of_two_observers_is_one_row_and_a_past_one_is_not_current(shown):
     assert last(shown("health", "Current findings", job="found")) == {"3 straggler": 0.6}
+    assert last(shown("health", "Causes and frames", job="found")) == {"gc 3 straggler": 0.6}
     costs = last(shown("health", "Costliest findings", job="found"))
     assert costs == {"3 straggler": 30, "3 stall": 30}
 

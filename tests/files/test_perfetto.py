@@ -1,10 +1,12 @@
 """`stepring export --format perfetto`, read by Perfetto's own classes and by its UI."""
 
 import functools
+import gc
 import http.server
 import os
 import shutil
 import threading
+import time
 from collections import Counter, defaultdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +15,7 @@ import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import stepring
-from stepring.cli._files import export_file
+from stepring.cli._files import export_file, import_files
 from support.browser import chromium, visit
 from support.jobs import T0, Script
 
@@ -161,3 +163,27 @@ def query(page, sql):
         return rows;
     }"""
     return page.evaluate(script, sql)
+
+
+def test_collections_leave_every_export_valid(pauses, collector):
+    def lengthen(phase, info):
+        time.sleep(0.003 * (phase == "start"))
+
+    with stepring.start(endpoint=collector.endpoint, protocol=collector.protocol) as recorder:
+        gc.callbacks.append(lengthen)
+        for _ in recorder.iterate(gc.collect(0) for _ in range(3)):
+            with recorder.span("BATCH"):
+                gc.collect(0)
+            gc.collect(0)
+        gc.callbacks.remove(lengthen)
+    run = stepring.open_run(recorder.path)
+    table = run.spans()
+    lengths = sorted(table["duration_ns"][table["name"] == "GC"].tolist())
+    assert len(lengths) >= 9 and run.report()["complete"]
+
+    assert sorted(each["dur"] for each in exported(run)[1] if each["name"] == "GC") == lengths
+    export_file(Path(run.path), "jsonl", "run.jsonl")
+    import_files(["run.jsonl"], "again")
+    assert stepring.open_run("again").report()["time_s"] == run.report()["time_s"]
+    sent = Counter(each.name for each in collector.logs)
+    assert sent["GC_START"] == sent["GC_END"] == len(lengths)

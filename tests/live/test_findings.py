@@ -14,6 +14,7 @@ from stepring.live._finding_series import FindingSeries
 from stepring.live._findings import LiveFindings, rest_after
 from stepring.live._follower import Follower
 from stepring.live._series import RunSeries
+from stepring.model.report import StackGroup
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._json import to_json
 from stepring.otlp._finding_log import MAX_WAITING, FindingLog
@@ -39,6 +40,28 @@ def test_a_finding_is_told_when_it_appears_and_when_it_has_grown_since_it_was_to
     assert changes(seen, finding(cost_s=4.0, severity=0.7), old) == [("a", "grown")]
 
 
+def test_a_finding_is_told_again_when_its_cause_or_stack_arrives_but_not_as_they_waver():
+    seen = ChangeFilter()
+    assert changes(seen, finding()) == [("a", "new")]
+    assert changes(seen, finding(cause="gc")) == [("a", "explained")]
+    assert changes(seen, finding()) == changes(seen, finding(cause="gc")) == []
+    assert changes(seen, finding(cause="gc", stack=("a.py:1 f",))) == [("a", "explained")]
+    assert changes(seen, finding(cause="gc", stack=("a.py:2 f",))) == []
+
+
+def test_causes_and_frames_are_a_bounded_series_that_goes_to_zero():
+    series = FindingSeries()
+    for line in range(100):
+        stack = (f"{'x' * 999}.py:{line} f", "site-packages/torch/a.py:1 g")
+        points = list(series.points([finding(cause="gc", stack=stack)], {"a"}))
+    info = [point for point in points if point.name == "stepring_finding_info"]
+    assert [point.value for point in info] == [1] + [0] * 31
+    assert info[0].labels == {"type": "straggler", "rank": "1", "phase": "DATA"} | {
+        "cause": "gc",
+        "frame": "..." + "x" * 149 + ".py:99 f",
+    }
+
+
 @pytest.mark.parametrize("afterwards", [[], [finding(type="hang", cost_s=9.0)]])
 def test_the_end_of_a_hang_is_told_once_even_if_it_is_no_longer_listed(afterwards):
     seen = ChangeFilter()
@@ -59,7 +82,9 @@ def test_512_ranks_through_10_restarts_stay_under_the_limit_and_the_hang_is_amon
     hang = finding("h", type="hang", rank=None, ongoing=True, evidence={"hang_s": 4.0})
     points = list(series.points([*findings, hang], {"h", "10/0"}))
     values = {(point.name, *point.labels.values()): point.value for point in points}
-    assert len(values) == len(points) <= 100 - 2  # as docs/metrics.md says, less two counters
+    assert (
+        len(values) == len(points) <= 132 - 32 - 2
+    )  # as docs/metrics.md says, less the causes and two counters
     assert {key for point in points for key in point.labels} == {"type", "rank", "phase"}
     assert values["stepring_finding_active", "hang", "DATA"] == 1
     assert values["stepring_hang_seconds",] == 4
@@ -108,6 +133,19 @@ def log_to(collector, problems):
     log = FindingLog(destinations["logs"], problems.append)
     yield log
     log.stop()
+
+
+def test_a_record_has_the_cause_and_bounded_stacks():
+    stack = ("train.py:8 main", *["site-packages/torch/a.py:1 g"] * 500)
+    groups = tuple(StackGroup((rank,), False, stack) for rank in range(100))
+    with Collector("http/protobuf") as collector, log_to(collector, []) as log:
+        log.add(ORIGIN, [FindingChange("new", finding(cause="gc", stack=stack, stacks=groups))])
+        collector.wait_for(lambda: collector.findings)
+    (record,) = told(collector)
+    assert record["cause"] == "gc"
+    assert record["stack"] == [stack[0], "... 469 frames", *stack[-31:]]
+    assert len(record["stacks"]) == 6
+    assert record["stacks"][1].split("\n") == ["Rank 1", stack[0], "... 493 frames", *stack[-7:]]
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
@@ -117,13 +118,14 @@ def test_only_runs_that_are_written_to_are_read_and_old_windows_are_not_repeated
 
 def test_the_terminal_gets_plain_text_and_a_reader_that_stops_holds_nothing_up():
     stall = finding(type="stall", summary="\x1b[2J" + "x" * 2000, advice="Look\nagain.")
+    stall = replace(stall, cause="gc", stack=("a.py:1 \x1b",))
     origin, change = Origin({"stepring.run": "job"}, "serve", False), FindingChange("new", stall)
     reader, writer = os.pipe()
     printer = FindingPrinter(writer)
     printer.show(origin, [change] * 1000)
     text = os.read(reader, 1 << 22).decode()
-    assert "job [stall, new] \\x1b[2Jxx" in text
-    assert "xx\n    Look\\nagain.\n" in text
+    assert "job [stall, gc, new] \\x1b[2Jxx" in text
+    assert "xx\n    Look\\nagain.\n    Rank 1:\n      a.py:1 \\x1b\n" in text
     printer.show(origin, [change])
     missed = 1000 - text.count("[stall")
     assert os.read(reader, 1 << 22).startswith(b"(%d findings could not be printed.)" % missed)

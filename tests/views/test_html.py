@@ -13,7 +13,7 @@ import pytest
 import stepring
 from stepring.live._follower import follow
 from stepring.model.report._json import to_json
-from stepring.model.report._report import Raised
+from stepring.model.report._report import Raised, StackGroup
 from stepring.report._charts import Charts
 from stepring.views.html._data import PageData
 from stepring.views.html._page import render_page, write_html
@@ -204,6 +204,26 @@ def test_users_text_stays_text_and_fits_a_phone(show):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_cause_and_the_odd_stack_show_at_once_and_the_rest_unfold_as_text(troubled, show):
+    report = follow(troubled).report()
+    library = ("site-packages/torch/a.py:1 g",) * 9
+    odd = (f"a{HOSTILE}.py:8 main", *library)
+    groups = (StackGroup((5,), False, odd), StackGroup((0, 1, 2), False, library))
+    finding = replace(report.findings[0], cause="cpu_quota", stack=odd, stacks=groups)
+    fault = replace(report.faults[0], cause=HOSTILE, stack=odd)
+    report = replace(report, findings=[finding], faults=[fault])
+    Path("report.html").write_bytes(render_page(PageData(report, Charts())).encode())
+    page = show("report.html", viewport={"width": 360, "height": 740})
+
+    assert page.inner_text(".cause") == "Cause: CPU quota"
+    assert page.locator(".stack b:visible").all_inner_texts() == [f"a{SHOWN}.py:8 main"] * 2
+    page.click("text=2 different stacks")
+    titles = page.locator("#findings details .stack p:visible").all_inner_texts()
+    assert titles == ["Rank 5", "Ranks 0-2"]
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
 def test_the_policy_stops_a_script_that_was_not_shipped(troubled, browser):
     path = Path(page_of(troubled)).absolute()
     path.write_text(path.read_text().replace("<main>", "<script>window.ran = 1</script><main>"))
@@ -242,9 +262,12 @@ def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show
         **dict.fromkeys(("type", "rule", "summary", "advice"), text),
         evidence={f"{i}{text}": 1.5 for i in range(40)},
         steps=[(step, step) for step in range(10**9, 10**9 + 128, 2)],
+        cause=text,
+        stacks=[StackGroup(tuple(ranks[::2]), False, (text,) * 200)] * 16,
     )
     exception = Raised(*[f"{text[:500]}\n" * 500] * 3)
     fault = replace(report.faults[0], host="<" * 200 + text, exception=exception)
+    fault = replace(fault, cause=text, stack=(text,) * 200)
     row = replace(report.per_rank[0], host=text, phase=text, phase_age_s=1)
     report = replace(
         report,

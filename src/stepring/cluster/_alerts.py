@@ -53,14 +53,19 @@ def _job_rules() -> list[_Rule]:
         _Rule(
             "StepringHang",
             "max by (job_name) (stepring_hang_seconds) > 60",
-            f"{_JOB} has not moved for {{{{ $value | humanizeDuration }}}}.",
+            f"{_JOB} has not moved for {{{{ $value | humanizeDuration }}}}." + _explanation("hang"),
             severity="critical",
         ),
         _Rule(
             "StepringStraggler",
             'max by (job_name, rank) (stepring_finding_active{type="straggler"}) == 1',
-            f"{_JOB} is held up by a straggler{_RANK}.",
+            f"{_JOB} is held up by a straggler{_RANK}." + _explanation("straggler", "rank"),
             lasting="10m",
+        ),
+        _Rule(
+            "StepringMemoryGrowth",
+            'max by (job_name, rank) (stepring_finding_active{type="memory_growth"}) == 1',
+            f"{_JOB} is on course to run out of memory{_RANK}. `stepring report` says when.",
         ),
         _Rule(
             "StepringLowGoodput",
@@ -129,6 +134,19 @@ def _node_rules() -> list[_Rule]:
             lasting="5m",
         ),
     ]
+
+
+def _explanation(kind: str, *labels: str) -> str:
+    """Looked up for the summary: as labels, they would make a new alert each time they changed."""
+    labels = ("job_name", *labels)
+    matchers = ", ".join([f"type='{kind}'", *(f"{name}=%q" for name in labels)])
+    values = " ".join(f"$labels.{name}" for name in labels)
+    return (
+        f'{{{{ with printf "stepring_finding_info{{{matchers}}} == 1" {values} | query }}}}'
+        "{{ with (first .).Labels }}{{ with .cause }} Cause: {{ . }}.{{ end }}"
+        "{{ if .frame }} {{ with .rank }}Rank {{ . }}{{ else }}It{{ end }} is at {{ .frame }}."
+        "{{ end }}{{ end }}{{ end }}"
+    )
 
 
 def _changed(series: str) -> str:

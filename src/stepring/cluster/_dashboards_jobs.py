@@ -174,6 +174,7 @@ _RECOVERY = _latest(
 _KIND = "type, rank, phase"
 _SEVERITY = f"stepring_finding_severity{{{JOB}}}"
 _ACTIVE = f"stepring_finding_active{{{JOB}}}"
+_INFO = f"stepring_finding_info{{{JOB}}}"
 _COST = f"last_over_time(stepring_finding_cost_seconds{{{JOB}}}[$__range])"
 _HANG = f"max(stepring_hang_seconds{{{JOB}}})"
 
@@ -224,6 +225,12 @@ HEALTH = Dashboard(
                   "severity", "nothing is wrong now"),
             table("Costliest findings", "s", "The 20 that have cost most wall time, past ones too.",
                   f"topk(20, max by ({_KIND}) ({_COST}) > 0)", "cost", "none has cost any"),
+        ], [
+            table("Causes and frames", "percentunit",
+                  "Of current findings, where known. A frame is where the culprit's code stood.",
+                  f"topk(20, max by ({_KIND}, cause, frame) ({_INFO} == 1)"
+                  f" * on ({_KIND}) group_left max by ({_KIND}) ({_SEVERITY}))",
+                  "severity", "none is known"),
         ], [
             graph("Severity of current findings", "percentunit", "The worst of each type.",
                   {"{{type}}": f"max by (type) ({_SEVERITY} * {_ACTIVE})"},

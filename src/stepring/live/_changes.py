@@ -1,4 +1,4 @@
-"""Decides when a finding is worth telling: when it appears, has grown, or is a hang that ended."""
+"""Decides when a finding is worth telling: it appeared, grew or was explained, or a hang ended."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -32,6 +32,8 @@ class ChangeFilter:
             if before is None or (finding.ongoing and key not in self._hangs):
                 if finding.ongoing or finding.end_ns > since_ns:
                     changes.append(FindingChange("new", finding))
+            elif _is_better_explained(before, finding):
+                changes.append(FindingChange("explained", finding))
             elif _has_grown(before, finding):
                 changes.append(FindingChange("grown", finding))
             else:
@@ -39,6 +41,12 @@ class ChangeFilter:
         self._told = told
         self._hangs = {key: finding for key, finding in present.items() if finding.ongoing}
         return changes
+
+
+def _is_better_explained(before: Finding, now: Finding) -> bool:
+    """A stack that only moves is no news."""
+    gained = (now.stack and not before.stack) or (now.stacks and not before.stacks)
+    return bool(gained) or now.cause not in (None, before.cause)
 
 
 def _has_grown(before: Finding, now: Finding) -> bool:

@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
 from stepring.model import Point
-from stepring.model.report import Finding, Parallelism
+from stepring.model.report import Finding, Parallelism, stack_place
 
 MAX_KINDS = 32
 MAX_AXES = 8
 
 _LABELS = ("type", "rank", "phase")
 _Kind = tuple[str | int | None, ...]
+_Labels = tuple[tuple[str, str], ...]
 
 
 class FindingSeries:
     def __init__(self) -> None:
         self._shown: list[_Kind] = []
+        self._explained: list[_Labels] = []
 
     def points(self, findings: Sequence[Finding], current: Container[str]) -> Iterator[Point]:
         """`current` has the ids of those that still hold."""
@@ -33,6 +35,7 @@ class FindingSeries:
         candidates = dict.fromkeys([*self._shown, *kinds])
         self._shown = sorted(candidates, key=importance, reverse=True)[:MAX_KINDS]
         shown = 0
+        explained = []
         for kind in self._shown:
             labels = {k: str(v) for k, v in zip(_LABELS, kind, strict=True) if v is not None}
             telling = active.get(kind) or kinds.get(kind, [])
@@ -41,9 +44,23 @@ class FindingSeries:
             yield Point("stepring_finding_severity", labels, severity)
             yield Point("stepring_finding_cost_seconds", labels, costs.get(kind, 0.0))
             shown += len(kinds.get(kind, []))
+            if known := _explanation(active.get(kind, [])):
+                explained.append(tuple((labels | known).items()))
+        self._explained = list(dict.fromkeys([*explained, *self._explained]))[:MAX_KINDS]
+        for each in self._explained:
+            yield Point("stepring_finding_info", dict(each), int(each in explained))
         yield Point("stepring_omitted_findings", {}, len(findings) - shown)
         lasting = (f.evidence.get("hang_s", f.cost_s) for f in findings if f.ongoing)
         yield Point("stepring_hang_seconds", {}, max(lasting, default=0.0))
+
+
+def _explanation(findings: Sequence[Finding]) -> dict[str, str]:
+    """Apart from the other series, so that an alert does not begin again when its cause arrives."""
+    if not findings:
+        return {}
+    worst = max(findings, key=lambda each: (each.ongoing, each.cost_s))
+    known = {"cause": worst.cause, "frame": stack_place(worst.stack)}
+    return {key: value for key, value in known.items() if value}
 
 
 def parallelism_points(figures: Parallelism | None) -> Iterator[Point]:

@@ -33,6 +33,7 @@ _OURS: dict[str, tuple[Kind, str]] = {
     "stepring_finding_active": ("gauge", "1 while a finding of this kind is current."),
     "stepring_finding_severity": ("gauge", "The worst finding of this kind, from 0 to 1."),
     "stepring_finding_cost_seconds": ("gauge", "The wall time that findings of this kind cost."),
+    "stepring_finding_info": ("gauge", "1 while a current finding has this cause and frame."),
     "stepring_hang_seconds": ("gauge", "How long the present hang has lasted, or 0."),
     "stepring_layout_size": ("gauge", "The ranks along an axis of the job's layout."),
     "stepring_slowdown_ratio": ("gauge", "The steps' time over that at the usual pace."),

@@ -3,11 +3,11 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stepring._periodic import PeriodicTask
 from stepring.config import Destination
-from stepring.model.report import FindingChange, Origin, to_json
+from stepring.model.report import FindingChange, Origin, group_title, stack_lines, to_json
 from stepring.otlp._messages import add_attributes, set_scope, set_value
 from stepring.otlp._single_try import NotSentError, SingleTrySender
 
@@ -16,6 +16,9 @@ MAX_WAITING = 256
 
 _MAX_RANKS = 1024
 _MAX_STEP_RANGES = 32
+_MAX_FRAMES = 32
+_MAX_GROUPS = 6
+_MAX_FRAMES_IN_GROUP = 8
 _IDLE_S = 3600.0
 _RETRIES_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _LEVELS = ((0.85, "ERROR"), (0.3, "WARN"))
@@ -81,6 +84,10 @@ class FindingLog:
         return None
 
 
+def _lines(stack: Sequence[str], most: int) -> list[str]:
+    return [line.text for line in stack_lines(stack, most)]
+
+
 def _request(origin: Origin, change: FindingChange) -> bytes:
     """Requests may be concatenated."""
     from opentelemetry.proto.logs.v1.logs_pb2 import LogsData, SeverityNumber
@@ -92,6 +99,11 @@ def _request(origin: Origin, change: FindingChange) -> bytes:
     ranges = finding.steps[-_MAX_STEP_RANGES:]
     values["steps"] = [str(low) if low == high else f"{low}-{high}" for low, high in ranges]
     values["ranks"] = finding.ranks[:_MAX_RANKS]
+    values["stack"] = finding.stack and _lines(finding.stack, _MAX_FRAMES)
+    values["stacks"] = [
+        "\n".join([group_title(group), *_lines(group.stack, _MAX_FRAMES_IN_GROUP)])
+        for group in finding.stacks[:_MAX_GROUPS]
+    ]
     values |= {"change": change.change, "observer": origin.observer, "partial": origin.partial}
     named = {f"stepring.finding.{key}": value for key, value in values.items() if value is not None}
     named["stepring.synthetic"] = True  # no event of the job, so `serve` does not store it

@@ -6,9 +6,11 @@ import select
 import time
 
 from stepring._words import counted, plain
-from stepring.model.report import FindingChange, Origin
+from stepring.model.report import FindingChange, Origin, group_title, stack_groups, stack_lines
 
 _WRITE_TIMEOUT_S = 0.2
+_MOST_GROUPS = 3
+_MOST_FRAMES = 4
 
 
 class FindingPrinter:
@@ -21,10 +23,13 @@ class FindingPrinter:
     def show(self, origin: Origin, changes: list[FindingChange]) -> None:
         for each in changes:
             finding = each.finding
-            label = f"{finding.type}, {each.change}"
+            label = ", ".join(filter(None, (finding.type, finding.cause, each.change)))
             lines = [f"{time.strftime('%F %T')} {origin.run} [{label}] {each.headline(origin)}"]
-            if each.change == "new" and finding.advice:
-                lines.append(f"    {finding.advice}")
+            if each.change in ("new", "explained"):
+                lines += [f"    {finding.advice}"] * bool(finding.advice)
+                for group in stack_groups(finding)[:_MOST_GROUPS]:
+                    lines.append(f"    {group_title(group)}:")
+                    lines += [f"      {text}" for text, _ in stack_lines(group.stack, _MOST_FRAMES)]
             if self._missed:
                 lines.insert(0, f"({counted(self._missed, 'finding')} could not be printed.)")
             self._missed = 0 if self._write(lines) else self._missed + 1

@@ -14,6 +14,7 @@ from stepring.views._devices import (
 )
 from stepring.views._sentences import (
     fault_lines,
+    fault_stacks,
     finding_place,
     not_ok,
     parallelism_sentences,
@@ -36,6 +37,7 @@ __all__ = [
     "checkpoint_interval",
     "device_sentences",
     "fault_lines",
+    "fault_stacks",
     "figure",
     "finding_place",
     "gpu_cells",

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stepring._words import counted, duration, percent, plain, ranges
+from stepring.model.report import StackGroup, cause_words
 from stepring.model.report import RECOVERY, Fault, Finding, Parallelism, Rank, Report, SpanTotal
 
 _MOST_AXES = 8
@@ -41,6 +42,8 @@ def fault_lines(fault: Fault) -> FaultLines:
         line += ", in " + " > ".join(fault.open_spans)
     if victims := fault.victims:
         line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
+    if fault.cause:
+        line += f". Cause: {cause_words(fault.cause)}"
     error = fault.exception
     exception = f"{error.type}: {error.message}"[:400] if error and error.type else None
     bill = fault.detection_s, fault.downtime_s, fault.restart_s, fault.reprocessing_s
@@ -50,6 +53,11 @@ def fault_lines(fault: Fault) -> FaultLines:
     so_far = " so far" if fault.downtime_s is None else ""
     cost = f"It cost {duration(fault.cost_s)}{so_far}: {', '.join(parts)}." if parts else None
     return FaultLines(line + ".", exception, cost)
+
+
+def fault_stacks(fault: Fault) -> list[StackGroup]:
+    ranks = () if fault.rank is None else (fault.rank,)
+    return [StackGroup(ranks, False, fault.stack)] if fault.stack else []
 
 
 def finding_place(finding: Finding, attempts: int, most_ranges: int) -> str:
@@ -71,6 +79,8 @@ def finding_details(finding: Finding, attempts: int) -> str:
     cost = f"Cost {'at most ' * finding.upper_bound}{duration(finding.cost_s)}"
     cost += " so far" * finding.ongoing
     opening = f"{cost}, in {where}" if finding.cost_s else f"In {where}"
+    if finding.cause:
+        opening += f". Cause: {cause_words(finding.cause)}"
     return f"{opening}. Confidence {percent(finding.confidence)}."
 
 

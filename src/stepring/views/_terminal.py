@@ -1,6 +1,6 @@
 """The report, for a terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from rich.console import Group, RenderableType
@@ -10,10 +10,12 @@ from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain
 from stepring.model import STANDARD_SPANS
+from stepring.model.report import StackGroup, group_title, stack_groups, stack_lines
 from stepring.model.report import RECOVERY, Fault, Report, SpanTotal
 from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, notable_gpus
 from stepring.views._sentences import (
     fault_lines,
+    fault_stacks,
     finding_details,
     not_ok,
     parallelism_sentences,
@@ -30,6 +32,8 @@ _MOST_RANKS = 8
 _MOST_GPUS = 8
 _MOST_FAULTS = 10
 _MOST_FINDINGS = 6
+_MOST_STACKS = 3
+_FRAMES_OF_ODDEST, _FRAMES_OF_OTHERS = 6, 3
 _BAR_WIDTH = 40
 
 
@@ -131,13 +135,24 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         if finding.advice and finding.advice not in advised:
             advised.add(finding.advice)
             text.append("\n" + plain(finding.advice))
-        rows.append((finding.type, text))
+        rows.append((finding.type, text + _stacks(stack_groups(finding))))
     if rows:
         yield _labelled(rows)
     if more := findings[_MOST_FINDINGS:]:
         yield Text(f"  and {counted(len(more), 'more finding')}: see --json", "dim")
     for note in notes:
         yield Padding.indent(Text(plain(note), "dim"), 2)
+
+
+def _stacks(groups: Sequence[StackGroup]) -> Text:
+    text = Text()
+    for index, group in enumerate(groups[:_MOST_STACKS]):
+        text.append(f"\n{group_title(group)}:")
+        for line in stack_lines(group.stack, _FRAMES_OF_OTHERS if index else _FRAMES_OF_ODDEST):
+            text.append(f"\n{'>' if line.own else ' '} {line.text}", "bold" if line.own else "dim")
+    if more := len(groups[_MOST_STACKS:]):
+        text.append(f"\nand {counted(more, 'more stack')}: see --json", "dim")
+    return text
 
 
 def _faults(report: Report) -> Iterator[RenderableType]:
@@ -158,7 +173,7 @@ def _fault(fault: Fault) -> Text:
         text.append("\n" + plain(lines.exception), "red")
     if lines.cost:
         text.append("\n" + lines.cost)
-    return text
+    return text + _stacks(fault_stacks(fault))
 
 
 def _ranks(report: Report) -> Iterator[RenderableType]:

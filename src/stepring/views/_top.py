@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain, rate
-from stepring.model.report import HANG, Finding, Rank, Report
+from stepring.model.report import HANG, Finding, Rank, Report, stack_place
 from stepring.views._sentences import fault_lines, layout_words
 from stepring.views._styles import SEVERE, styled_state
 
@@ -132,7 +132,7 @@ def _problems(console: Console, report: Report, room: int) -> list[Text]:
     items = [_finding(finding) for finding in findings[:room]]
     if faults := report.faults:
         now = faults[-1].attempt == report.attempts
-        what = plain(fault_lines(faults[-1]).what)
+        what = _with_place(fault_lines(faults[-1]).what, faults[-1].stack)
         label = ("fault", "bold red") if now else (f"attempt {faults[-1].attempt}", "yellow")
         items.insert(0 if now else len(items), Text.assemble(label, "  ", what))
     total = len(findings) + bool(faults)
@@ -154,7 +154,17 @@ def _problems(console: Console, report: Report, room: int) -> list[Text]:
 def _finding(finding: Finding) -> Text:
     style = "bold red" if finding.ongoing or finding.severity >= SEVERE else "yellow"
     cost = f" {duration(finding.cost_s)}" if finding.cost_s else ""
-    return Text.assemble((plain(finding.type) + cost, style), "  ", plain(finding.summary))
+    cause = f" ({finding.cause})" if finding.cause else ""
+    label = plain(finding.type + cause) + cost
+    return Text.assemble((label, style), "  ", _with_place(finding.summary, finding.stack))
+
+
+def _with_place(words: str, stack: Sequence[str] | None) -> Text:
+    text = Text(plain(words))
+    if place := stack_place(stack):
+        text.append("" if place in text.plain else f" At {place}.")
+        text.highlight_words([place], "bold")
+    return text
 
 
 def _rows(report: Report) -> list[_Row]:

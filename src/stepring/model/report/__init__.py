@@ -1,5 +1,12 @@
 """The report, its parts, and its JSON. Apart, so that a trainer need not build the classes."""
 
+from stepring.model.report._brief import (
+    cause_words,
+    group_title,
+    stack_groups,
+    stack_lines,
+    stack_place,
+)
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._comparison import ComparedRun, Comparison
 from stepring.model.report._frames import is_own, own_frame
@@ -54,7 +61,12 @@ __all__ = [
     "SpanTotal",
     "StackGroup",
     "State",
+    "cause_words",
+    "group_title",
     "is_own",
     "own_frame",
+    "stack_groups",
+    "stack_lines",
+    "stack_place",
     "to_json",
 ]

@@ -17,7 +17,7 @@ class Origin(NamedTuple):
 
 
 class FindingChange(NamedTuple):
-    change: Literal["new", "grown", "ended"]
+    change: Literal["new", "grown", "explained", "ended"]
     finding: Finding
 
     def headline(self, origin: Origin) -> str:

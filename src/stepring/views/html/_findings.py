@@ -6,12 +6,14 @@ from xml.etree.ElementTree import Element
 
 from stepring._words import counted, duration, percent
 from stepring.diagnosis import SCOPES
-from stepring.model.report import Finding
+from stepring.model.report import Finding, cause_words, stack_groups
 from stepring.views import NOTABLE, SEVERE, finding_place
 from stepring.views.html._data import PageData
 from stepring.views.html._markup import cut, note, section, sentence, tag
+from stepring.views.html._stacks import stacks
 
 _MOST_FINDINGS = 50
+_MOST_WITH_ALL_STACKS = 3
 _MOST_NOTES = 20
 _MOST_EVIDENCE = 16
 _MOST_RANGES_SHOWN = 3
@@ -29,11 +31,14 @@ def findings(page: PageData) -> Element:
         steps = diagnosis.steps
         looked = f"No rule held in {counted(steps, 'step')}." if steps else "No steps to analyse."
         notes.insert(0, looked)
-    cards = [_card(page, finding) for finding in found[:_MOST_FINDINGS]]
+    cards = [
+        _card(page, finding, brief=index >= _MOST_WITH_ALL_STACKS)
+        for index, finding in enumerate(found[:_MOST_FINDINGS])
+    ]
     return section("findings", "Findings", cards, map(note, notes))
 
 
-def _card(page: PageData, finding: Finding) -> Element:
+def _card(page: PageData, finding: Finding, *, brief: bool) -> Element:
     level = next(name for least, name in _SEVERITIES if finding.severity >= least)
     cost = duration(finding.cost_s) if finding.cost_s else None
     if cost:
@@ -58,7 +63,9 @@ def _card(page: PageData, finding: Finding) -> Element:
             tag("span.cost", cost, title="What it cost in wall time"),
         ),
         tag("p", sentence(finding.summary)),
+        tag("p.cause", "Cause: ", tag("b", cause_words(finding.cause))) if finding.cause else None,
         tag("p.advice", sentence(finding.advice)),
+        stacks(stack_groups(finding), brief=brief),
         tag(
             "details",
             tag("summary", tag("span", "Evidence"), " · ", where),

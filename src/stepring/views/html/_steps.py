@@ -96,12 +96,12 @@ def lateness(page: PageData) -> Element | None:
         how = "How much longer each rank worked than the healthy ranks of its stage, on average."
     if size > 1:
         how += f" A row is {counted(size, 'rank')}, and counts the latest of them in each step."
-    labelled = (HANG, "straggler", "stall") if size > 1 else (HANG,)
+    # Where a row is many ranks, it takes a label to tell which of them cost the time.
     named = [
         {"rank": each.rank, "attempt": each.attempt, "steps": each.steps}
         | {"label": f"rank {each.rank}" + " hung" * (each.type == HANG)}
         for each in page.report.findings
-        if each.rank is not None and each.type in labelled
+        if each.rank is not None and (each.type == HANG or (size > 1 and each.cost_s > 0))
     ][:_MOST_RANKS_NAMED]
     data = {"axis": _axis(charts), "rows": rows, "shades": shades, "named": named}
     return section(

@@ -6,9 +6,17 @@ from xml.etree.ElementTree import Element
 
 from stepring._words import duration
 from stepring.model.report import Fault, Rank, SpanTotal
-from stepring.views import checkpoint_interval, fault_lines, not_ok, rank_cells, spans_by_name
+from stepring.views import (
+    checkpoint_interval,
+    fault_lines,
+    fault_stacks,
+    not_ok,
+    rank_cells,
+    spans_by_name,
+)
 from stepring.views.html._data import PageData
 from stepring.views.html._markup import Child, cut, note, section, sentence, table, tag
+from stepring.views.html._stacks import stacks
 
 _MOST_FAULTS = 20
 _MOST_RANKS = 1024
@@ -46,6 +54,7 @@ def _fault(page: PageData, fault: Fault) -> Element:
             tag("p", sentence(lines.what)),
             tag("p.exception", sentence(lines.exception)) if lines.exception else None,
             tag("p.advice", lines.cost) if lines.cost else None,
+            stacks(fault_stacks(fault), brief=fault is not page.report.faults[-1]),
             _traceback(fault.exception and fault.exception.stacktrace),
         ),
     )

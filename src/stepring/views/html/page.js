@@ -65,7 +65,7 @@ function offerThemes() {
 for (const card of document.querySelectorAll(".finding")) {
   card.onpointerenter = () => mark(card);
   card.onpointerleave = () => mark(chosen);
-  card.onclick = (event) => event.target.closest("details") || choose(card);
+  card.onclick = (event) => event.target.closest("details, .stack") || choose(card);
 }
 offerThemes();
 drawAll();
