@@ -34,8 +34,8 @@ CASES = {
             'stepring_finding_active{job_name="rotating",type="straggler"}': "1x40",
             'stepring_finding_active{job_name="brief",type="straggler"}': "0x37 1 1 1",
             'stepring_finding_active{job_name="fine",type="compute_bound"}': "1x40",
-            'stepring_finding_info{job_name="a",type="straggler",rank="5",cause="gc"}': "_x38 1 1 1",
-            'stepring_finding_info{job_name="rotating",type="straggler",rank="1",cause="io"}': "1x40",
+            'stepring_finding_info{job_name="a",type="straggler",rank="5",cause="gc"}': "_x38 1x2",
+            'stepring_finding_info{job_name="a",type="straggler",rank="1",cause="io"}': "1x40",
         },
         [
             ({"job_name": "a", "rank": "5"}, "a is held up by a straggler at rank 5. Cause: gc."),

@@ -179,7 +179,8 @@ def test_collections_leave_every_export_valid(pauses, collector):
     run = stepring.open_run(recorder.path)
     table = run.spans()
     lengths = sorted(table["duration_ns"][table["name"] == "GC"].tolist())
-    assert len(lengths) >= 9 and run.report()["complete"]
+    assert len(lengths) >= 9
+    assert run.report()["complete"]
 
     assert sorted(each["dur"] for each in exported(run)[1] if each["name"] == "GC") == lengths
     export_file(Path(run.path), "jsonl", "run.jsonl")

@@ -23,10 +23,11 @@ def explained():
     report = follow("run").report()
     groups = [StackGroup((1,), False, ODD), StackGroup((1,), True, ("data.py:3 read",))]
     groups += [StackGroup((rank, rank + 1), False, LIBRARY) for rank in (2, 4, 6)]
+    fault = replace(report.faults[0], advice="Use less.")
     return replace(
         report,
         findings=[finding(cause="gc", stack=ODD, stacks=tuple(groups))],
-        faults=[replace(report.faults[0], cause="out_of_memory", stack=("leak.py:2 grow",))],
+        faults=[replace(fault, cause="out_of_memory", stack=("leak.py:2 grow",))],
     )
 
 
@@ -43,7 +44,13 @@ def test_the_programs_own_frames_and_the_innermost_outlast_the_rest():
 def test_a_title_of_many_ranks_is_short_and_counts_them():
     title = group_title(StackGroup(tuple(range(0, 4000, 2)), False, ()))
     assert (
-        title.startswith("Ranks 0, 2, 4") and title.endswith("(2,000 in all)") and len(title) < 90
+        title.startswith("Ranks 0, 2, 4")
+    )
+    assert (
+        title.endswith("(2,000 in all)")
+    )
+    assert (
+        len(title) < 90
     )
 
 
@@ -52,10 +59,14 @@ def test_the_report_gives_the_cause_and_the_odd_stacks_first():
     with console.capture() as captured:
         console.print(render_report(explained()))
     text = " ".join(captured.get().split())
-    assert "Cause: garbage collection." in text and "Cause: out of memory." in text
+    assert "Cause: garbage collection." in text
+    assert "Cause: out of memory." in text
     assert f"Rank 1: > train.py:8 main ... 20 frames > {SHOWN}" in text
     assert "Loader workers of rank 1: > data.py:3 read Ranks 2-3: ... 27 frames" in text
-    assert "and 2 more stacks" in text and "Rank 0: > leak.py:2 grow" in text
+    assert "Next Use less." in text
+    assert text.count("Use less.") == 2
+    assert "and 2 more stacks" in text
+    assert "Rank 0: > leak.py:2 grow" in text
 
 
 def test_top_gives_the_cause_and_one_frame():

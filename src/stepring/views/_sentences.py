@@ -5,8 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stepring._words import counted, duration, percent, plain, ranges
-from stepring.model.report import StackGroup, cause_words
-from stepring.model.report import RECOVERY, Fault, Finding, Parallelism, Rank, Report, SpanTotal
+from stepring.model.report import (
+    RECOVERY,
+    Fault,
+    Finding,
+    Parallelism,
+    Rank,
+    Report,
+    SpanTotal,
+    StackGroup,
+    cause_words,
+)
 
 _MOST_AXES = 8
 _LOSSES = {

@@ -10,8 +10,16 @@ from rich.text import Text
 
 from stepring._words import counted, duration, percent, plain
 from stepring.model import STANDARD_SPANS
-from stepring.model.report import StackGroup, group_title, stack_groups, stack_lines
-from stepring.model.report import RECOVERY, Fault, Report, SpanTotal
+from stepring.model.report import (
+    RECOVERY,
+    Fault,
+    Report,
+    SpanTotal,
+    StackGroup,
+    group_title,
+    stack_groups,
+    stack_lines,
+)
 from stepring.views._devices import GPU_HEADINGS, device_sentences, gpu_cells, notable_gpus
 from stepring.views._sentences import (
     fault_lines,
@@ -173,6 +181,8 @@ def _fault(fault: Fault) -> Text:
         text.append("\n" + plain(lines.exception), "red")
     if lines.cost:
         text.append("\n" + lines.cost)
+    if fault.advice:
+        text.append("\n" + plain(fault.advice))
     return text + _stacks(fault_stacks(fault))
 
 

@@ -120,7 +120,9 @@ def _about_the_end(report: Report) -> Iterator[str]:
             yield "No rank recorded the failure: look in the output of the command that ran them."
             return
         where = f"rank {fault.rank}" + (f" on {fault.host}" if fault.host else "")
-        if fault.kind == "exception":
+        if fault.advice:
+            yield fault.advice
+        elif fault.kind == "exception":
             yield f"Start with the exception on {where}; --json has its traceback."
         else:
             yield (

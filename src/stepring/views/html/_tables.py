@@ -54,6 +54,7 @@ def _fault(page: PageData, fault: Fault) -> Element:
             tag("p", sentence(lines.what)),
             tag("p.exception", sentence(lines.exception)) if lines.exception else None,
             tag("p.advice", lines.cost) if lines.cost else None,
+            tag("p.advice", sentence(fault.advice)) if fault.advice else None,
             stacks(fault_stacks(fault), brief=fault is not page.report.faults[-1]),
             _traceback(fault.exception and fault.exception.stacktrace),
         ),
