@@ -61,6 +61,12 @@ def test_a_small_delay_is_costed_from_where_it_began_in_a_window():
     assert found["cost_s"] == pytest.approx(cost_s, rel=0.15)
 
 
+def test_three_quarters_of_many_ranks_that_turn_slow_at_input_are_named():
+    ranks = [rank for rank in range(16) if rank % 4]
+    (found,), _, _ = diagnose(slow(ranks, "DATA", 60, range(18, 1000)), 16, 1)
+    assert (found["type"], found["ranks"], found["phase"]) == ("straggler", ranks, "DATA")
+
+
 @pytest.mark.parametrize("replicas", [2, 3, 4])
 def test_a_few_ranks_that_take_turns_to_be_slow_are_not_taken_for_noise(replicas):
     def in_turn(rank, step, phase):

@@ -109,9 +109,8 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
     excess = (seconds - usual) * own[:, None, None]
     steady[:, alone] = excess[:, ordinary][:, :, alone].mean(axis=1)
     usual_s = middle(seconds)
-    if len(stages) > 1:  # only some stages read input
-        waits = [each.number == DATA for each in phases]
-        usual_s[waits] = usual[waits].max(axis=2)
+    waits = [each.number == DATA for each in phases]
+    usual_s[waits] = usual[waits].max(axis=2)  # of the healthy ranks of the stage that reads input
     return ReplayedWindow(
         table=table,
         phases=phases,
@@ -154,7 +153,9 @@ def _healthy(
     """
     ordered = np.sort(means)
     pace = ordered[(len(means) - 1) // 4]
-    alike_s = max(alike_s, 4 * float(ordered[(len(means) - 1) * 3 // 8] - pace) * (len(means) > 8))
+    if len(means) > 8:  # by the narrower side, since a slow majority can begin just above the pace
+        below, above = (ordered[(len(means) - 1) * eighths // 8] for eighths in (1, 3))
+        alike_s = max(alike_s, 4 * float(min(pace - below, above - pace)))
     quick: Mask = means <= pace + alike_s
     if 2 * quick.sum() >= len(means):
         return quick & (means >= pace - alike_s), False

@@ -71,9 +71,8 @@ rules:
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
       now_and_then: >-
         delay_share >= 0.12 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)
-    when: >-
-      same_rank_share >= 0.7 and
-      (chronic or every_step or now_and_then or (fillna0(steady_share) > 0 and held_steps >= 10))
+      steady: fillna0(steady_share) > 0 and delay_share >= 0.005 and held_steps >= 10
+    when: same_rank_share >= 0.7 and (chronic or every_step or now_and_then or steady)
     adjoining: same_rank_share >= 0.7 and (held_ends >= 1 or held_share >= 0.2 or delay_share >= 0.04)
     severity_score: 0.2 + 2 * delay_share
     confidence: same_rank_share * held_steps / (held_steps + 2) * (1 - 0.3 * fillna0(unsure))
