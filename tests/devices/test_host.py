@@ -32,16 +32,22 @@ def spinning(prefix=()):
         yield process
 
 
-def reader(pid):
-    source = Host(lambda: [Rank(0, pid, {})], 0)
-    return lambda: source.read()[0].values
+@pytest.fixture
+def reader():
+    def open_reader(pid):
+        source = Host(lambda: [Rank(0, pid, {})], 0)
+        sources.callback(source.close)
+        return lambda: source.read()[0].values
+
+    with contextlib.ExitStack() as sources:
+        yield open_reader
 
 
 def once(read, name, least):
     return wait_until(lambda: (values := read())[name] > least and values)
 
 
-def test_a_rank_beside_a_rival_waits_about_as_long_as_it_runs_and_a_sleeper_does_not():
+def test_a_rank_beside_a_rival_waits_about_as_long_as_it_runs_and_a_sleeper_does_not(reader):
     with spinning() as rank, spinning(), start_script("input()") as sleeper:
         values = once(reader(rank.pid), "rank_cpu_run", 0.2)
         assert values["rank_cpu_wait"] > 0.1
@@ -54,7 +60,7 @@ def test_a_rank_beside_a_rival_waits_about_as_long_as_it_runs_and_a_sleeper_does
         assert read()["rank_cpu_wait"] == read()["rank_storage_wait"] == 0
 
 
-def test_a_quota_is_given_in_cores_with_the_time_that_it_took():
+def test_a_quota_is_given_in_cores_with_the_time_that_it_took(reader):
     try:
         with cgroup("cpu", 10_000) as prefix, spinning(prefix) as rank:
             began = time.monotonic()
@@ -83,11 +89,18 @@ def test_the_thread_that_started_the_recorder_is_the_one_that_is_sampled():
     assert seen
 
 
-def test_a_dead_ranks_cgroup_is_still_read_but_not_its_thread():
+def test_a_dead_ranks_cgroup_is_still_read_but_not_its_thread(reader):
     with spinning() as rank:
         read = reader(rank.pid)
         assert "rank_cpu_run" in read()
     assert {"rank_cpu_run", "rank_memory_free"} & read().keys() == {"rank_memory_free"}
+
+
+def test_the_last_reading_has_the_kills_though_they_are_not_due():
+    source = Host(lambda: [Rank(0, os.getpid(), {})], 3600)
+    turns = source.read, source.read, source.read_all
+    assert ["rank_oom_kills" in each()[0].values for each in turns] == [True, False, True]
+    source.close()
 
 
 def lay_out(files):

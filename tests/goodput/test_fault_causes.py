@@ -9,7 +9,7 @@ import pytest
 import stepring
 from support.confinement import UnavailableError, cgroup, small_disk
 from support.jobs import Script
-from support.processes import helpers, run_script, wait_until
+from support.processes import helpers, run_script, run_stepring, wait_until
 from support.samples import Meter, on, restarted_job
 
 JOB = """
@@ -77,6 +77,7 @@ def test_a_full_disk_is_named():
         pytest.skip(str(reason))
     filling = "step or os.chdir('small'); open(str(step), 'wb', 0).write(bytes(300_000))"
     (fault,) = report_of(JOB, filling, prefix=prefix)["faults"]
+    assert "had 0 MB left" in run_stepring("report", env={"COLUMNS": "400"}).stdout
     assert fault["advice"].startswith("The working directory's disk had 0 MB left.")
 
 

@@ -12,7 +12,7 @@ from stepring.devices._source import Rank, Reading, Source, rank_device
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _YOUNG_S = 60.0  # a rank is read often for this long, so that a short job has enough samples
 _OFTEN_S = 0.25
-_THREADS_A_SECOND = 16  # with more ranks it is read less often, so that the cost stays the same
+_THREADS_A_SECOND = 8  # with more ranks it is read less often, so that the cost stays the same
 _SURVEY_S = 10.0
 _MOURNED_S = 5.0  # a rank's cgroup is read for this long after it, to show what killed it
 
@@ -121,6 +121,10 @@ class Host(Source):
         often_s = max(_OFTEN_S, self._interval / 4, len(self._watched) / _THREADS_A_SECOND)
         self.sooner = often_s if young else None
         return readings
+
+    def read_all(self) -> list[Reading]:
+        self._all_due = 0.0
+        return self.read()
 
     def close(self) -> None:
         for each in self._watched.values():

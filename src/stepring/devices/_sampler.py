@@ -87,9 +87,9 @@ class Sampler:
         pause, due = interval, time.monotonic()
         reading = threading.Lock()
 
-        def take(source: "Source") -> None:
+        def take(source: "Source", *, last: bool = False) -> None:
             with reading:
-                readings = source.read()
+                readings = source.read_all() if last else source.read()
                 if readings and not self._stopped.is_set():
                     ranks = [] if source.outlives_ranks else self._ranks
                     pids = {str(each.rank): each.pid for each in ranks}
@@ -98,7 +98,7 @@ class Sampler:
         def take_last() -> None:
             with contextlib.suppress(Exception):
                 if source is not None:
-                    take(source)
+                    take(source, last=True)
 
         while not self._stopped.wait(due - time.monotonic()):
             try:

@@ -33,6 +33,10 @@ class Source(Protocol):
     def read(self) -> list[Reading]:
         """May block, or raise. Either is a gap, and the next call tries again."""
 
+    def read_all(self) -> list[Reading]:
+        """The last reading, which leaves nothing to a later turn."""
+        return self.read()
+
     def close(self) -> None:
         return
 
