@@ -29,7 +29,7 @@ def test_short_collection(recorder, journalled, measure, clock_call):
     )
     done = measure(
         Work("a short collection", collect_with(ours), COLLECTIONS),
-        Gate(clock_call, 12),
+        Gate(clock_call),
         Gate(idle, 1),
         over=Work("one with no callback", collect_with([]), COLLECTIONS),
     )
