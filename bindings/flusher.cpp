@@ -24,6 +24,11 @@ void bind_flusher(py::module_& module) {
     const std::string path = path_of(directory);
     without_gil([&] { flusher::sweep(path, "", to_ns(timeout)); });
   });
+  py::class_<Flusher::Pulse>(module, "Pulse", py::module_local(), py::is_final())
+      .def_readonly("beat_age_ns", &Flusher::Pulse::beat_age_ns)
+      .def_readonly("lag_ns", &Flusher::Pulse::lag_ns)
+      .def_readonly("stack_settled_at", &Flusher::Pulse::stack_settled_at)
+      .def_readonly("abort_recorded", &Flusher::Pulse::abort_recorded);
   py::class_<Flusher>(module, "Flusher", py::module_local(), py::is_final())
       .def_static("serve", serve, py::arg("directory"), py::arg("key"), py::arg("claim"))
       .def("wait",
@@ -32,6 +37,8 @@ void bind_flusher(py::module_& module) {
              return std::pair(std::move(changes.streams), changes.urgent);
            })
       .def("report_export", &Flusher::report_export)
+      .def("pulse", &Flusher::pulse)
+      .def("record_abort", &Flusher::record_abort)
       .def("idle", &Flusher::idle)
       .def("retire", [](Flusher& self) { return without_gil([&] { return self.retire(); }); })
       .def("stop", [](Flusher& self, double timeout) {

@@ -30,6 +30,7 @@ INHERITED = (
 INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
 SLOWEST_FIRST = (
     "test_keras",
+    "test_abort",
     "test_injection",
     "test_collectives",
     "test_auto_frameworks",

@@ -50,7 +50,7 @@ enum : NameId {
   kExceptionMessage,
   kExceptionStacktrace,
   kExceptionNumber,  // ties a PROCESS_END to the EXCEPTION_DETECTED that caused it
-  kOutcome,          // on PROCESS_END: finished, stopped or failed
+  kOutcome,          // on PROCESS_END: finished, stopped or failed. On PROCESS_LOST: aborted
   kTrueName,
   kBackground,  // on CHECKPOINT_SYNC_END: a CHECKPOINT_ASYNC_END is certain to follow
   kSeen,        // on PROCESS_LOST: false if the time is only the last sign of life

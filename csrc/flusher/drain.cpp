@@ -108,6 +108,7 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder, bool last) {
   // Both before reading, so that they speak of events that the reading will find.
   const bool stopped = writer_stopped();
   const uint32_t flush_requests = header().flush_requests;
+  const bool aborting = aborting_ && !abort_recorded_;
 
   ring::Progress& progress = reader_.progress();
   bool more = true;
@@ -126,7 +127,7 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder, bool last) {
     });
     progress.last_time = last_time;
     const bool begun = progress.events + encoder.count() > 0;
-    if (stopped && !more && begun && !progress.ended) add_loss_of_process(encoder);
+    if ((stopped || aborting) && !more && begun && !progress.ended) add_loss_of_process(encoder);
 
     const journal::State now_state = state();
     const bool quiet = now - written_at_ > kHeartbeatNs && !progress.ended;
@@ -137,6 +138,12 @@ Drain::Outcome Drain::drain(journal::ChunkEncoder& encoder, bool last) {
   }
   if (std::exchange(flush_requests_, flush_requests) != flush_requests) flushed_ = true;
   if (more) return Outcome::kBehind;
+  caught_up_at_ = monotonic_ns();
+
+  if (aborting) {
+    journal_.sync();
+    abort_recorded_ = true;
+  }
 
   if (stopped || last) {
     // The last pass of a flusher inside a trainer is waited for by close(), and so does not sync.
@@ -241,7 +248,8 @@ void Drain::add_loss_of_process(journal::ChunkEncoder& encoder) {
   if (watcher_.joinable() && (header().life & FUTEX_OWNER_DIED) != 0) watcher_.join();
   const int64_t died_at = header().died_at;
   AttributeBuilder attributes;
-  attributes.add_bool(name::kSeen, died_at != 0);
+  attributes.add_bool(name::kSeen, died_at != 0 || aborting_);
+  if (aborting_) attributes.add_text(name::kOutcome, "aborted");
   const int64_t time = std::max({died_at, header().alive_at.load(), reader_.progress().last_time});
   Event event;
   event.time_ns = wrapping_add(time, wall_offset_);

@@ -39,6 +39,12 @@ class Drain {
   // Has a thread note the moment at which the writer dies, and then call `wake`.
   void watch_for_death(std::function<void()> wake);
 
+  // For any thread, ahead of killing the writer: has the next pass journal its loss, and sync. A
+  // launcher may end the flusher along with the job, so afterwards could be too late.
+  void record_abort() { aborting_ = true; }
+  bool abort_recorded() const { return abort_recorded_; }
+  int64_t caught_up_at() const { return caught_up_at_; }
+
   bool writer_gone() const { return !file_.locked_by_another(ring::kWriterLock); }
   ring::Header& header() const { return reader_.header(); }
   const std::string& run_path() const { return run_path_; }
@@ -82,6 +88,9 @@ class Drain {
   bool flushed_ = false;
   std::atomic<int64_t> noticed_at_{0};  // when the writer was found dead
   std::atomic<bool> detaching_{false};
+  std::atomic<int64_t> caught_up_at_{0};
+  std::atomic<bool> aborting_{false};
+  std::atomic<bool> abort_recorded_{false};
   std::thread watcher_;
 };
 

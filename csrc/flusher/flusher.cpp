@@ -162,6 +162,23 @@ void Flusher::report_export(const std::string& stream, uint64_t cursor, uint64_t
   header.exported = cursor;
 }
 
+std::optional<Flusher::Pulse> Flusher::pulse(const std::string& stream) {
+  const std::lock_guard guard(shared_->mutex);
+  const auto entry = shared_->drains.find(stream);
+  if (entry == shared_->drains.end()) return std::nullopt;
+  const Drain& drain = *entry->second;
+  const int64_t now = monotonic_ns();
+  drain.header().stack_wanted_at = now;
+  return Pulse{wrapping_sub(now, drain.header().alive_at), now - drain.caught_up_at(),
+               drain.header().stack_settled_at, drain.abort_recorded()};
+}
+
+void Flusher::record_abort(const std::string& stream) {
+  const std::lock_guard guard(shared_->mutex);
+  const auto entry = shared_->drains.find(stream);
+  if (entry != shared_->drains.end()) entry->second->record_abort();
+}
+
 bool Flusher::idle() const {
   const std::lock_guard guard(shared_->mutex);
   return shared_->idle_at_joins.has_value();

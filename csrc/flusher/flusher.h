@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "ring/hub.h"
 
@@ -16,6 +17,13 @@ class Flusher {
     bool urgent = false;               // a writer asked for a flush or is gone, or idle() began
   };
 
+  struct Pulse {
+    int64_t beat_age_ns;       // it grows while the writer is stopped, frozen or dead
+    int64_t lag_ns;            // since the journal last had all that was in the ring
+    int64_t stack_settled_at;  // see StackWatch::settle
+    bool abort_recorded;
+  };
+
   // `claim` is from Hub::claim.
   Flusher(const ring::Place& place, File claim);
   ~Flusher();
@@ -26,6 +34,11 @@ class Flusher {
   // Tells a stream's writer how its export is going.
   void report_export(const std::string& stream, uint64_t cursor, uint64_t rejected,
                      std::string_view error);
+
+  // Nothing if the stream has no ring here. Asking has the writer follow its stack for a while.
+  std::optional<Pulse> pulse(const std::string& stream);
+  // See Drain::record_abort.
+  void record_abort(const std::string& stream);
 
   // Whether no writer is left, and all that can be journalled is.
   bool idle() const;

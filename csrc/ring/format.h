@@ -120,6 +120,7 @@ struct Header {
   std::atomic<uint32_t> flush_requests;
   std::atomic<int64_t> alive_at;
   std::atomic<uint64_t> losses[kLossCount];
+  std::atomic<int64_t> stack_settled_at;  // see StackWatch::settle
   Cursor heads[kMaxLanes];
 
   // Changed by the holder of kDrainLock only.
@@ -137,6 +138,7 @@ struct Header {
   std::atomic<uint64_t> noted;       // the count in its note of unsaved events; 0 if it has none
   std::atomic<uint64_t> kept_bytes;  // 0 until it has been shrunk
   std::atomic<uint32_t> unsure;      // whether a write that seemed to succeed may have failed
+  std::atomic<int64_t> stack_wanted_at;
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);

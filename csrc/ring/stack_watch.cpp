@@ -13,6 +13,8 @@ constexpr int64_t kRefillNsPerByte = 50 * kMillisecond;
 // What may be a hang gets a stack even with the budget spent, but only so often.
 constexpr int64_t kMayBeHangNs = 2 * kSecond;
 constexpr int64_t kOverdraftEveryNs = 15 * kSecond;
+constexpr int64_t kWantedForNs = 5 * kSecond;
+constexpr int64_t kSettlingNs = 400 * kMillisecond;
 constexpr size_t kStackBytes = 7 << 10;
 
 void remember(std::deque<int64_t>& latest, int64_t value) {
@@ -106,7 +108,28 @@ int64_t StackWatch::look() {
   if (schedule_.is_due(now, events, all_batches_)) {
     schedule_.spend(now, record(lanes[trainer_], events, schedule_.still_ns(now)));
   }
+  settle(lanes[trainer_], events, now);
   return schedule_.pause_ns(now);
+}
+
+void StackWatch::settle(const Lane& trainer, uint64_t events, int64_t now) {
+  Header& header = writer_.header();
+  const int64_t wanted_at = header.stack_wanted_at;
+  stacks::Stack stack;
+  if (wanted_at != 0 && wrapping_sub(now, wanted_at) < kWantedForNs &&
+      schedule_.still_ns(now) >= kSettlingNs) {
+    stacks::Memory memory;
+    const auto [thread, thread_id] = trainer.owner();
+    stack = take_stack(memory, layout_, thread);
+  }
+  if (stack.empty() || stack != settling_) {
+    settling_ = std::move(stack);
+    settling_since_ = now;
+    header.stack_settled_at = 0;
+  } else if (header.stack_settled_at == 0 && now - settling_since_ >= kSettlingNs) {
+    latest_.clear();
+    if (record(trainer, events, schedule_.still_ns(now)) > 0) header.stack_settled_at = now;
+  }
 }
 
 size_t StackWatch::record(const Lane& trainer, uint64_t events, int64_t still_ns) {

@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "ring/writer.h"
-#include "stacks/layout.h"
+#include "stacks/walk.h"
 
 namespace stepring::ring {
 
@@ -52,6 +52,9 @@ class StackWatch {
 
  private:
   size_t record(const Lane& trainer, uint64_t events, int64_t still_ns);
+  // While the flusher keeps asking, takes the stack at each beat. The header's `stack_settled_at`
+  // is since when it has been the one last recorded, or 0 if it moves or cannot be had.
+  void settle(const Lane& trainer, uint64_t events, int64_t now);
 
   Writer& writer_;
   const stacks::Layout layout_;
@@ -61,6 +64,8 @@ class StackWatch {
   size_t trainer_ = 1;  // until a batch says otherwise, the lane of the thread that began first
   Lane* own_ = nullptr;
   std::string latest_;
+  stacks::Stack settling_;
+  int64_t settling_since_ = 0;
   std::mutex writing_;
   bool stopped_ = false;
 };

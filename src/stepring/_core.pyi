@@ -53,6 +53,15 @@ def sweep(directory: str, timeout: float, /) -> None:
     """Drain and remove the rings that have no writer or flusher."""
 
 @final
+class Pulse:
+    """What a ring says of its writer. See csrc/flusher/flusher.h."""
+
+    beat_age_ns: int
+    lag_ns: int
+    stack_settled_at: int
+    abort_recorded: bool
+
+@final
 class Flusher:
     """The thread that drains the rings of one directory and key. See csrc/flusher/flusher.h."""
 
@@ -62,6 +71,8 @@ class Flusher:
     def wait(self, timeout: float) -> tuple[list[str], bool]:
         """The streams taken on since the last call, and whether to export at once."""
     def report_export(self, stream: str, cursor: int, rejected: int, error: str) -> None: ...
+    def pulse(self, stream: str) -> Pulse | None: ...
+    def record_abort(self, stream: str) -> None: ...
     def idle(self) -> bool: ...
     def retire(self) -> bool: ...
     def stop(self, timeout: float) -> bool: ...

@@ -43,15 +43,9 @@ def test_the_programs_own_frames_and_the_innermost_outlast_the_rest():
 
 def test_a_title_of_many_ranks_is_short_and_counts_them():
     title = group_title(StackGroup(tuple(range(0, 4000, 2)), False, ()))
-    assert (
-        title.startswith("Ranks 0, 2, 4")
-    )
-    assert (
-        title.endswith("(2,000 in all)")
-    )
-    assert (
-        len(title) < 90
-    )
+    assert title.startswith("Ranks 0, 2, 4")
+    assert title.endswith("(2,000 in all)")
+    assert len(title) < 90
 
 
 def test_the_report_gives_the_cause_and_the_odd_stacks_first():

@@ -39,6 +39,7 @@ class FlusherConfig(NamedTuple):
     linger: float  # how long to keep trying to export once the writers are gone
     metrics: MetricsConfig | None
     sampling: SamplingConfig | None  # only a helper samples: a trainer must load no GPU library
+    aborts: bool = False  # a hung job. Only a helper does: it needs no rank's GIL.
 
     @property
     def warnings_path(self) -> str:

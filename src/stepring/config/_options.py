@@ -32,6 +32,7 @@ class GivenOptions(TypedDict, total=False):
     insecure: bool | None
     flusher: Literal["process", "inline"] | None
     on_full: Literal["drop", "wait"] | None
+    on_hang: Literal["report", "abort"] | None
     ring_mb: float | None
     shm_dir: str | os.PathLike[str] | None
     max_journal_mb: float | None
@@ -62,6 +63,7 @@ class Options(NamedTuple):
     insecure: bool | None = None
     flusher: str = "process"
     on_full: str = "drop"
+    on_hang: str = "report"
     ring_mb: float = 4
     shm_dir: str = "/dev/shm"
     max_journal_mb: float = 2048

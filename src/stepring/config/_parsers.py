@@ -134,6 +134,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "insecure": parse_boolean,
     "flusher": _choice("process", "inline"),
     "on_full": _choice("drop", "wait"),
+    "on_hang": _choice("report", "abort"),
     "ring_mb": _number(1, 1024),
     "shm_dir": _path,
     "max_journal_mb": _number(1, 1 << 30),

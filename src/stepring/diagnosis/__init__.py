@@ -3,7 +3,7 @@
 from stepring.diagnosis._attempt import Activity, Observer, Settings
 from stepring.diagnosis._diagnosis import Diagnosed, Diagnosis
 from stepring.diagnosis._facts import Fact
-from stepring.diagnosis.detectors import SCOPES
+from stepring.diagnosis.detectors import SCOPES, Standing
 from stepring.diagnosis.rules import RuleSet, load_rules
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "Observer",
     "RuleSet",
     "Settings",
+    "Standing",
     "load_rules",
 ]

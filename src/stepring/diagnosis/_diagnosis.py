@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stepring._words import counted, ranges
 from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Settings
 from stepring.diagnosis._parallelism import ReplayTotals
-from stepring.diagnosis.detectors import SHORTEST_HANG_S
+from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, reading_journal, stack_notes
 
@@ -73,6 +73,10 @@ class Diagnosis:
         )
         activity = dict(attempts[-1].activity()) if attempts else {}
         return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity, self._parallelism())
+
+    def standings(self) -> Mapping[int, Standing]:
+        """Of the latest attempt's ranks, as of the last update."""
+        return standings(self._attempts[-1].reader)
 
     def _parallelism(self) -> Parallelism | None:
         if not (attempts := [each for each in self._attempts if each.communicates]):

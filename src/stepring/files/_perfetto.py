@@ -61,7 +61,8 @@ def _title(process: Process, attempt: int | None) -> str:
 
 def _faults(report: Report) -> Iterator[Slice]:
     for fault in report.faults:
-        name, time_ns = f"rank {fault.rank}: {fault.kind}", fault.time_ns
+        whose = "job" if fault.rank is None else f"rank {fault.rank}"
+        name, time_ns = f"{whose}: {fault.kind}", fault.time_ns
         yield Slice(time_ns, time_ns, name, 0, None, None, dict(_arguments(fault)))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stepring import _core
@@ -14,6 +15,7 @@ from stepring.flusher._warning_file import WarningFile
 if TYPE_CHECKING:
     from stepring.devices import Sampler
     from stepring.flusher._publisher import Publisher
+    from stepring.flusher.watchdog import Watchdog
     from stepring.otlp import Delivery
 
 _STOP_TIMEOUT_S = 0.3
@@ -94,6 +96,36 @@ def _start_delivery(
         return _NoDelivery(flusher, f"the exporter could not start: {type(error).__name__}")
 
 
+def _start_watchdog(
+    flusher: _core.Flusher,
+    config: FlusherConfig,
+    warnings: WarningFile,
+    delivery: "Delivery | _NoDelivery | None",
+    publisher: "Publisher | None",
+) -> "Watchdog | None":
+    if not config.aborts:
+        return None
+
+    def deliver(timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        if publisher is not None:
+            publisher.begin_last_round()
+        if delivery is not None:
+            delivery.wake()
+            while not delivery.caught_up() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        if publisher is not None:
+            publisher.wait(max(deadline - time.monotonic(), 0))
+
+    try:
+        from stepring.flusher.watchdog import Watchdog
+
+        return Watchdog(flusher, config, deliver, partial(warnings.warn, "watchdog"))
+    except Exception as error:  # the journal must go on
+        warnings.warn("watchdog", f"a hang will only be reported: {type(error).__name__}.")
+        return None
+
+
 def _relay(
     flusher: _core.Flusher,
     delivery: "Delivery | _NoDelivery | None",
@@ -129,6 +161,7 @@ def serve_until_unneeded(flusher: _core.Flusher, config: FlusherConfig) -> None:
     publisher = _start_publisher(config, warnings, inline=False)
     delivery = _start_delivery(flusher, config, publisher)
     sampler = _start_sampler(config, warnings, publisher)
+    watchdog = _start_watchdog(flusher, config, warnings, delivery, publisher)
     if delivery is not None:
         with contextlib.suppress(OSError):  # the rings are announced in any case
             for stream in _core.list_streams(config.run_path):
@@ -161,6 +194,8 @@ def serve_until_unneeded(flusher: _core.Flusher, config: FlusherConfig) -> None:
                 continue
         if flusher.retire():
             break
+    if watchdog is not None:
+        watchdog.stop()
     if sampler is not None:
         sampler.stop()
     warnings.remove()

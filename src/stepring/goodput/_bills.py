@@ -9,12 +9,11 @@ from stepring.run import ending_of
 
 
 def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
-    """A collective that timed out is the fault of the rank that was absent from it."""
-    absent = {
-        each.attempt: each.ranks
-        for each in findings
-        if each.type == HANG and each.evidence.get("absent_ranks")
-    }
+    """A collective that timed out is the fault of the rank that was absent from it.
+
+    So is an abort, which is no one rank's if the hang names none.
+    """
+    hangs = {each.attempt: each for each in findings if each.type == HANG}
     stacks = {
         (each.attempt, rank): group.stack
         for each in findings
@@ -29,8 +28,9 @@ def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
             continue
         endings, ranks = entry.attempt.endings, entry.attempt.ranks
         first = endings[0]
-        culprits = [rank for rank in absent.get(number, ()) if rank in ranks]
-        culprits = culprits or [first.process.rank]
+        culprits = [rank for rank in _held_up_by(hangs.get(number), first.how) if rank in ranks]
+        unnamed = first.how == "aborted" and not culprits and len(ranks) > 1
+        culprits = culprits or (list(ranks) if unnamed else [first.process.rank])
         cause = first if first.process.rank in culprits else ending_of(ranks[culprits[0]])
         own, resumed = entry.time, number < len(entries)
         later = entries[number].time if resumed else {"restart": 0, "reprocessing": 0}
@@ -41,8 +41,8 @@ def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
         yield Fault(
             kind=first.how,
             attempt=number,
-            rank=cause.process.rank,
-            host=cause.process.host,
+            rank=None if unnamed else cause.process.rank,
+            host=None if unnamed else cause.process.host,
             time_ns=first.time_ns,
             step=cause.moment["step"],
             open_spans=tuple(cause.moment["open_spans"]),
@@ -54,5 +54,12 @@ def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
             restart_s=restart_s,
             reprocessing_s=reprocessing_s,
             cost_s=sum(bill) / SECOND,
-            stack=stacks.get((number, cause.process.rank)),
+            stack=None if unnamed else stacks.get((number, cause.process.rank)),
         )
+
+
+def _held_up_by(hang: Finding | None, how: str) -> tuple[int, ...]:
+    if hang is None:
+        return ()
+    named = hang.evidence.get("absent_ranks") or (how == "aborted" and hang.rank is not None)
+    return hang.ranks if named else ()

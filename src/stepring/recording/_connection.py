@@ -71,6 +71,13 @@ class Connection:
         self._has_exporter = bool(config.destinations)
         self.process = ""
         self._no_stacks = _stack_trouble() if config.options.stacks else None
+        blind = not config.options.stacks or self._no_stacks is not None
+        if config.options.on_hang == "abort" and blind and not identity.child:
+            warn_once(
+                "on_hang",
+                'on_hang="abort" needs stacks to tell a hang from long work or a debugger, and'
+                " none are taken here, so a hang will only be reported.",
+            )
         if not identity.child and (trouble := object_store_trouble(identity.path)):
             warn_once("object store", trouble)
 
@@ -134,6 +141,8 @@ class Connection:
             VERSION, boot_id(), os.uname().nodename, os.geteuid(), namespace("time"),
             self._identity.path, status.st_dev, status.st_ino, self._config.destinations,
             metrics,
+            # A helper signals only ranks that asked for it, and whose process ids are its own.
+            self._config.options.on_hang == "abort" and namespace("pid"),
         )  # fmt: skip
         try:
             self._open_anywhere(key, metrics)
@@ -151,6 +160,12 @@ class Connection:
 
     def _open_inline(self) -> None:
         self.helped = False
+        if self._config.options.on_hang == "abort" and not self._identity.child:
+            warn_once(
+                "on_hang",
+                'on_hang="abort" needs the helper process, and the flusher is inline, so a hang'
+                " will only be reported.",
+            )
         metrics = metrics_config(self._config, self._identity, shared=False)
         self._open_anywhere(os.urandom(8).hex(), metrics)
         self._host(self._flusher)
@@ -177,6 +192,7 @@ class Connection:
                         metrics=metrics,
                         sampling=sampling_config(options),
                         linger=options.shutdown_timeout,
+                        aborts=options.on_hang == "abort",
                     )
                 )
             except OSError as error:

@@ -16,6 +16,7 @@ from stepring.run._processes import Process
 DUMP = "stepring.dump"
 
 _AT_ONCE_NS = SECOND // 10
+_ABORT_NS = 10 * SECOND
 _CLOCK_SKEW_NS = 30 * SECOND  # between hosts, an overlap this short is no proof of two lives
 
 
@@ -78,6 +79,8 @@ class Attempt:
 def _may_have_caused(death: Ending, first: Ending) -> bool:
     """Between hosts the order is known only so well, and a death makes its peers raise at once."""
     one, other = death.process, first.process
+    if death.how == "aborted":  # which comes only when nothing has happened for longer than this
+        return death.order_ns - first.order_ns < _ABORT_NS
     if (death.how, first.how) != ("killed", "exception") or one.clock == other.clock:
         return False
     error_ns = max(one.correction.error_ns, other.correction.error_ns)

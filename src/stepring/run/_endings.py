@@ -20,7 +20,7 @@ _SILENT_NS = SECOND
 @dataclass(frozen=True)
 class Ending:
     process: Process
-    how: Literal["finished", "stopped", "exception", "killed", "unknown"]
+    how: Literal["finished", "stopped", "exception", "killed", "aborted", "unknown"]
     moment: Moment  # for an exception, where it was first seen
     order_ns: int  # for telling who went first
     silent: bool = False
@@ -57,6 +57,8 @@ def ending_of(process: Process) -> Ending:
             return Ending(process, "finished", last, process.last_ns)
         return Ending(process, "unknown", last, process.alive_ns + _SILENT_NS, silent=True)
     if last["name"] == "PROCESS_LOST":
+        if outcome == "aborted":
+            return Ending(process, "aborted", last, process.time_of(last))
         if last["attributes"].get("stepring.seen") is False:
             return Ending(process, "unknown", last, process.last_ns + _UNSEEN_NS)
         return Ending(process, "killed", last, process.last_ns)

@@ -18,6 +18,7 @@ from stepring.model.report import (
 )
 
 _MOST_AXES = 8
+_ENDINGS = {"killed": "was killed", "aborted": "hung", "unknown": "died unseen"}
 _LOSSES = {
     "dropped": "dropped at a full ring",
     "damaged": "damaged stretches of a ring",
@@ -43,13 +44,16 @@ class FaultLines(NamedTuple):
 
 
 def fault_lines(fault: Fault) -> FaultLines:
-    what = {"killed": "was killed", "unknown": "died unseen"}.get(fault.kind, "failed")
-    line = f"Rank {fault.rank}" + (f" on {fault.host} {what}" if fault.host else f" {what}")
+    what = _ENDINGS.get(fault.kind, "failed")
+    line = "The job" if fault.rank is None else f"Rank {fault.rank}"
+    line += f" on {fault.host} {what}" if fault.host else f" {what}"
     if fault.step is not None:
         line += f" at step {fault.step}"
     if fault.open_spans:
         line += ", in " + " > ".join(fault.open_spans)
-    if victims := fault.victims:
+    if fault.kind == "aborted":
+        line += ', so stepring ended the attempt (on_hang="abort")'
+    elif victims := fault.victims:
         line += f", and took rank{'s' * (len(victims) > 1)} {ranges(victims)} with it"
     if fault.cause:
         line += f". Cause: {cause_words(fault.cause)}"

@@ -173,7 +173,9 @@ def _rows(report: Report) -> list[_Row]:
     rows |= {row.rank: row for row in report.per_rank}
 
     named: list[tuple[int, str]] = [
-        (fault.rank, "") for fault in report.faults if fault.attempt == report.attempts
+        (fault.rank, "")
+        for fault in report.faults
+        if fault.attempt == report.attempts and fault.rank is not None
     ]
     for finding in report.findings:
         few = len(finding.ranks) * 2 <= len(rows)  # to name most ranks is to name none

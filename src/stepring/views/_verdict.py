@@ -124,7 +124,7 @@ def _about_the_end(report: Report) -> Iterator[str]:
             yield fault.advice
         elif fault.kind == "exception":
             yield f"Start with the exception on {where}; --json has its traceback."
-        else:
+        elif fault.kind != "aborted":
             yield (
                 f"Find what ended {where}: look in the kernel's log for the OOM killer or a"
                 " segfault, and in the scheduler's for a pre-emption."

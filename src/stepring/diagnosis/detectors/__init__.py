@@ -13,6 +13,8 @@ from stepring.diagnosis.detectors._hang import (
     HANG,
     SHORTEST_HANG_S,
     CollectiveHang,
+    Standing,
+    standings,
     standstill_positions,
 )
 from stepring.diagnosis.detectors._registry import DETECTORS, SCOPES, is_of_steps
@@ -32,8 +34,10 @@ __all__ = [
     "Loss",
     "Present",
     "Scope",
+    "Standing",
     "Subject",
     "Surroundings",
     "is_of_steps",
+    "standings",
     "standstill_positions",
 ]

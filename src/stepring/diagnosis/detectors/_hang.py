@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from stepring.diagnosis.detectors._chain import Chain, follow_chain
 from stepring.diagnosis.detectors._detector import Detector, Present, Scope, Subject
@@ -48,10 +48,43 @@ class CollectiveHang(Subject):
     words: str = ""  # who waits in what
 
 
+class Standing(NamedTuple):
+    """Where a rank is, and for how long it may be silent there."""
+
+    place: Literal["batch", "data", "elsewhere"]
+    moved_ns: int
+    steps: tuple[int, int]  # the last that it completed, and how many
+    training_over: bool
+    limit_s: float
+
+
+def standings(reader: WindowReader) -> dict[int, Standing]:
+    """By rank."""
+    phases, found = reader.phases(), {}
+    for process, at in zip(reader.processes, reader.native.positions(), strict=True):
+        phase = phases[at["phase"]]
+        found[process.rank] = Standing(
+            "batch" if phase.place >= BATCH else "data" if phase.number == DATA else "elsewhere",
+            at["moved_ns"],
+            (at["key"], at["completed"]),
+            at["training_over"],
+            _limit(reader, phases, at),
+        )
+    return found
+
+
 class Hang(Detector):
     scopes = (HANG,)
 
     def watch(self, present: Present) -> Iterable[Subject]:
+        aborted = any(each.how == "aborted" for each in present.attempt.endings)
+        for subject in self._find(present):
+            if aborted:  # on evidence from outside the record, such as other nodes' ranks
+                limit_s = min(subject.metrics["limit_s"], subject.metrics["hang_s"])
+                subject.metrics["limit_s"] = limit_s
+            yield subject
+
+    def _find(self, present: Present) -> Iterable[Subject]:
         positions = standstill_positions(present.attempt, present.reader)
         if not present.reader.follows(COMM) or not _at_a_standstill(present, positions):
             return filter(None, [_by_progress(present, positions)])

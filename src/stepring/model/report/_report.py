@@ -91,7 +91,7 @@ class Raised:
 class Fault:
     kind: str
     attempt: int
-    rank: int
+    rank: int | None  # None for an abort of a hang that names no rank
     host: str | None
     time_ns: int
     step: int | None

@@ -79,7 +79,8 @@ def ranks(page: PageData) -> Element | None:
         if finding.rank is not None:
             named[finding.rank][finding.type.replace("_", " ")] = None
     for fault in report.faults:
-        named[fault.rank]["fault"] = None
+        if fault.rank is not None:
+            named[fault.rank]["fault"] = None
     remarks = []
     if len(rows) > _RANKS_PRINTED:
         usual = Counter(row.state for row in rows).most_common(1)[0][0]
