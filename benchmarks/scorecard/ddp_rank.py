@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stepring
 from benchmarks.scorecard.clock import Clock
 from benchmarks.scorecard.plans import CHECKPOINT_EVERY, STEP_S, STEPS, Plan
+from benchmarks.scorecard.truth import HEALTHY
 
 _DEVICE_S = {"FORWARD": 0.008, "BACKWARD": 0.013, "OPTIMIZER": 0.002, "CHECKPOINT": 0.01}
 _HANG_TIMEOUT = timedelta(seconds=5)
@@ -111,8 +112,9 @@ def main(rank: int, scratch: Path, seed: int, plans: dict[Path, Plan]) -> None:
     store = f"file://{scratch}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     training = Training(plan, rank, scratch, run)
+    on_hang = "abort" if plan.cause == HEALTHY else "report"  # an abort fails the scorecard
     try:
-        with stepring.start(run=run.name, dir=str(run.parent)) as recorder:
+        with stepring.start(run=run.name, dir=str(run.parent), on_hang=on_hang) as recorder:
             training.train(recorder)
     except RuntimeError as error:
         if plan.cause != "hang" or not re.search("Timed out|timeout", str(error)):

@@ -125,7 +125,10 @@ def main(rank: int, scratch: Path, seed: int, plans: dict[Path, MeshPlan]) -> No
         dist.destroy_process_group()
         gc.collect()  # or stepring would wait for the last run's optimizer to step as well
         training = Training(plan, rank, MESH_STEPS, step_s)
-        with stepring.start(run=run.name, dir=str(run.parent), auto_instrument=True):
+        on_hang = "abort" if plan.cause == HEALTHY else "report"  # an abort fails the scorecard
+        with stepring.start(
+            run=run.name, dir=str(run.parent), auto_instrument=True, on_hang=on_hang
+        ):
             training.train(scratch / f"{run.name}.store")
         training.clock.save(scratch, run, rank)
     dist.destroy_process_group()
