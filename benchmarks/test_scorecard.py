@@ -36,7 +36,7 @@ FOUND = {
     ],
 )
 def test_causes_and_costs_are_right_with_no_false_alarm(kind, make, least, tmp_path, capsys):
-    scores = [score(run) for run in make(tmp_path / kind, seed=3)]  # tuned on 0 to 2
+    scores = [score(run) for run in make(tmp_path / kind, seed=4)]  # tuned on 0 to 3
     shutil.rmtree(tmp_path / kind)  # pytest would keep several sets, each of many megabytes
     with capsys.disabled():
         print("", *table(f"{kind} runs", scores), sep="\n")
