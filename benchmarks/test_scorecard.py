@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from benchmarks.scorecard.causes import cause_table, missed_cause_gates, score_causes
 from benchmarks.scorecard.parallel import make_parallel
 from benchmarks.scorecard.real import make_real
 from benchmarks.scorecard.scoring import Score, missed_gates, score
@@ -43,6 +44,13 @@ def test_causes_and_costs_are_right_with_no_false_alarm(kind, make, least, tmp_p
     assert len(scores) >= least
     if missed := missed_gates(scores):
         pytest.fail("\n".join(missed), pytrace=False)
+
+
+@pytest.mark.timeout(1200)
+def test_the_cause_is_right(tmp_path, show):
+    outcomes = score_causes(tmp_path, seed=3)  # tuned on 0 to 2
+    show(*cause_table(outcomes))
+    assert missed_cause_gates(outcomes) == []
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from benchmarks.scorecard.ends import score_ends
 _EXPLAINED = ("straggler", "stall", "slowdown", "hang", "input_imbalance")
 _LEAST_RIGHT, _MOST_WRONG = 0.95, 0.02
 _MOST_S_A_RUN = 120
+_SLEEP = f"cause_rank.py:{cause_rank.Faults.sleep.__code__.co_firstlineno + 1} "
 _FORKS = multiprocessing.get_context("forkserver")
 
 
@@ -99,7 +100,7 @@ def judge(plan: CausePlan, name: str, findings: list[dict]) -> Outcome:
     chief = max(found, key=lambda each: each["cost_s"])
     if chief["cause"] != plan.cause:
         result = "wrong" if chief["cause"] else "null"
-    elif plan.shape == "hang" and "cause_rank.py:" not in (chief["stack"] or [""])[-1]:
+    elif plan.shape == "hang" and _SLEEP not in (chief["stack"] or [""])[-1]:
         result = "no stack"
     else:
         result = "right"

@@ -204,6 +204,24 @@ SIGNS = {
 }
 
 
+def test_a_straggler_s_sleep_is_set_against_its_peers_without_their_wait_for_it(tmp_path):
+    def spent(rank, _):  # it is seen blocked in few looks, and the pressure is the host's
+        own = {"storage_wait": 0.006, "write_bytes": 1e7} if rank == 1 else {}
+        return 0.04 * (rank == 1), own | {"io_pressure": 0.02}
+
+    sampled(tmp_path, 3, spent)
+    assert causes(tmp_path) == [("straggler", 1, "io")]
+
+
+def test_a_wait_for_a_cpu_is_no_cause_where_a_quota_elsewhere_explains_half(tmp_path):
+    def spent(rank, step):
+        late = 0.04 * (step in LATER)
+        return late, {"cpu_wait": late * 0.7} | ({"cpu_throttled": late / 2} if rank else {})
+
+    sampled(tmp_path, 2, spent)
+    assert causes(tmp_path) == [("slowdown", None, None)]
+
+
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize("cause", SIGNS)
 def test_the_host_s_counters_tell_causes_apart(tmp_path, kind, cause):

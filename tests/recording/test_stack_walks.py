@@ -47,7 +47,7 @@ def find_python(minor):
 
 @pytest.mark.stress
 @pytest.mark.parametrize("minor", [11, 12, 13, 14])
-def test_a_million_stacks_on_each_python(minor):
+def test_a_million_walks_on_each_python(minor):
     """Only the per-event bindings are compiled again."""
     python, include = find_python(minor)
     built = ROOT / "build/python"
@@ -60,7 +60,7 @@ def test_a_million_stacks_on_each_python(minor):
         ],
         timeout=900,
     )
-    print(walk_a_busy_rank(python, Path("_writer.so").absolute(), 1_000_000))
+    print(walk_a_busy_rank(python, Path("_writer.so").absolute(), 60_000))  # of 17 walks each
 
 
 def test_names_of_every_width_and_lines_far_apart_are_read():

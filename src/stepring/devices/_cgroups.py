@@ -104,6 +104,8 @@ class Group:
             if periods is not None:
                 # The kernel adds up the time of all CPUs, which can be many times the wall time.
                 most_s = self._rise((path, "periods"), periods) * quota.period_s
+                if most_s:  # perhaps because it has just been lowered
+                    self._quotas[path] = _quota(path) or quota
                 rises.append(min(self._rise(path, held_s or 0), most_s))
         return {"rank_cpu_throttled": max(rises)} if rises else {}
 

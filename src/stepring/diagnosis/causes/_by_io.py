@@ -19,7 +19,8 @@ class Storage(Cause):
             counters.excess(name, by_work=True) > max(own.get(name, 0) / 2, _LEAST_BYTES)
             for name in _MOVED.values()
         )
-        seen_s = counters.blocked_s() if moved or counters.pressed(_PRESSURE) else 0
+        busy = moved or counters.pressed(_PRESSURE)
+        seen_s = counters.blocked_s(own.get(_PRESSURE, 0) * moved) if busy else 0
         rates = {verb: own.get(name, 0) / counters.seconds for verb, name in _MOVED.items()}
         return Clue(max(counters.waited_s(_DELAY), seen_s), details=rates)
 

@@ -26,6 +26,7 @@ class Counters:
     lost_s: float
     others_s: float  # what else was lost in the stretch, which has first claim on any excess
     progress: float  # the work done in it, over that of the usual stretch
+    idle_s: float  # of the usual stretch, if that is a peer's: its wait for the culprits
 
     def excess(self, name: str, *, by_work: bool = False) -> float:
         """Its rise beyond the usual. `by_work` if it comes with work done, and not with time."""
@@ -42,12 +43,16 @@ class Counters:
         if not self._has_cpu_times():
             return 0.0
         own_s, usual_s = (self.seconds - each[RUN] - each[WAIT] for each in (self.own, self.usual))
-        return self._claim(own_s - usual_s * self.progress)
+        return self._claim(own_s - max(usual_s - self.idle_s, 0) * self.progress)
 
-    def blocked_s(self) -> float:
-        """The same for waits that no signal can end. A few looks tell what kind its sleep was."""
+    def blocked_s(self, stalled_s: float = 0.0) -> float:
+        """The same for waits that no signal can end. A few looks tell what kind its sleep was.
+
+        They may be too few, so if any saw it blocked, a pressure of its own making counts as more.
+        """
         seen_s, asleep_s = self.waited_s(BLOCKED), self.asleep_s()
-        return max(seen_s, asleep_s) if seen_s >= _SEEN * asleep_s else seen_s
+        told = seen_s > 0 and max(seen_s, stalled_s) >= _SEEN * asleep_s
+        return max(seen_s, asleep_s) if told else seen_s
 
     def pressed(self, name: str) -> bool:
         """Whether a pressure rose. The kernel averages it over busy CPUs, so it may be small."""
@@ -102,6 +107,7 @@ class Stretch:
     def read(self, samples: Samples, names: Sequence[str]) -> Iterator[Counters]:
         edges, seconds = [self.start_ns, self.end_ns], (self.end_ns - self.start_ns) / SECOND
         peers = [typical(samples, each, edges, names) for each in self.peers]
+        idle_s = sum(self.lost_s.values()) * bool(peers)
         for process, lost_s in self.lost_s.items():
             if not (tallies := samples.of_rank(process, edges, names)):
                 continue
@@ -117,4 +123,4 @@ class Stretch:
                         usual[name] = median(levels) * seconds
                     rest = usual.get(name, 0) / seconds if self.brief else level
                     own[name] = tally.amount + rest * (seconds - tally.covered_s)
-            yield Counters(own, usual, seconds, lost_s, self.others_s, self.progress)
+            yield Counters(own, usual, seconds, lost_s, self.others_s, self.progress, idle_s)

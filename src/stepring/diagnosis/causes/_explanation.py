@@ -84,11 +84,14 @@ class Explanation:
         clues = self.clues
         for inquiry, cost_s in self.waiting:
             clues = _joined(clues, scaled(inquiry.shares(), cost_s))
-        for cause in CAUSES:
-            if (clue := clues.get(cause)) and clue.seconds >= _MOST * self.cost_s:
-                share = round(min(clue.seconds / self.cost_s, 1), 2)
+        left_s = self.cost_s  # two signals can see the same second, which goes to the earlier
+        for cause in filter(clues.__contains__, CAUSES):
+            clue = clues[cause]
+            if (seconds := min(clue.seconds, left_s)) >= _MOST * self.cost_s > 0:
+                share = round(seconds / self.cost_s, 2)
                 words = f"{percent(share)} of that time went to {cause.words(clue)}."
                 return Verdict(cause.name, share, words, cause.advice(clue), cause.ends_by_itself)
+            left_s -= seconds
         return None
 
 
