@@ -84,7 +84,6 @@ void Feed::on_sample(const Event& event) { on_event(event, nullptr); }
 }
 
 [[gnu::noinline]] void Feed::add_hyperpod_record(const Event& event, const spans::Span* span) {
-  if (is_stack(event)) return;  // that format has no place for one
   const HyperPodWire::Place place =
       hyperpod_->place(source_.names, event, span, pass_.pairer().global_step(event.step));
   if (event.sequence < first_ || !hyperpod_->exports(*state_)) return;

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -112,6 +113,20 @@ def test_a_manual_loop_is_sent_in_the_agents_format_now_and_later(collector):
         send_run(RUN, resolve_destinations(later.endpoint, "grpc", {}), lambda *_: None)
     assert [record.message for record in later.logs] == [each.message for each in collector.logs]
     assert later.spans == []
+
+
+@pytest.mark.usefixtures("stacks")
+def test_a_stack_is_sent_since_a_receiver_takes_a_gap_in_the_numbers_for_a_loss(collector):
+    instrumentor = ManualInstrumentor.create(config_for(collector))
+    for step in range(20):
+        with instrumentor.training_context_manager("BATCH"):
+            time.sleep(0.01)
+            if step == 18:
+                wait_until(lambda: "PYTHON_STACK" in (each["event"] for each in events(RUN)))
+    instrumentor.close()
+    check_wire(collector)
+    numbers = sorted(record.attributes["stepring.sequence"] for record in collector.logs)
+    assert numbers == list(range(len(events(RUN))))
 
 
 def test_only_a_synchronous_save_that_worked_gets_a_made_up_async_end(collector):
