@@ -35,7 +35,7 @@ inline void select_this_thread(ring::Producer& producer) {
 inline void select_track(ring::Producer& producer, const void* track) {
   const PyThreadState* const state = PyThreadState_Get();
   if (producer.is_selected(state->id, track)) return;
-  producer.select(state->id, track, reinterpret_cast<stacks::Address>(state));
+  producer.select(state->id, track, reinterpret_cast<stacks::Address>(state), true);
 }
 
 // A thread's context is made on first use, which in mid-span would look like a change of task.

@@ -22,7 +22,7 @@ struct ThreadLane {
   std::weak_ptr<Writer> writer;
   Lane* lane = nullptr;
   uint32_t thread_id = 0;
-  const void* first_context = nullptr;
+  std::optional<const void*> first_context;  // of the program's, which is no task
 
   ~ThreadLane() { release(); }
 
@@ -88,15 +88,17 @@ void Producer::set_next_step(int64_t step) {
   if (session_) session_->header().flags |= kStepsGiven;
 }
 
-void Producer::select(uint64_t thread, const void* context, stacks::Address thread_state) {
+void Producer::select(uint64_t thread, const void* context, stacks::Address thread_state,
+                      bool apart) {
   thread_local ThreadLane mine;
   const std::shared_ptr<Writer>& writer = session_->writer();
   if (mine.writer.lock() != writer) {
     mine.release();
     mine.writer = writer;
     mine.thread_id = static_cast<uint32_t>(syscall(SYS_gettid));
-    mine.first_context = context;
+    mine.first_context.reset();
   }
+  if (!mine.first_context && !apart) mine.first_context = context;
   if (mine.lane == nullptr) mine.lane = writer->acquire_lane();
   // Threads past the last lane share one, which is safe since calls exclude each other.
   lane_ = mine.lane != nullptr ? mine.lane : &writer->shared_lane();

@@ -34,7 +34,9 @@ class Producer {
   bool is_selected(uint64_t thread, const void* context) const {
     return thread == thread_ && context == context_;
   }
-  void select(uint64_t thread, const void* context, stacks::Address thread_state = 0);
+  // A context that is `apart` is a track of ours, and is never taken for the thread's own.
+  void select(uint64_t thread, const void* context, stacks::Address thread_state = 0,
+              bool apart = false);
   void deselect();
   // Sends the next call down the slow path, and changes nothing else.
   void forget_thread() { thread_ = 0; }
