@@ -277,6 +277,8 @@ def look(place="batch", steps=9, spans=("BATCH",), frame="model.py:7 forward", *
         ({"spans": ["run_eval"]}, None),
         ({"frame": "python3.11/pdb.py:9 interaction"}, None),
         ({"frame": "pydevd.py:9 do_wait_suspend"}, None),
+        ({"place": "elsewhere", "frame": "site-packages/ipykernel/kernelapp.py:9 start"}, None),
+        ({"place": "elsewhere", "frame": "python3.13/_pyrepl/reader.py:9 readline"}, None),
         ({"held": True}, None),
     ],
 )

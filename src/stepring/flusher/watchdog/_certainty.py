@@ -31,8 +31,10 @@ _LONG_FRAME = re.compile(
 )
 # Activation checkpointing, and any call of a compiled model.
 _ORDINARY = re.compile(r"-packages/.* (checkpoint|compile_wrapper)$")
+# Or a prompt or a notebook, which may be idle for as long as its user likes.
 _DEBUGGER = re.compile(
-    r"(^|/)((\w?pdb\w*|bdb|debugger|_?pydev\w*)\.py:|(debugpy|pudb|IPython/terminal)/)"
+    r"(^|/)((\w?pdb\w*|bdb|debugger|_?pydev\w*)\.py:"
+    r"|(debugpy|pudb|IPython/terminal|ipykernel|_pyrepl)/)"
     r"|^python3[^/]*/code\.py:"
 )
 
