@@ -112,6 +112,20 @@ def test_a_recompile_on_every_rank_is_named_with_its_reason(tmp_path):
     assert finding["advice"].startswith(f"2 recompiles took 4 s: {reason[:-4]}\\x1b[2J. ")
 
 
+def test_a_recompile_and_its_lazy_backward_count_as_one(tmp_path):
+    job = Job(tmp_path, 1)
+
+    def delay(rank, step, phase):
+        stage = {"FORWARD": "dynamo", "BACKWARD": "lazy_backward"}.get(phase)
+        about = {"function": "f", "recompile": True, "stage": stage}
+        span = inside(job, "COMPILE", lambda *_: float(step == 50), phase, **about)
+        return span(rank, step, phase) if stage else 0
+
+    job.train(range(100), delay).finish()
+    (finding,) = findings(tmp_path)
+    assert finding["advice"].startswith("1 recompile took 2 s.")
+
+
 def test_a_collection_inside_a_compile_is_the_compile_s(tmp_path):
     job = Job(tmp_path, 1)
 

@@ -1,4 +1,5 @@
 import gc
+import threading
 import time
 
 import pytest
@@ -55,6 +56,30 @@ def test_a_long_collection_is_a_span_even_if_a_finalizer_records(only_asked_coll
     assert (start["step"], start["attributes"]) == (7, {"generation": 1})
     assert 0.05 <= durations(recorder.path, "GC")[0] <= durations(recorder.path, "BATCH")[0]
     assert gc.callbacks == before
+
+
+def test_a_thread_that_collects_before_it_records_is_no_task(only_asked_collections):
+    def work():
+        collect_slowly(0.01)
+        recorder.emit("LATER")
+
+    with stepring.start() as recorder:
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    (later,) = named(recorder.path, "LATER")
+    assert named(recorder.path, "GC_START")[0]["thread"] == later["thread"]
+    assert "task" not in later
+
+
+def test_a_framework_that_the_program_forbids_gives_no_warning():
+    result = run_script("import sys, stepring; sys.modules['jax'] = None; stepring.start()")
+    assert result.stderr == ""
+
+
+def test_a_compiled_module_of_pytorchs_own_is_named():
+    with stepring.start() as recorder:
+        torch.compile(torch.nn.Linear(2, 2), backend="eager")(torch.ones(2))
+    assert [each["function"] for each in attributes(recorder.path, "COMPILE_START")] == ["Linear"]
 
 
 def test_short_collections_are_summed(only_asked_collections):

@@ -14,7 +14,7 @@ _waiting: dict[str, list[Callable[[], None]]] = {}
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     """Call `action` now if module `name` is imported, else right after it is. It cannot raise."""
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None is how a program forbids an import
         _run(name, action)
         return
     if action not in _waiting.setdefault(name, []):

@@ -63,7 +63,7 @@ class _Compiles:
         trigger = getattr(getattr(about, "callback_trigger", None), "name", "DYNAMO")
         frame, _, version = str(getattr(about, "compile_id", "")).rpartition("/")
         found = _compile_variables() if trigger == "DYNAMO" else {}
-        function = getattr(found.get("code"), "co_qualname", "") or self._functions.get(frame, "")
+        function = _function_name(found) or self._functions.get(frame, "")
         if len(self._functions) < _MOST_FUNCTIONS:
             self._functions[frame] = function
         attributes = {"function": function[:_MOST_CHARACTERS], "stage": trigger.lower()}
@@ -77,6 +77,14 @@ class _Compiles:
         if self._open:
             self._open = False
             self._pauses.end("COMPILE")
+
+
+def _function_name(found: Mapping[str, Any]) -> str:
+    name: str = getattr(found.get("code"), "co_qualname", "")
+    if name != "wrap_inline.<locals>.inner":  # in which PyTorch compiles its own modules
+        return name
+    wrapped = found.get("locals", {}).get("fn")
+    return "" if wrapped is None else str(getattr(wrapped, "__qualname__", type(wrapped).__name__))
 
 
 def _compile_variables() -> Mapping[str, object]:
