@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import stepring
 from stepring.adapters.torch._hooks import Hooks
 from support import lightning_job as job
-from support.journal import own_events, spans
+from support.journal import PAUSES, own_events, spans
 from support.processes import run_command, torchrun, warnings_in, write_script
 
 RUN = (sys.executable, "-m", "stepring", "run", "--")
@@ -27,7 +27,7 @@ ROWS = torch.arange(16.0).reshape(8, 2) / 16
 
 
 @pytest.fixture
-def recorder():
+def recorder(pauses):
     with stepring.start(auto_instrument=True) as recorder:
         yield recorder
 
@@ -36,7 +36,7 @@ def counts(recorder):
     recorder.close()
     found = spans(recorder.path)
     assert not [span for span in found if span[2] == "aborted"]
-    return Counter(name for name, _, status in found if status == "ok")
+    return Counter(name for name, _, status in found if status == "ok" and name not in PAUSES)
 
 
 def new_model():
@@ -283,6 +283,7 @@ JOB = """
 """
 
 
+@pytest.mark.usefixtures("pauses", "stacks")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
     script = write_script(JOB)
@@ -295,6 +296,7 @@ def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
     assert (report["state"], report["attempts"]) == ("finished", 1)
     expected = {(rank, name): 4 for rank in range(ranks) for name in PHASES}
     found = {(row["rank"], row["name"]): row["count"] for row in report["spans"]}
+    found = {key: count for key, count in found.items() if key[1] not in PAUSES}
     counts_of_comm = [found.pop((rank, "COMM"), 0) for rank in range(ranks)]
     assert counts_of_comm == [4 * (ranks > 1)] * ranks
     assert found == expected | {(0, "CHECKPOINT"): 2}

@@ -3,12 +3,21 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import stepring
-from support.journal import spans
+from support.journal import PAUSES, own_events, spans
 from support.processes import run_script
+
+pytestmark = pytest.mark.usefixtures("pauses")
+
+
+def recorded(recorder):
+    recorder.flush()
+    names = [each["event"] for each in own_events(recorder.path)]
+    assert "COMPILE_START" in names
+    return [name for name in names if not name.startswith(PAUSES)]
 
 
 @pytest.fixture
-def recorder():
+def recorder(pauses):
     torch.compiler.reset()
     with stepring.start() as recorder:
         yield recorder
@@ -40,7 +49,7 @@ def test_recording_calls_inside_leave_one_whole_graph_and_record_nothing(recorde
     for number in range(4):
         recorder.step = number
         result = compiled(torch.ones(2), number)
-    assert (counter.frame_count, counter.op_count, recorder.stats()["recorded"]) == (1, 4, 1)
+    assert (counter.frame_count, counter.op_count, recorded(recorder)) == (1, 4, [])
     assert torch.equal(result, 3 * torch.ones(2).sin().cos())
 
 
@@ -53,7 +62,8 @@ def test_a_span_around_a_compiled_function_records_each_call(recorder):
             decorated(torch.ones(2))
     recorder.flush()
     assert counter.frame_count == 1
-    assert spans(recorder.path) == [(n, s, "ok") for s in range(3) for n in ("BATCH", "FORWARD")]
+    found = [each for each in spans(recorder.path) if each[0] not in PAUSES]
+    assert found == [(n, s, "ok") for s in range(3) for n in ("BATCH", "FORWARD")]
 
 
 def test_many_decorated_functions_do_not_share_a_recompile_limit(recorder):
@@ -73,7 +83,7 @@ def test_a_graph_break_of_the_programs_own_inside_a_span_adds_no_other(recorder)
 
     counter = CompileCounter()
     assert torch.compile(step, backend=counter)(torch.zeros(())) == 2
-    assert (counter.frame_count, recorder.stats()["recorded"]) == (2, 1)
+    assert (counter.frame_count, recorded(recorder)) == (2, [])
 
 
 def test_it_works_when_torch_is_imported_after_the_recorder_starts():

@@ -5,6 +5,8 @@ import os
 
 from stepring import _core
 
+PAUSES = ("GC", "SHORT_GC", "COMPILE")
+
 
 def events(run_path):
     """Every event as an event line's dict, process by process."""
