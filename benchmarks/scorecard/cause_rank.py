@@ -10,7 +10,7 @@ from pathlib import Path
 
 import stepring
 from benchmarks.scorecard.cause_plans import REST_S, STEPS, WORK_S, CausePlan
-from benchmarks.scorecard.cgroup import CpuGroup
+from tests.support.confinement import Cgroup
 
 _RIVALS = 2
 _QUOTA = 0.2  # cores, where a rank would use 0.4
@@ -25,7 +25,7 @@ def compute(seconds: float) -> None:
 class Faults:
     """Each method prepares a fault, and gives what a step calls, with whether it strikes there."""
 
-    def __init__(self, plan: CausePlan, run: Path, group: CpuGroup | None, core: int) -> None:
+    def __init__(self, plan: CausePlan, run: Path, group: Cgroup | None, core: int) -> None:
         self.plan, self.run, self.group, self.core = plan, run, group, core
         self.cleanup = contextlib.ExitStack()
 
@@ -102,7 +102,7 @@ class Faults:
         return write
 
 
-def main(plan: CausePlan, rank: int, run: Path, group: CpuGroup | None, store: str) -> None:
+def main(plan: CausePlan, rank: int, run: Path, group: Cgroup | None, store: str) -> None:
     core = sorted(os.sched_getaffinity(0))[-1 - rank]
     faults = Faults(plan, run, group, core)
     gc.freeze()  # a pass over all of a framework's objects would be a stall that no plan has

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import stepring
 from benchmarks.scorecard import cause_rank
 from benchmarks.scorecard.cause_plans import CausePlan, cause_plans
-from benchmarks.scorecard.cgroup import cpu_group
 from benchmarks.scorecard.ends import score_ends
+from tests.support.confinement import UnavailableError, cgroup
 
 _EXPLAINED = ("straggler", "stall", "slowdown", "hang", "input_imbalance")
 _LEAST_RIGHT, _MOST_WRONG = 0.95, 0.02
@@ -41,22 +41,22 @@ def score_causes(directory: Path, seed: int, only: str = "") -> list[Outcome]:
         if only not in run.name:
             continue
         done = run.with_name(f"{run.name}.done")
-        if done.exists() or run_job(plan, run):
-            done.touch()
-            outcomes.append(judge(plan, run.name, stepring.open_run(run).report()["findings"]))
-        else:
-            outcomes.append(Outcome(run.name, plan.cause, "not run", "it needs a cgroup"))
+        try:
+            if not done.exists():
+                run_job(plan, run)
+        except UnavailableError as reason:
+            outcomes.append(Outcome(run.name, plan.cause, "not run", str(reason)))
+            continue
+        done.touch()
+        outcomes.append(judge(plan, run.name, stepring.open_run(run).report()["findings"]))
     return outcomes + [Outcome(*each) for each in score_ends(directory, seed, only)]
 
 
-def run_job(plan: CausePlan, run: Path) -> bool:
-    """False if this machine cannot."""
+def run_job(plan: CausePlan, run: Path) -> None:
     shutil.rmtree(run, ignore_errors=True)
     limited = plan.fault == "quota" or plan.host == "throttled"
-    place = cpu_group(run.name) if limited else contextlib.nullcontext()
+    place = cgroup("cpu", len(os.sched_getaffinity(0))) if limited else contextlib.nullcontext()
     with place as group, tempfile.TemporaryDirectory() as scratch:
-        if limited and group is None:
-            return False
         ranks = [
             _FORKS.Process(target=_run_rank, args=(plan, rank, run, group, f"file://{scratch}/a"))
             for rank in range(plan.ranks)
@@ -75,7 +75,6 @@ def run_job(plan: CausePlan, run: Path) -> bool:
     deadline = time.monotonic() + _MOST_S_A_RUN
     while stepring.open_run(run).report()["state"] == "running" and time.monotonic() < deadline:
         time.sleep(0.1)
-    return True
 
 
 def _run_rank(plan: CausePlan, rank: int, *arguments) -> None:

@@ -45,8 +45,8 @@ def report_of(*job, **options):
 
 def test_a_leak_is_foreseen_and_its_kill_is_put_down_to_memory():
     try:
-        with cgroup("memory", 200 << 20) as prefix:
-            report = report_of(JOB, "kept.append(b'x' * 1_000_000)", prefix=prefix)
+        with cgroup("memory", 200 << 20) as group:
+            report = report_of(JOB, "kept.append(b'x' * 1_000_000)", prefix=group.prefix)
     except UnavailableError as reason:
         pytest.skip(str(reason))
     (fault,) = report["faults"]

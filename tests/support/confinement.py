@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from stepring.devices._cgroups import Hierarchies
 
+_PERIOD_US = 100_000  # of a new group
 _FILES = {  # of version 2, and of version 1
     "memory": ("memory.max", "memory.limit_in_bytes"),
     "cpu": ("cpu.max", "cpu.cfs_quota_us"),
@@ -19,9 +21,30 @@ class UnavailableError(Exception):
     """This machine does not allow it, for the reason given."""
 
 
+class Cgroup(NamedTuple):
+    limit_file: Path
+
+    @property
+    def members(self):
+        return self.limit_file.with_name("cgroup.procs")
+
+    @property
+    def prefix(self):
+        """For a command that is to run in it."""
+        return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(self.members)]
+
+    def join(self):
+        self.members.write_text(str(os.getpid()))
+
+    def limit(self, amount):
+        """In bytes, or in cores."""
+        scale = _PERIOD_US if self.limit_file.name in _FILES["cpu"] else 1
+        self.limit_file.write_text(str(round(amount * scale)))
+
+
 @contextlib.contextmanager
 def cgroup(controller, limit):
-    """Gives a command's prefix. `limit` is in bytes, or in microseconds of each 100 ms."""
+    """It takes root, or a delegated group."""
     lineage = getattr(Hierarchies("/proc").place_of(os.getpid()), controller)
     try:
         group = Path(lineage[0], f"stepring-test-{os.urandom(4).hex()}")
@@ -31,12 +54,12 @@ def cgroup(controller, limit):
     try:
         if not (files := [group / each for each in _FILES[controller] if (group / each).exists()]):
             raise UnavailableError(f"the {controller} controller is not delegated")
-        files[0].write_text(str(limit))
+        (made := Cgroup(files[0])).limit(limit)
         if controller == "memory" and len(Path("/proc/swaps").read_text().splitlines()) > 1:
             raise UnavailableError("a job would swap, and not be killed")
-        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+        yield made
     finally:
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 60
         while (group / "cgroup.procs").read_text() and time.monotonic() < deadline:
             time.sleep(0.02)  # for the job's helper to end
         group.rmdir()

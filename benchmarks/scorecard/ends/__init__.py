@@ -49,8 +49,9 @@ def _run(job: str, size: float, limit: str | None, run: Path) -> None:
     shutil.rmtree(run, ignore_errors=True)
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("STEPRING_", "OTEL_"))}
     environment |= {"STEPRING_DIR": str(run.parent), "STEPRING_RUN": run.name}
-    place = cgroup("memory", 320 << 20) if limit == "memory" else contextlib.nullcontext([])
-    with place as prefix, tempfile.TemporaryDirectory() as scratch:
+    place = cgroup("memory", 320 << 20) if limit == "memory" else contextlib.nullcontext()
+    with place as group, tempfile.TemporaryDirectory() as scratch:
+        prefix = group.prefix if group else []
         if limit == "disk":
             prefix = small_disk(Path(scratch, "small"), 8)
         command = [*prefix, sys.executable, rank.__file__, job, str(size)]
