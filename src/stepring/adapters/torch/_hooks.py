@@ -15,20 +15,11 @@ from stepring._warn import warn_once
 from stepring.adapters._patches import Patches
 from stepring.adapters.torch import _pipeline
 from stepring.adapters.torch._loop import Loop
+from stepring.adapters.torch._saves import Saves
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
 _KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0
-
-# Module, function, and the position and name of the argument that says where it writes.
-_SAVES = (
-    ("torch", "save", 1, "f"),
-    ("safetensors.torch", "save_file", 1, "filename"),
-    ("torch.distributed.checkpoint", "save", None, "checkpoint_id"),
-    ("torch.distributed.checkpoint", "async_save", None, "checkpoint_id"),
-    ("lightning.fabric.fabric", "Fabric.save", 1, "path"),
-    ("lightning_fabric.fabric", "Fabric.save", 1, "path"),
-)
 
 
 class Hooks:
@@ -39,12 +30,12 @@ class Hooks:
         self._patches = Patches()
         self._undo = ExitStack()
         self._installed = False
+        self._saves = Saves(self.loop, lambda: self._installed)
 
     def attach(self) -> None:
         """Hook each module now, or once it is imported."""
         after_import("torch", self._install)
-        for module, *rest in _SAVES:  # not later: one of these may be what is importing PyTorch
-            after_import(module, partial(self._hook_save, module, *rest))
+        self._saves.attach()  # not later: one of its modules may be what is importing PyTorch
 
     def _install(self) -> None:
         torch: Any = sys.modules["torch"]
@@ -67,6 +58,7 @@ class Hooks:
         self.loop.forget()
         self.loop.watch = lambda: None
         self._patches.undo()
+        self._saves.undo()
         self._undo.close()
 
     @contextmanager
@@ -108,21 +100,3 @@ class Hooks:
                 frames = sys.modules["torch._dynamo.eval_frame"]
                 self._patches.wrap(frames, "OptimizedModule.__call__", self.loop.call_compiled)
                 hide_hooks()
-
-    def _hook_save(self, module: str, name: str, position: int | None, keyword: str) -> None:
-        def save(*args: Any, **kwargs: Any) -> Around | None:
-            target = args[position] if position and len(args) > position else kwargs.get(keyword)
-            path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
-            # Pickling a tensor, as a collective does, is a `torch.save` to a buffer.
-            return None if position and not path else self.loop.save(path)
-
-        if not self._installed:
-            return
-        owner, patches = sys.modules[module], Patches()
-        original = getattr(owner, name, None)
-        patches.wrap(owner, name, save)
-        home = sys.modules.get(getattr(original, "__module__", ""))
-        if home is not None and getattr(home, name, None) is original:
-            patches.put(home, name, getattr(owner, name))  # or it could no longer be pickled
-        patches.warn_of_missing(module, module, "its checkpoints are not recorded")
-        self._undo.callback(patches.undo)

@@ -336,23 +336,17 @@ class Loop:
             self._count_as_validation()
         self._steps.end("VALIDATION", OK, self._last)
 
-    # Checkpoints.
+    # Checkpoints: what `Saves` needs of a loop.
 
-    def save(self, path: object) -> Around:
+    def before_save(self) -> tuple[StepMachine, Flag] | None:
+        """Where to record a save that begins now, and the flag to hold meanwhile, if it is ours."""
         steps = self._steps
         left_alone = self._retired or steps.program_records("CHECKPOINT")
         if left_alone or not steps.recording or not self._is_idle():
-            return
+            return None
         if steps.phase is None and (steps.in_batch or not self._fetched or "VALIDATION" in steps):
             self._settle()
-        if steps.begin_checkpoint():
-            steps.saves_to(path)
-            result, error = yield self._busy
-            status, future = steps.status_after(error), getattr(result, "upload_completion", result)
-            if hasattr(future, "add_done_callback"):
-                steps.end_checkpoint(status, background=future)
-            else:
-                steps.end_checkpoint(status, path=None if error else lambda: path)
+        return steps, self._busy
 
 
 def _program_imports_stepring() -> bool:
