@@ -89,14 +89,17 @@ def recorder():
 
 @pytest.fixture
 def journalled(recorder):
-    """`journalled()` checks that the journal has all that was recorded, and gives its report."""
+    """`journalled()` checks that the journal has all that was recorded, and gives its report.
+
+    Collections come when they will, so their spans are left out. They still count as events.
+    """
 
     def journalled():
         assert recorder.flush(60)
         report = stepring.open_run(recorder.path).report()
         assert report["events"]["recorded"] == recorder.stats()["recorded"]
         assert report["events"]["dropped"] == 0
-        return report
+        return report | {"spans": [row for row in report["spans"] if row["name"] != "GC"]}
 
     return journalled
 

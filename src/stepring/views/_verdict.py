@@ -136,7 +136,9 @@ def _about_the_end(report: Report) -> Iterator[str]:
 def _after_restarts(report: Report) -> Iterator[str]:
     time, advice = report.time_s, report.checkpoint_advice
     worst = max(RECOVERY, key=time.__getitem__)
-    if worst == "detection":
+    if worst == "detection" and all(fault.kind == "aborted" for fault in report.faults):
+        yield "Most of that went to making sure of a hang. Fix what hung."
+    elif worst == "detection":
         yield "Ranks waited long on a fault. Shorten the collective timeout or the health check."
     elif worst == "downtime":
         yield "The job was down for long. Have the launcher restart it, and keep a spare node."
