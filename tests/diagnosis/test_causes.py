@@ -56,6 +56,13 @@ def test_collections_are_the_cause_of_what_they_delay(tmp_path, phase, ranks, se
         assert "the longest of generation 2" in found[0]["advice"]
 
 
+def test_a_collection_is_not_lost_among_a_rank_s_other_stalls(tmp_path):
+    job = Job(tmp_path, 1)
+    delay = inside(job, "GC", lambda r, s: 0.3 * (s == 60), idle=lambda r, s: 2 * (s == 140))
+    job.train(range(200), delay).finish()
+    assert causes(tmp_path) == [("stall", 0, None), ("stall", 0, "gc")]
+
+
 def test_a_slowdown_is_put_down_to_collections_only_if_they_grew(tmp_path):
     for name, grew in (("grew", True), ("steady", False)):
         job = Job(tmp_path / name, 2)

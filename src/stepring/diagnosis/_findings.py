@@ -77,6 +77,9 @@ class FindingBuilder:
             return False
         if not subject.scope.by_culprit:
             return True
+        causes = {each.explanation.evident_cause for each in (fact, self.worst)}
+        if subject.scope.one_off and len(causes) > 1:
+            return False
         culprits = subject.ranks if subject.rank is None else [subject.rank]
         same = any(rank in self.blame for rank in culprits) if self.blame else not culprits
         return subject.phase in self.phases and (same or rule.pattern == "rotating")

@@ -80,6 +80,12 @@ class Explanation:
             waiting = tuple(each for each in waiting if not each[0].ripe)
         return Explanation(self.cost_s + other.cost_s, clues, waiting)
 
+    @property
+    def evident_cause(self) -> str | None:
+        """By the rank's own events, which no later sample changes."""
+        verdict = Explanation(self.cost_s, self.clues).verdict()
+        return verdict.cause if verdict else None
+
     def verdict(self) -> Verdict | None:
         clues = self.clues
         for inquiry, cost_s in self.waiting:

@@ -159,8 +159,8 @@ rules:
     cost_s: stall_s
     summary: "{who} paused for {stall_s} in {phase} at step {step}."
     advice: >-
-      See what else happened at that time: a slow file system, garbage collection, a recompilation
-      or a loader starting up.
+      See what the rank was doing, from its stack if one was taken: a slow file system, a call to a
+      server or a loader starting up.
 
   - id: checkpoint_skew
     scope: checkpoint_skew
