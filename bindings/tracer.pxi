@@ -82,10 +82,10 @@ cdef class Tracer:
         self.accepting = False
         self.producer.open(options, wait)
 
-    def _begin(self):
+    def _begin(self, int64_t since_ns=0):
         self.accepting = self.before_batches = True
         record_slowly(self, Kind.kInstant, Status.kOk, native.kProcessStart, kNoStep,
-                      string_view(), 0, False)
+                      string_view(), since_ns, False)
 
     def _finish(self, int status, dict attributes):
         cdef AttributeBuilder builder

@@ -45,6 +45,7 @@ include "span_stack.pxi"
 include "hook.pxi"
 include "collective.pxi"
 include "pauses.pxi"
+include "exit_code.pxi"
 
 
 def sweep(bytes directory, str keep, double timeout):

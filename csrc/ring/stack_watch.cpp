@@ -17,6 +17,15 @@ constexpr int64_t kWantedForNs = 5 * kSecond;
 constexpr int64_t kSettlingNs = 400 * kMillisecond;
 constexpr size_t kStackBytes = 7 << 10;
 
+constexpr size_t kSampleBytes = 1 << 10;
+constexpr int64_t kSlowestSampleLookNs = 250 * kMillisecond;
+constexpr int64_t kShortestGapNs = kMillisecond / 4;
+constexpr int64_t kLongestGapNs = 60 * kSecond;  // after which the program is taken to be idle
+constexpr double kLooksAveraged = 64, kLeastGapShare = 0.06;
+constexpr int64_t kLeastGappedSteps = 3;
+// Each sample puts the next one off a little longer.
+constexpr int64_t kSampleBackoffNs = 5 * kMillisecond, kRarestSampleNs = 10 * kSecond;
+
 void remember(std::deque<int64_t>& latest, int64_t value) {
   if (latest.size() == 15) latest.pop_front();
   latest.push_back(value);
@@ -94,6 +103,50 @@ int64_t StackSchedule::pause_ns(int64_t now) const {
   return std::max({kQuickestLookNs, usual / 4, still_ns(now) / 4});
 }
 
+bool SampleSchedule::is_due(int64_t now, bool in_gap, uint64_t batches) {
+  const bool wanted =
+      gapped_steps_ >= kLeastGappedSteps && gap_share_ >= kLeastGapShare && now >= due_at_;
+  gap_share_ += (in_gap - gap_share_) / kLooksAveraged;
+  if (in_gap) gapped_steps_ += std::exchange(batches_, batches) != batches;
+  if (!wanted) return false;
+  samples_ += in_gap;
+  due_at_ = now + vary(std::min(samples_ * kSampleBackoffNs, kRarestSampleNs));
+  return in_gap;
+}
+
+int64_t SampleSchedule::vary(int64_t pause_ns) {
+  return pause_ns / 2 + std::uniform_int_distribution<int64_t>(0, pause_ns)(random_);
+}
+
+std::optional<int64_t> GapFinder::gap_since(std::string_view records_untrusted) {
+  const std::string_view records = records_untrusted;
+  bool in_gap = false;
+  int own_spans = 0;  // open, and begun since the latest standard event
+  int64_t time_ns = 0;
+  for (size_t at = 0, size; at + kRecordBytes <= records.size(); at += size) {
+    const auto word = load<uint64_t>(&records[at + sizeof time_ns]);
+    size = kRecordBytes;
+    if ((word & kControlBits) != 0) continue;
+    if ((word & kHasAttributes) != 0) {
+      if (at + 2 * kRecordBytes > records.size()) break;
+      size = record_size(load<uint16_t>(&records[at + kRecordBytes]));
+    }
+    time_ns = load<int64_t>(&records[at]);
+    const NameId name = name_of(word);
+    const bool starts = kind_of(word) == Kind::kStart;
+    if (!starts && kind_of(word) != Kind::kEnd) continue;
+    if (name >= name::kFirstUser) {
+      own_spans = std::max(own_spans + (starts ? 1 : -1), 0);
+    } else if (name != name::kCheckpointAsync) {
+      has_phases_ |= name >= name::kForward && name <= name::kOptimizer;
+      own_spans = 0;
+      in_gap = starts ? name == name::kEpoch || (name == name::kBatch && has_phases_)
+                      : name != name::kTraining;
+    }
+  }
+  return in_gap && own_spans == 0 ? std::optional(time_ns) : std::nullopt;
+}
+
 int64_t StackWatch::look() {
   const std::span<const Lane> lanes = writer_.lanes();
   for (size_t i = 0; i < lanes.size(); ++i) {
@@ -109,7 +162,28 @@ int64_t StackWatch::look() {
     schedule_.spend(now, record(lanes[trainer_], events, schedule_.still_ns(now)));
   }
   settle(lanes[trainer_], events, now);
-  return schedule_.pause_ns(now);
+  if (all_batches_ == 0) return schedule_.pause_ns(now);
+  // By its own clock: the keeper's beat is regular.
+  if (now >= sample_at_) {
+    sample_at_ = now + samples_.vary(std::min(schedule_.pause_ns(now), kSlowestSampleLookNs));
+    sample(lanes[trainer_], events, now);
+  }
+  // Its looks serve the standstills too, so the keeper wakes no more often for it.
+  return sample_at_ - now;
+}
+
+void StackWatch::sample(const Lane& trainer, uint64_t events, int64_t now) {
+  const int64_t gap_ns =
+      wrapping_sub(now, gaps_.gap_since(writer_.latest_records(trainer_)).value_or(now));
+  if (!samples_.is_due(now, gap_ns >= kShortestGapNs && gap_ns < kLongestGapNs, all_batches_)) {
+    return;
+  }
+  stacks::Memory memory;
+  const stacks::Stack stack = take_stack(memory, layout_, trainer.owner().first);
+  if (stack.empty()) return;
+  AttributeBuilder attributes;
+  attributes.add_text(name::kStack, stacks::to_text(stack, kSampleBytes));
+  write(trainer, events, attributes.bytes());
 }
 
 void StackWatch::settle(const Lane& trainer, uint64_t events, int64_t now) {
@@ -133,7 +207,7 @@ void StackWatch::settle(const Lane& trainer, uint64_t events, int64_t now) {
 }
 
 size_t StackWatch::record(const Lane& trainer, uint64_t events, int64_t still_ns) {
-  const auto [thread, thread_id] = trainer.owner();
+  const stacks::Thread thread = trainer.owner().first;
   stacks::Memory memory;
   const std::string stack = stacks::to_text(take_stack(memory, layout_, thread), kStackBytes);
   if (stack.empty()) return 0;
@@ -146,15 +220,19 @@ size_t StackWatch::record(const Lane& trainer, uint64_t events, int64_t still_ns
   attributes.add_integer(name::kStillNs, still_ns);
   attributes.add_text(name::kStack, stack);
   if (!workers.empty()) attributes.add_text(name::kWorkerStacks, workers);
+  if (write(trainer, events, attributes.bytes())) return attributes.bytes().size();
+  latest_.clear();
+  return 0;
+}
+
+bool StackWatch::write(const Lane& trainer, uint64_t events, std::string_view attributes) {
   const std::lock_guard lock(writing_);
   if (own_ == nullptr) own_ = writer_.acquire_lane();
   const int64_t taken_at = monotonic_ns();
-  if (stopped_ || own_ == nullptr || trainer.moves() != events) return 0;  // it has moved on
-  own_->set_track(thread_id);
+  if (stopped_ || own_ == nullptr || trainer.moves() != events) return false;
+  own_->set_track(trainer.owner().second);
   const uint64_t word = event_word(Kind::kInstant, Status::kOk, name::kPythonStack, kNoStep);
-  const bool kept = writer_.write(*own_, word, attributes.bytes(), Urgency::kOrdinary, taken_at);
-  if (!kept) latest_.clear();
-  return kept ? attributes.bytes().size() : 0;
+  return writer_.write(*own_, word, attributes, Urgency::kOrdinary, taken_at);
 }
 
 void StackWatch::stop() {

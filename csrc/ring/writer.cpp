@@ -55,6 +55,16 @@ void Writer::release_lane(Lane& lane) {
   lane.taken_.store(false, std::memory_order_release);  // pairs with acquire_lane
 }
 
+std::string Writer::latest_records(size_t lane) const {
+  // Pairs with Lane::publish.
+  const uint64_t last = header().heads[lane].position.load(std::memory_order_acquire) - 1;
+  for (size_t block = 0; block < layout_.block_count; ++block) {
+    if (layout_.tags[block].load(std::memory_order_relaxed) != block_tag(lane, last)) continue;
+    return {layout_.blocks + block * kBlockBytes, last - block_start(last) + 1};
+  }
+  return {};
+}
+
 bool Writer::write(Lane& lane, uint64_t word, std::string_view attributes, Urgency urgency,
                    int64_t since_ns) {
   const bool new_track = lane.track_ != lane.written_track_;

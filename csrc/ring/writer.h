@@ -105,6 +105,10 @@ class Writer {
   Lane& shared_lane() { return lanes_[0]; }
   std::span<const Lane> lanes() const { return {lanes_.get(), layout_.lane_count}; }
 
+  // A copy of what a lane has published in its latest block. Any thread may ask, so the block may
+  // be reused meanwhile, and the copy be torn.
+  std::string latest_records(size_t lane) const;
+
   // False if there is no room. The caller then tries again later, or calls count(kDropped).
   // The event is dated `since_ns` if that is given and no earlier than the lane's last event.
   bool write(Lane& lane, uint64_t word, std::string_view attributes, Urgency urgency,

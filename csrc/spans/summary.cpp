@@ -64,6 +64,7 @@ inline NameTotals& Summary::totals_of(NameId name) {
 }
 
 void Summary::keep_stack(const Event& event) {
+  if (!find_attribute(event.attributes, name::kStillNs)) return;  // a sample
   if (stacks_.size() >= kMaxStacks) {
     stacks_.erase(
         std::ranges::min_element(stacks_.begin(), stacks_.end() - kLatestStacks, {}, worth_of));

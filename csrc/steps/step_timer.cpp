@@ -10,6 +10,7 @@ namespace {
 constexpr uint64_t kWarmUpSteps = 3;
 constexpr size_t kPatience = 20;  // steps
 constexpr int64_t kPauseNs = kSecond;
+constexpr size_t kMostSamplesHeld = 1024;
 
 bool is_training_batch(const Span& span) {
   return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
@@ -48,8 +49,33 @@ void StepTimer::on_chunk() {
   drops_ = losses[kDropped] + losses[kDamaged] > 0;
 }
 
+// A span may be recorded in hindsight, so a sample's phase is known only once a later event is.
+void StepTimer::hold_sample(const Event& event) {
+  if (operations_.role(event.name) == Vocabulary::kIgnored || samples_.size() == kMostSamplesHeld ||
+      static_cast<uint32_t>(event.track) != thread_ ||
+      find_attribute(event.attributes, name::kStillNs)) {
+    return;
+  }
+  samples_.push_back({event.time_ns, std::string(event.attributes)});
+}
+
+void StepTimer::place_samples(int64_t until_ns) {
+  std::erase_if(samples_, [&](const Sample& sample) {
+    if (sample.time_ns > until_ns) return false;
+    const Event event{
+        .time_ns = sample.time_ns, .name = name::kPythonStack, .attributes = sample.attributes};
+    if (sample.time_ns >= now_.moved_ns) {
+      operations_.begin(event, nullptr, static_cast<int8_t>(now_.phase));
+    }
+    return true;
+  });
+}
+
 inline void StepTimer::advance(int64_t time_ns) {
   if (time_ns <= now_.moved_ns) return;
+  if (!samples_.empty()) [[unlikely]] {
+    place_samples(time_ns);
+  }
   const int64_t elapsed = now_.moved_ns == 0 ? 0 : time_ns - now_.moved_ns;
   if (elapsed > kPauseNs && !failed_at_) paused_at_.emplace(now_).until_ns = time_ns;
   now_.moved_ns = time_ns;
@@ -109,7 +135,7 @@ inline void StepTimer::enter(Phase phase) {
 }
 
 inline void StepTimer::on_event(const Event& event, const Span* span) {
-  if (is_stack(event)) return;
+  if (is_stack(event)) return hold_sample(Event(event));
   const auto thread = static_cast<uint32_t>(event.track);
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;

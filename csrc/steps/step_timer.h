@@ -66,7 +66,14 @@ class StepTimer {
     Phase phase;
   };
 
+  struct Sample {
+    int64_t time_ns;
+    std::string attributes;
+  };
+
   void advance(int64_t time_ns);
+  void hold_sample(const Event& event);
+  void place_samples(int64_t until_ns);
   void note_failure(int64_t time_ns);
   void enter(Phase phase);
   void learn_silences();
@@ -89,6 +96,7 @@ class StepTimer {
 
   std::optional<uint32_t> thread_;  // that runs the batches
   std::vector<Open> open_;          // its spans that have a phase, but for the batch
+  std::vector<Sample> samples_;     // of its stack, until its record has passed them
   std::optional<uint64_t> batch_;
   Phase gap_ = kBetween;  // the phase while none of `open_` is
   Position now_;

@@ -64,5 +64,31 @@ TEST(endless_stalls_stay_within_the_budget_and_a_hang_still_gets_its_stack) {
   CHECK(!job.stand(16 * kSecond).empty());
 }
 
+// The times of the samples, of a loop whose steps begin with a gap.
+std::vector<int64_t> samples_of(int64_t step_ns, int64_t gap_ns, int64_t duration_ns) {
+  ring::SampleSchedule schedule;
+  std::vector<int64_t> taken;
+  for (int64_t now = 0; now < duration_ns; now += schedule.vary(50 * kMillisecond)) {
+    const auto batches = static_cast<uint64_t>(now / step_ns);
+    if (schedule.is_due(now, now % step_ns < gap_ns, batches)) taken.push_back(now);
+  }
+  return taken;
+}
+
+TEST(samples_are_bounded_and_fall_evenly_in_a_gap_whatever_the_step) {
+  for (const int64_t step_ns : {50 * kMillisecond, 250 * kMillisecond, 2 * kSecond}) {
+    const std::vector<int64_t> taken = samples_of(step_ns, step_ns / 2, 86400 * kSecond);
+    CHECK(taken.size() > 2000 && taken.size() < 9000);
+    const auto early = static_cast<size_t>(
+        std::ranges::count_if(taken, [&](int64_t at) { return at % step_ns < step_ns / 4; }));
+    CHECK(early > taken.size() * 44 / 100 && early < taken.size() * 56 / 100);
+  }
+}
+
+TEST(rare_gaps_and_one_long_gap_get_next_to_no_samples) {
+  CHECK(samples_of(100 * kMillisecond, kMillisecond, 3600 * kSecond).size() < 10);
+  CHECK(samples_of(3600 * kSecond, 60 * kSecond, 3600 * kSecond).empty());
+}
+
 }  // namespace
 }  // namespace stepring::tests

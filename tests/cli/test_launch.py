@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import stepring
-from support.processes import run_command, run_script, start_script, warnings_in
+from support.journal import events
+from support.processes import run_command, run_script, start_script, warnings_in, write_script
 
 RUN = (sys.executable, "-m", "stepring", "run", "--")
 
@@ -90,13 +91,20 @@ def test_a_bad_setting_is_one_warning_and_the_command_runs():
     ("ending", "code", "state"),
     [
         ("sys.exit(3)", 3, "failed"),
+        ("raise SystemExit(1)", 1, "failed"),
+        ("os._exit(3)", 3, "failed"),
+        ("stepring.start().close(); leave_late(4)", 4, "failed"),
         ("with contextlib.suppress(SystemExit): sys.exit(3)", 0, "finished"),
         ("os.kill(os.getpid(), 9)", -9, "failed"),
     ],
 )
 def test_the_report_says_how_the_script_ended(ending, code, state):
     script = f"""
-        import contextlib, os, sys, stepring
+        import atexit, contextlib, os, sys
+        late = []
+        leave_late = late.append
+        atexit.register(lambda: late and os._exit(*late))  # after the recorder has closed
+        import stepring
         with stepring.start().span("BATCH"):
             pass
         {ending}
@@ -104,3 +112,45 @@ def test_the_report_says_how_the_script_ended(ending, code, state):
     result = run_script(script, prefix=RUN, code=code)
     assert stepring.open_run().report()["state"] == state
     assert (result.stdout, state in result.stderr.lower()) == ("", True)
+
+
+SLOW_TO_START = """
+    import sys, time
+    print(time.time_ns())
+    time.sleep(0.3)
+    if sys.argv[1:] == ["notebook"]:
+        sys.modules["ipykernel"] = sys
+    import stepring
+    with stepring.start().span("BATCH"):
+        pass
+    sys.exit(sys.argv[1:] == ["fails"])
+"""
+
+
+def starts():
+    found = events(stepring.open_run().path)
+    return sorted(each["time_ns"] for each in found if each["event"] == "PROCESS_START")
+
+
+def test_start_up_counts_from_the_launch_and_a_restart_from_its_own_process():
+    line = 'date +%s%N; sleep 0.2; export RANK=0; "$0" "$1" fails; date +%s%N; "$0" "$1"'
+    result = run_command([*RUN, "sh", "-c", line, sys.executable, write_script(SLOW_TO_START)])
+    launched, _, failed, restarted = map(int, result.stdout.split())
+    first, second = starts()
+    assert first < launched < failed < second < restarted
+    report = stepring.open_run().report()
+    assert (report["attempts"], report["state"]) == (2, "finished")
+    assert report["time_s"]["startup"] > 0.5
+    assert report["time_s"]["restart"] > 0.3
+
+
+def test_the_life_of_a_parent_that_is_no_launcher_is_not_start_up():
+    line = 'date +%s%N; "$0" "$1"; true'
+    result = run_command([*RUN, "sh", "-c", line, sys.executable, write_script(SLOW_TO_START)])
+    spawned, began = map(int, result.stdout.split())
+    assert spawned < starts()[0] < began
+
+
+def test_nor_is_the_life_of_a_notebook():
+    began = int(run_script(SLOW_TO_START, "notebook", prefix=RUN).stdout)
+    assert starts()[0] > began + 0.29e9

@@ -5,6 +5,7 @@ That may be any Python 3, with or without stepring, so nothing is imported until
 
 import os
 import sys
+import time
 
 _FRAMEWORKS = (
     *("torch", "keras", "transformers", "lightning", "pytorch_lightning"),
@@ -38,20 +39,9 @@ class _FirstFramework:
         return find_spec(name)  # again, now that stepring's own finder is there
 
 
-def _note_exits() -> None:
-    """Exit handlers are not told the code. `stepring.recording.process` reads this."""
-    leave = sys.exit
-
-    def exit(status: object = None) -> None:
-        frame = sys._getframe()
-        while frame.f_back is not None:
-            frame = frame.f_back
-        if frame.f_globals.get("__name__") in ("__main__", "runpy"):
-            vars(sys)["_stepring_exit"] = (status, frame)
-        leave(status)  # type: ignore[arg-type]
-
-    exit.__module__, exit.__qualname__, exit.__doc__ = "sys", "exit", leave.__doc__
-    vars(sys)["exit"] = exit
+def _note_start() -> None:
+    """Start-up counts from now. `stepring.recording.process` reads this."""
+    vars(sys)["_stepring_began_ns"] = int(time.monotonic() * 1e9)
 
 
 def _run_the_hidden_one() -> None:
@@ -68,5 +58,7 @@ def _run_the_hidden_one() -> None:
 
 
 sys.meta_path.insert(0, _FirstFramework())  # type: ignore[arg-type]
-_note_exits()
+_note_start()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_start)
 _run_the_hidden_one()

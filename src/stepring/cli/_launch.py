@@ -13,6 +13,7 @@ from typing import NoReturn
 from rich.console import Console
 
 import _stepring_boot
+from stepring._ids import clock_attributes
 from stepring._warn import warn_once
 from stepring.config import (
     LAUNCHED_VARIABLE,
@@ -63,12 +64,13 @@ def _prepare(command: list[str]) -> tuple[str | None, dict[str, str]]:
     if options.disabled:
         return None, dict(os.environ)
     name = options.run or shared_run_name(os.environ) or _name_after(command)
+    clock = clock_attributes()["stepring.clock"]
     site = os.path.join(os.path.dirname(_stepring_boot.__file__), "site")
     return os.path.join(options.dir, name), environment | {
         "PYTHONPATH": os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH")))),
         "STEPRING_RUN": name,
         "STEPRING_DIR": options.dir,
-        LAUNCHED_VARIABLE: "1",
+        LAUNCHED_VARIABLE: f"{clock} {os.getpid()} {time.monotonic_ns()}",
     }
 
 
@@ -132,11 +134,16 @@ def _streams(path: str | None) -> set[str]:
 
 
 def _report(path: str, earlier: set[str], code: int) -> None:
-    if not _streams(path) - earlier:
-        warn_once("report", f"no training was recorded in {path}")
-        return
+    deadline = time.monotonic() + _LAST_WORD_S
+    while not _streams(path) - earlier:
+        # A rank that died at once may have all its events still in its ring.
+        if code == 0 or not os.path.isdir(path) or time.monotonic() > deadline:
+            warn_once("report", f"no training was recorded in {path}")
+            return
+        time.sleep(0.05)
     from stepring.cli._progress import reading_bar
     from stepring.live import follow
+    from stepring.run import note_failed_command
     from stepring.views import render_report
 
     run, deadline = follow(path), time.monotonic() + _LAST_WORD_S
@@ -145,5 +152,8 @@ def _report(path: str, earlier: set[str], code: int) -> None:
             time.sleep(0.05)
     if code != 0 and content.state == "finished":
         warn_once("exit", f"every rank ended normally, but the command failed with status {code}")
+        last = {each.stream for each in run.read().use.attempts[-1].ranks.values()}
+        with contextlib.suppress(OSError):
+            note_failed_command(path, last - earlier)
         content = dataclasses.replace(content, state="failed")
     Console(stderr=True, highlight=False).print(render_report(content))

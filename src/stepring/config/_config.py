@@ -25,7 +25,7 @@ from stepring.config._identity import (
 )
 from stepring.config._options import CODE, Options, check_options, complete, read_options
 
-LAUNCHED_VARIABLE = "_STEPRING_LAUNCHED"  # set by `stepring run`
+LAUNCHED_VARIABLE = "_STEPRING_LAUNCHED"  # by `stepring run`: its clock, its pid and the time
 # In a process's About, this asks for HyperPod's wire format, from the "first" rank or from "all".
 HYPERPOD_RANKS = ".hyperpod.ranks"
 

@@ -11,6 +11,7 @@ from stepring.diagnosis._findings import FindingBuilder, FindingSet
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._stacks import with_stacks
 from stepring.diagnosis._symptoms import reads_devices, with_readings, with_symptoms
+from stepring.diagnosis._unattributed import with_samples
 from stepring.diagnosis.causes import CAUSE_SIGNALS, Investigator
 from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope, Surroundings
 from stepring.diagnosis.rules import RuleSet
@@ -138,7 +139,7 @@ class AttemptDiagnosis:
         ]
         now = Present(attempt, reader, self._alive_ns, self._settings.samples)
         findings = [
-            with_stacks(finding, each.worst.subject, now)
+            with_samples(with_stacks(finding, each.worst.subject, now), each.samples)
             for finding, (each, _) in zip(findings, builders, strict=True)
         ]
         self._at_rest = None if running else (state, findings)

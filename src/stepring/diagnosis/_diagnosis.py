@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stepring._words import counted, ranges
 from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Settings
 from stepring.diagnosis._parallelism import ReplayTotals
+from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, reading_journal, stack_notes
@@ -58,6 +59,7 @@ class Diagnosis:
         unseen = attempts[-1].unseen if attempts else ()
         blind_spots = attempts[-1].blind_spots.items() if attempts else {}.items()
         notes = [note for scopes, note in blind_spots if note and seen.isdisjoint(scopes)]
+        notes += unattributed_notes(findings)
         notes += _about_ranks(late, dead, unseen)
         notes += self._about_steps(use)
         if left_out := findings[MOST_FINDINGS:]:

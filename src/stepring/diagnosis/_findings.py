@@ -14,6 +14,7 @@ from stepring.model.report import Finding
 from stepring.run import Process
 
 _MOST_RANGES = 64
+_MOST_STACKS = 256
 _MAY_YET_END = 0.3  # the confidence in a hang that is only long work
 
 
@@ -36,6 +37,7 @@ class FindingBuilder:
         self._name = f"{subject.steps[0]}:{'' if subject.rank is None else subject.rank}"
         self.blame = Counter(dict.fromkeys(subject.ranks, 2 * weight))
         self.phases = Counter({subject.phase: weight})
+        self.samples = Counter(subject.samples)
         self._scores = (
             (fact.severity * steps, fact.confidence * steps, steps) if fact.holds else (0, 0, 0)
         )
@@ -63,6 +65,8 @@ class FindingBuilder:
         self.window_steps += other.window_steps
         self.last_window = max(self.last_window, other.last_window)
         self.blame, self.phases = self.blame + other.blame, self.phases + other.phases
+        if other.samples:
+            self.samples = Counter(dict((self.samples + other.samples).most_common(_MOST_STACKS)))
         a, b = self._scores, other._scores
         self._scores = a[0] + b[0], a[1] + b[1], a[2] + b[2]
 

@@ -24,7 +24,7 @@ from stepring.config import (
     sampling_config,
 )
 from stepring.recording import _writer
-from stepring.recording.process import helper_command
+from stepring.recording.process import helper_command, start_up_began_ns
 
 if TYPE_CHECKING:
     from stepring.flusher import InlineHost
@@ -85,7 +85,7 @@ class Connection:
         if not opened and (config.options.flusher == "inline" or not self._open_with_helper()):
             self._open_inline()
         self._relay_warnings(_WARNINGS_TIMEOUT_S)
-        tracer._begin()
+        tracer._begin(start_up_began_ns(identity))
         if "stdout" in config.options.exporters:
             self._print_events()
 

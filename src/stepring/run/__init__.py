@@ -5,6 +5,7 @@ from stepring.run._clocks import clock_notes, host_offsets
 from stepring.run._counts import GAPS, IMPORT_NOTES, count_events, import_notes
 from stepring.run._directory import find_run, is_run
 from stepring.run._endings import Ending, ending_of
+from stepring.run._exits import note_failed_command
 from stepring.run._lags import written_ns
 from stepring.run._processes import NUMBERED, UNNUMBERED, Process
 from stepring.run._progress import listening, tell
@@ -12,7 +13,7 @@ from stepring.run._reader import RunError, RunReader, RunState, reading_journal
 from stepring.run._rings import Rings
 from stepring.run._samples import Folded, Labels, Samples, Tally, device_order
 from stepring.run._spans import span_columns, span_rows
-from stepring.run._stacks import TakenStack, stack_notes, stacks_of
+from stepring.run._stacks import TakenStack, frames_of, stack_notes, stacks_of
 
 __all__ = [
     "DUMP",
@@ -38,10 +39,12 @@ __all__ = [
     "device_order",
     "ending_of",
     "find_run",
+    "frames_of",
     "host_offsets",
     "import_notes",
     "is_run",
     "listening",
+    "note_failed_command",
     "reading_journal",
     "span_columns",
     "span_rows",

@@ -72,7 +72,7 @@ class Attempt:
         if self.fault is not None:
             return "failed"
         if not self.endings:
-            return "finished"
+            return "failed" if any(p.command_failed for p in self.ranks.values()) else "finished"
         return "stopped" if self.endings[0].how == "stopped" else "unknown"
 
 

@@ -44,6 +44,7 @@ class Process:
     shift_ns: int = 0  # puts them on the run's timeline
     correction: Correction = Correction()  # noqa: RUF009 (a tuple)
     replaced: tuple[Process, ...] = ()  # the programs that it was before each `exec`, in order
+    command_failed: bool = False  # as `stepring run` saw
 
     @property
     def programs(self) -> tuple[Process, ...]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stepring import _core
 from stepring.run._attempts import Use, split_uses
 from stepring.run._clocks import Clocks
+from stepring.run._exits import mark_failed_commands
 from stepring.run._lags import Lags
 from stepring.run._processes import Process, arrange, is_unnumbered
 from stepring.run._progress import tell
@@ -125,6 +126,7 @@ class RunReader:
         processes = arrange(snapshots, self._lags.by_stream)
         with reading_journal():
             self._clocks.correct(processes)
+        mark_failed_commands(self._path, processes)
         uses = split_uses(processes)
         if number is not None and not 1 <= number <= len(uses):
             raise RunError(f"{self._path} has uses 1 to {len(uses)}, and no use {number}")

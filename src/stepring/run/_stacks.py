@@ -31,13 +31,13 @@ class TakenStack(NamedTuple):
 
     @property
     def frames(self) -> tuple[str, ...]:
-        return _frames(str(self.moment["attributes"]["stepring.stack"]))
+        return frames_of(str(self.moment["attributes"]["stepring.stack"]))
 
     @property
     def workers(self) -> list[tuple[str, ...]]:
         """Each place where a loader worker was."""
         text = str(self.moment["attributes"].get("stepring.workers", ""))
-        return [_frames(each) for each in text.split("\n\n") if each]
+        return [frames_of(each) for each in text.split("\n\n") if each]
 
 
 def stacks_of(process: Process) -> Iterator[TakenStack]:
@@ -59,7 +59,7 @@ def stack_notes(processes: Iterable[Process]) -> Iterator[str]:
             yield f"No Python stack can be taken of {who}: {why}. In a hang, try py-spy."
 
 
-def _frames(text: str) -> tuple[str, ...]:
+def frames_of(text: str) -> tuple[str, ...]:
     """Paths are made relative to the folder of the outermost file that is the program's own."""
     frames = text.split("\n")
     first = next((each for each in frames if each.startswith("/") and is_own(each)), "")

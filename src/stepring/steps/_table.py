@@ -18,6 +18,7 @@ _Array = TypeVar("_Array", Values, Numbers)
 
 # The numbers of csrc/spans/phases.h.
 CHECKPOINT, VALIDATION, DATA, BATCH, FORWARD, BACKWARD, OPTIMIZER = 1, 2, 3, 5, 6, 8, 10
+LAST_PHASE = 19
 CHANGES = ""  # as a signal's event: the training thread's changes of phase
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepring._words import counted, duration, percent
-from stepring.model.report import HANG, RECOVERY, Report
+from stepring.model.report import HANG, RECOVERY, Report, unattributed
 
 _NOTABLE_SHARE = 0.03
 
@@ -73,6 +73,13 @@ def judge(report: Report) -> Verdict:
         f"Goodput is {percent(report.goodput)}: {duration(time['productive'])} of"
         f" {duration(wall)} moved training forward."
     )
+    unknown_s = min(sum(each.cost_s for each in unattributed(report.findings)), time["productive"])
+    if unknown_s >= _NOTABLE_SHARE * wall:
+        headline = (
+            f"Goodput is at most {percent(report.goodput)}:"
+            f" {duration(time['productive'] - unknown_s)} of {duration(wall)} moved training"
+            f" forward, and {duration(unknown_s)} more could not be attributed."
+        )
     if any(finding.ongoing and finding.type == HANG for finding in report.findings):
         headline = f"The job is hung. {headline}"
     steps = list(dict.fromkeys(filter(None, steps)))

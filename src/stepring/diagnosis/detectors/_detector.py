@@ -55,6 +55,7 @@ class Subject:
     ranks: Sequence[int] = ()
     phase: str | None = None
     step: int | None = None
+    samples: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # of its stacks
 
 
 class Present(NamedTuple):

@@ -220,6 +220,25 @@ rules:
       Speed up the loader: more workers, prefetching, or less work for each item. On a GPU with no
       device timing this is an upper bound, since the wait may hide queued device work.
 
+  - id: unattributed
+    scope: gaps
+    priority: 59
+    derived_metrics:
+      # A framework's own work between tiny steps is brief, and spread over many functions.
+      long: gap_s >= 0.005 or (gap_s >= 0.001 and gap_samples >= 8 and gap_place_share >= 0.7)
+      on_host: not gap_on_device or gap_wait_share >= 0.5
+    when: gap_share >= 0.15 and long and on_host and steps >= 3
+    adjoining: gap_share >= 0.1 and gap_s >= 0.001 and on_host
+    severity_score: (gap_share - 0.1) / 0.4
+    confidence: 0.9
+    cost_s: gap_cost_s
+    suppresses_tags: [compute_bound, stall_recurring]
+    summary: "{gap_share} of each step was in no span, and could not be attributed."
+    advice: >-
+      Time it: wrap a source of batches in `recorder.iterate()`, or put the call in
+      `with recorder.span("DATA")`. Give other work a span of its own. `stepring.start()` returns
+      the recorder, under `stepring run` too.
+
   - id: small_io
     scope: files
     priority: 58

@@ -9,7 +9,7 @@ from stepring.model.report._brief import (
 )
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._comparison import ComparedRun, Comparison
-from stepring.model.report._frames import is_own, own_frame
+from stepring.model.report._frames import awaits_work, commonest_place, is_own, own_frame, waits_on
 from stepring.model.report._json import to_json
 from stepring.model.report._report import (
     BUCKETS,
@@ -33,6 +33,7 @@ from stepring.model.report._report import (
     SpanTotal,
     StackGroup,
     State,
+    unattributed,
 )
 
 __all__ = [
@@ -61,7 +62,9 @@ __all__ = [
     "SpanTotal",
     "StackGroup",
     "State",
+    "awaits_work",
     "cause_words",
+    "commonest_place",
     "group_title",
     "is_own",
     "own_frame",
@@ -69,4 +72,6 @@ __all__ = [
     "stack_lines",
     "stack_place",
     "to_json",
+    "unattributed",
+    "waits_on",
 ]

@@ -1,7 +1,10 @@
-"""Tells a program's own frames from those of Python and its packages."""
+"""Tells a program's own frames from those of Python and its packages, and what a stack shows."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _INSTALLED = re.compile(r"(site|dist)-packages/")
 _NOT_OWN = re.compile(
@@ -13,6 +16,35 @@ _FRAMEWORK = re.compile(
     r"(site|dist)-packages/(torch\w*|\w*lightning\w*|transformers|accelerate|deepspeed|keras"
     r"|tensorflow|jax\w*|flax|ray|triton|numpy|tqdm|stepring)/"
 )
+_AWAITED = {
+    "a queue": re.compile(r"python3\.\d+t?/(\w+/)?queues?\.py:"),
+    "a future": re.compile(r"python3\.\d+t?/(concurrent/futures/\w+|multiprocessing/pool)\.py:"),
+    "a pipe": re.compile(r"python3\.\d+t?/multiprocessing/connection\.py:"),
+    "a lock": re.compile(
+        r"python3\.\d+t?/(threading|multiprocessing/synchronize)\.py:\d+"
+        r" (wait|acquire|join|__enter__|_wait_for_tstate_lock)$"
+    ),
+}
+_AWAITS_WORK = re.compile(
+    r"(site|dist)-packages/(torch/distributed/(?!checkpoint)|horovod/|jax/_src/(array|api)\.py"
+    r"|torch/(cuda|xpu|mps|accelerator)/.* synchronize$|tensorflow/.* _numpy$)"
+)
+
+
+class Place(NamedTuple):
+    """The function that has most of some samples, and its commonest stack."""
+
+    stack: tuple[str, ...]
+    frame: str
+    share: float
+
+    @property
+    def function(self) -> str:
+        return self.frame.rpartition(" ")[2]
+
+    @property
+    def line(self) -> str:
+        return self.frame.rpartition(" ")[0]
 
 
 def is_own(frame: str) -> bool:
@@ -25,3 +57,34 @@ def own_frame(stack: Sequence[str] | None) -> str | None:
     frames = [each for each in reversed(stack or ()) if not _NOT_OWN.match(each)]
     installed = (each for each in frames if not _FRAMEWORK.match(each))
     return next(filter(is_own, frames), next(installed, None))
+
+
+def commonest_place(samples: Counter[tuple[str, ...]]) -> Place | None:
+    if not samples:
+        return None
+    frames = {stack: own_frame(stack) or stack[-1] for stack in samples}
+    lines: Counter[str] = Counter()
+    functions: Counter[str] = Counter()
+    for stack, frame in frames.items():
+        lines[frame] += samples[stack]
+        functions[_function_of(frame)] += samples[stack]
+    ((function, count),) = functions.most_common(1)
+    frame = max((each for each in lines if _function_of(each) == function), key=lines.__getitem__)
+    stack = max((each for each in samples if frames[each] == frame), key=samples.__getitem__)
+    return Place(stack, frame, count / samples.total())
+
+
+def _function_of(frame: str) -> str:
+    """The lines of a module's top level have nothing in common, so each stands alone."""
+    return frame if frame.endswith(" <module>") else re.sub(r":\d+ ", " ", frame)
+
+
+def waits_on(stack: Sequence[str]) -> str | None:
+    """What a stack that ends in the standard library is blocked on, such as "a queue"."""
+    inner = list(itertools.takewhile(lambda frame: frame.startswith("python3."), reversed(stack)))
+    return next((what for what, file in _AWAITED.items() if any(map(file.match, inner))), None)
+
+
+def awaits_work(stack: Sequence[str]) -> bool:
+    """Whether it is waiting for other ranks, or for work that it gave a device."""
+    return bool(_AWAITS_WORK.match(next((f for f in stack[::-1] if not _NOT_OWN.match(f)), "")))

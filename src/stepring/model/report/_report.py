@@ -1,6 +1,6 @@
 """The report's parts. docs/reports.md and docs/findings.md say what each field means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -55,6 +55,16 @@ class Finding:
     stack: tuple[str, ...] | None = None  # the culprit's
     stacks: tuple[StackGroup, ...] = ()  # all that were taken, the odd ones first
     bucket: str | None = field(default=None, metadata=NOT_IN_JSON)  # that already has its cost
+
+
+def unattributed(findings: Sequence[Finding]) -> list[Finding]:
+    """Those whose time counts as productive, though it is in no span and has no known cause."""
+    return [
+        each
+        for each in findings
+        if each.type == "unattributed"
+        or (each.type == "stall" and each.phase == "BETWEEN" and each.stack and not each.cause)
+    ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,10 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from stepring.config import multiprocessing_parent
+from stepring.recording import _writer
 from stepring.recording.process._helper_command import outlast_helper
 
 
@@ -30,6 +31,7 @@ class ExitWatch:
         self._earlier = getattr(sys, "last_value", None)
         if not self._hooked:
             self._hooked = True
+            _writer.watch_exit_code()
             self._previous_hook = sys.excepthook
             sys.excepthook = self._excepthook
         finalized = self._finalizer_pid == os.getpid() and self._finalizer_is_active()
@@ -53,18 +55,17 @@ class ExitWatch:
         uncaught = getattr(sys, "last_value", None)
         if uncaught is self._earlier or hasattr(sys, "ps1"):  # at a prompt, the program went on
             uncaught = None
-        self._on_exit(_noted_exit() if uncaught is None else uncaught)
+        self._on_exit(_exit_under_way() if uncaught is None else uncaught)
         if self._hooked:
             outlast_helper()
 
 
-def _noted_exit() -> SystemExit | None:
-    """The `sys.exit()` that ended the program, as `stepring run`'s sitecustomize noted it."""
-    status, outermost = getattr(sys, "_stepring_exit", (None, None))
-    if outermost is None:
-        return None
-    from opcode import opname
-
-    # If the program caught it, its outermost frame went on to return.
-    returned = opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
-    return None if returned else SystemExit(status)
+def _exit_under_way() -> SystemExit | None:
+    """With the code that the process is about to exit with."""
+    # From Python 3.13, a forked child of multiprocessing runs the handlers once it has its code.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_bootstrap":
+        if frame.f_globals.get("__name__") == "multiprocessing.popen_fork":
+            return SystemExit(frame.f_locals.get("code"))
+        frame = frame.f_back
+    return _writer.ending_exit()

@@ -1,0 +1,80 @@
+# Exit handlers are not told the exit code. But just before it runs them, the interpreter reads
+# `code` of the SystemExit that ends it, with no frame on the stack, and this sees that.
+
+cdef extern from *:
+    """
+    static PyObject* system_exit_dict() {
+      auto* const type = reinterpret_cast<PyTypeObject*>(PyExc_SystemExit);
+    #if PY_VERSION_HEX >= 0x030c0000
+      return PyType_GetDict(type);
+    #else
+      return Py_NewRef(type->tp_dict);
+    #endif
+    }
+
+    // Python 3.11's sys.exit() raises the bare code, and makes no instance unless a handler wants
+    // one. The function itself is changed, since the program may hold it under another name.
+    static void have_exit_raise_instances() {
+    #if PY_VERSION_HEX < 0x030c0000
+      static PyMethodDef own;
+      static _PyCFunctionFast original;
+      PyObject* const found = PySys_GetObject("exit");
+      if (found == nullptr || !PyCFunction_CheckExact(found)) return;
+      PyMethodDef*& method = reinterpret_cast<PyCFunctionObject*>(found)->m_ml;
+      if (original != nullptr || method->ml_flags != METH_FASTCALL) return;
+      const _PyCFunctionFast raise_instance = [](PyObject* self, PyObject* const* arguments,
+                                                 Py_ssize_t count) -> PyObject* {
+        if (PyObject* const result = original(self, arguments, count)) return result;
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        PyErr_NormalizeException(&type, &value, &traceback);
+        PyErr_Restore(type, value, traceback);
+        return nullptr;
+      };
+      original = reinterpret_cast<_PyCFunctionFast>(reinterpret_cast<void*>(method->ml_meth));
+      own = *method;
+      own.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(raise_instance));
+      method = &own;
+    #endif
+    }
+    """
+    dict system_exit_dict()
+    void have_exit_raise_instances()
+    void* PyEval_GetFrame()
+    void PyType_Modified(PyTypeObject* type)
+
+
+@cython.final
+cdef class _ExitCode:
+    """Stands in front of `SystemExit.code`."""
+
+    cdef object member
+    cdef object ending
+
+    def __get__(self, error, owner):
+        code = self.member.__get__(error, owner)
+        if error is not None and PyEval_GetFrame() == NULL:
+            # Not the error itself, whose traceback would keep the program's frames alive.
+            self.ending = SystemExit(code)
+        return code
+
+    def __set__(self, error, code):
+        self.member.__set__(error, code)
+
+    def __delete__(self, error):
+        self.member.__delete__(error)
+
+
+cdef _ExitCode EXIT_CODE = _ExitCode()
+
+
+def watch_exit_code():
+    if EXIT_CODE.member is None:
+        attributes = system_exit_dict()
+        EXIT_CODE.member, attributes["code"] = attributes["code"], EXIT_CODE
+        PyType_Modified(<PyTypeObject*>SystemExit)
+        have_exit_raise_instances()
+
+
+def ending_exit():
+    return EXIT_CODE.ending

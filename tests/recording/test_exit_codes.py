@@ -1,0 +1,51 @@
+"""How a recorder that nobody closes learns the exit code, and leaves it as it is."""
+
+import pytest
+
+import stepring
+from support.processes import run_script
+
+JOB = """
+    import contextlib, multiprocessing, sys, threading
+    from sys import exit as leave
+    import stepring
+
+    def main():
+        stepring.start(run="job", dir=".").emit("BEGUN")
+        {ending}
+
+    def survive():
+        try:
+            sys.exit(5)
+        except SystemExit as error:
+            error.code += 1
+            assert (error.code, error.args) == (6, (5,))
+        (thread := threading.Thread(target=sys.exit, args=(7,))).start()
+        thread.join()
+
+    if __name__ == "__main__" and sys.argv[1:]:
+        (worker := multiprocessing.get_context(sys.argv[1]).Process(target=main)).start()
+        worker.join()
+        sys.exit(worker.exitcode)
+    elif __name__ == "__main__":
+        main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "child", "code", "state"),
+    [
+        ("raise SystemExit(2)", (), 2, "failed"),
+        ("leave(1)", (), 1, "failed"),
+        ("sys.exit('no data')", (), 1, "failed"),
+        ("sys.exit(143)", (), 143, "stopped"),
+        ("survive(); sys.exit()", (), 0, "finished"),
+        ("sys.exit(3)", ("fork",), 3, "failed"),
+        ("raise SystemExit(3)", ("spawn",), 3, "failed"),
+        ("survive()", ("fork",), 0, "finished"),
+    ],
+)
+def test_the_exit_code_decides_how_the_run_ended(ending, child, code, state):
+    result = run_script(JOB.format(ending=ending), *child, code=code)
+    assert result.stderr == ("no data\n" if "no data" in ending else "")
+    assert stepring.open_run("job").report()["state"] == state
