@@ -128,7 +128,7 @@ def test_beside_nvml_the_jobs_gpus_have_its_labels_and_counters(exporter, tmp_pa
         from stepring.config._flusher import SamplingConfig
 
         plan = SamplingConfig(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
-        openers = dict(source_openers(plan, list, sys.exit))
+        openers = dict(source_openers(plan, ".", list, sys.exit))
         print(json.dumps([openers[name]().read() for name in ("nvml", "dcgm")]))
     """
     output = run_script(script, exporter.url, env=StandInGpus(tmp_path, count=1).env).stdout
@@ -150,7 +150,7 @@ def test_a_hung_nvml_does_not_stop_the_exporters_readings_and_is_heeded_once_it_
         os.mkfifo("hung")  # the stand-in's first call waits to open this
         os.environ["NVML_STAND_IN"] = "hung"
         plan = SamplingConfig(interval=1, dcgm_url=sys.argv[1], dcgm_counters=None, max_bytes=1)
-        openers = dict(source_openers(plan, list, sys.exit))
+        openers = dict(source_openers(plan, ".", list, sys.exit))
         nvml = threading.Thread(target=lambda: openers["nvml"]().read(), daemon=True)
         nvml.start()
         with open("hung", "w") as pipe:  # and then for its end
@@ -236,6 +236,60 @@ def test_a_counters_file_adds_fields(exporter, encoding):
         "nvidia_mem_clock": Metric("MHz", "Memory clock, of all banks (in MHz)."),
         "nvidia_board_limit_violation": Metric("us", "Time at the limit (in us).", "counter"),
     }
+
+
+def test_the_1x_names_are_read_in_the_file_and_on_the_page(exporter):
+    Path("c.csv").write_text(
+        "dcgm_gpu_utilization, gauge, Busy (in %).\n"
+        "dcgm_ecc_dbe_volatile_total, counter, Errors.\n"
+        "dcgm_pcie_tx_throughput, counter, Sent (in KB).\n"
+        "dcgm_fi_prof_dram_active, gauge, Share of cycles (in %).\n"
+    )
+    fields = {"gpu_utilization": 80, "ecc_dbe_volatile_total": 2, "fi_prof_dram_active": 0.25}
+    exporter.page = rows(prefix="dcgm_", nvlink_flit_crc_error_count_total=3, **fields)
+    source = connect(exporter.url, "c.csv")
+    assert values_of(source) == [
+        {"gpu_utilization": 80, "ecc_dbe_vol_total": 2, "dram_active": 25, "nvlink_errors": 3}
+    ]
+    assert source.units["nvidia_pcie_tx_throughput"].kind == "gauge"
+
+
+def test_the_exporters_own_fields_are_summed_over_their_parts_but_not_over_pods(exporter):
+    Path("c.csv").write_text(
+        "DCGM_EXP_XID_ERRORS_COUNT, gauge, XIDs.\nDCGM_EXP_GPU_HEALTH_STATUS, gauge, Health.\n"
+    )
+    exporter.page = "".join(
+        rows(prefix="DCGM_EXP_", more=f',xid="{part}",pod="{pod}"', XID_ERRORS_COUNT=part)
+        + rows(prefix="DCGM_EXP_", more=f',health_watch="{part}"', GPU_HEALTH_STATUS=part)
+        for pod in "ab"
+        for part in (20, 10)
+    )
+    assert values_of(connect(exporter.url, "c.csv")) == [
+        {"exp_xid_errors_count": 30, "exp_gpu_health_status": 20}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("form", "warnings"),
+    [
+        ('"{0}","{1}","{2}"', 0),
+        ('"{2}", {0}, {1}', 0),
+        ("{1};{2};{0}", 0),
+        ("{0}\t{1}\t{2}\t", 0),
+        ('{0}, {1}, "{2}", team_a', 1),
+        ('7, {0}, {1}, "{2}"', 1),
+    ],
+)
+def test_columns_are_told_by_what_they_hold(form, warnings):
+    table = [("DCGM field", "Type", "Help"), ("DCGM_FI_DEV_A", "counter", "Time, in all (in s).")]
+    table.append(("DCGM_FI_DEV_B", "gauge", "The other one"))
+    Path("c.csv").write_text("\n".join(form.format(*row) for row in table))
+    complaints = []
+    assert [each.metric for each in read_counters("c.csv", (), complaints.append).values()] == [
+        Metric("s", "Time, in all (in s).", "counter"),
+        Metric("", "The other one"),
+    ]
+    assert ["over 3 columns" in each for each in complaints] == [True] * warnings
 
 
 def test_a_bad_row_is_named_and_skipped():

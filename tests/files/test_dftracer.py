@@ -105,6 +105,57 @@ def test_a_trace_that_stops_between_two_lines_is_not_finished():
     Path("t.pfw").write_text("\n".join(["[", *Tracer(1).train().lines[:10], ""]))
     report = imported("t.pfw").report()
     assert (report["state"], totals(report)["BATCH"]) == ("unknown", (2, 4))
+    assert (report["complete"], report["events"]["cut_off"]) == (False, 1)
+
+
+@pytest.mark.parametrize("marks", [True, False])
+def test_a_finished_trace_needs_no_closing_bracket(marks, capsys):
+    lines = [each for each in Tracer(1).train().lines if marks or '"cat": "dftracer"' not in each]
+    Path("t.pfw").write_text("\n".join(["[", *lines, ""]))
+    report = imported("t.pfw").report()
+    assert (report["state"], report["complete"], capsys.readouterr().err) == ("finished", True, "")
+
+
+def test_a_trace_with_no_fetch_events_says_that_its_waits_are_unknown():
+    tracer = Tracer(1).train()
+    tracer.lines = [line for line in tracer.lines if "loop.iter" not in line]
+    save("t.pfw", tracer)
+    assert any(
+        "no fetch events" in each for each in imported("t.pfw").report()["diagnosis"]["notes"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "unit", "per_second"),
+    [
+        ("ts", "seconds", 1),
+        ("ts", "milliseconds", 10**3),
+        ("time_ns", "seconds", 1),
+        ("time_ns", "milliseconds", 10**3),
+        ("time_ns", "microseconds", 10**6),
+    ],
+)
+def test_times_in_another_unit_are_named_as_such(key, unit, per_second, capsys):
+    line = {"event": "TICK"} if key == "time_ns" else {"name": "a", "pid": 1, "ph": "i"}
+    lines = (line | {key: (1_790_000_000 + n) * per_second} for n in range(3))
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert any("before 2000" in n for n in imported("t.jsonl").report()["diagnosis"]["notes"])
+    assert f"If the times are {unit}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("junk", [b"x\n", b"\n", b"{}\n", b"]\n"])
+def test_a_file_of_junk_is_refused_without_reading_it_all(junk, monkeypatch):
+    monkeypatch.setattr("stepring.files._import._MOST_JUNK", 100)
+    Path("t.pfw").write_bytes(junk * 1000)
+    with pytest.raises(ValueError, match="no event in the 100 lines from 1"):
+        imported("t.pfw")
+
+
+def test_a_file_of_junk_among_traces_leaves_the_record_incomplete(capsys):
+    save("in/trace-0-of-2.pfw", Tracer(1).train())
+    Path("in/trace-1-of-2.pfw").write_text("Permission denied\n")
+    assert not imported("in").report()["complete"]
+    assert "trace-1-of-2.pfw has no event" in capsys.readouterr().err
 
 
 def test_a_trace_reads_the_same_however_it_was_saved_and_if_given_twice():

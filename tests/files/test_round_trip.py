@@ -134,6 +134,8 @@ def test_a_reader_that_knows_nothing_of_samples_takes_them_for_a_childs_events()
     events = json_lines(run_stepring("export", "job", "-o", "-", "--no-samples").stdout)
     assert [each for each in lines if not each.pop("sample", False)] == events != lines
     report, expected = imported(map(json.dumps, lines)).report(), stepring.open_run("job").report()
+    for fault in expected["faults"]:
+        fault.update(cause=None, advice=None)  # which only samples show
     for key in ("state", "ranks", "attempts", "faults", "time_s", "spans", "findings", "complete"):
         assert report[key] == expected[key], key
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepring.devices._dcgm_counters import read_counters
+from stepring.devices._dcgm_counters import field_named, read_counters
 from stepring.devices._nvidia import CounterSum, throttle_status
 from stepring.devices._scraper import Scraper
 from stepring.devices._source import Device, Reading, Source, Warn, gpu_device
@@ -33,6 +33,8 @@ _FIELDS: dict[str, tuple[str, float]] = {  # our name, and the scale to our unit
     "DCGM_FI_DEV_PCIE_REPLAY_COUNTER": ("nvidia_pcie_replay_counter", 1),
 }
 _REASONS = ("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS")
+# The exporter's own fields have a row for each value of one of these labels.
+_PARTS = ("xid", "clock_event", "health_watch", "peer_gpu")
 _NAME = re.compile(r"\s*(\w+)")
 
 
@@ -40,6 +42,7 @@ class _Series(NamedTuple):
     field: str
     gpu: Device
     instance: str  # of a GPU that MIG divides, or else empty
+    part: str
 
 
 def _is_reading(value: float) -> bool:
@@ -78,8 +81,12 @@ class Dcgm(Source):
         if (local := self._find_local()) != self._local:
             self._local, self._series = local, {}
         rows: dict[Device, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-        for series, value in self._rows(self._scraper.fetch()):
-            rows[series.gpu][series.field][series.instance] = value
+        # Pods that share a GPU each repeat its rows.
+        for series, value in dict(self._rows(self._scraper.fetch())).items():
+            instances = rows[series.gpu][series.field]
+            if (before := instances.get(series.instance)) is not None:
+                value = max(before, value) if series.field.endswith("_STATUS") else before + value
+            instances[series.instance] = value
         if not rows:
             raise OSError(
                 f"{self._scraper.shown} shows no GPU. Is dcgm_url a DCGM exporter's page?"
@@ -118,16 +125,17 @@ class Dcgm(Source):
                     continue
 
     def _parse(self, head: str) -> _Series | None:
-        name = _NAME.match(head)
-        field = name[1].removesuffix("_total") if name else ""
-        if field not in self._wanted:
+        name = found[1] if (found := _NAME.match(head)) else ""
+        fields = (field_named(each) or each for each in (name, name.removesuffix("_total")))
+        if (field := next(filter(self._wanted.__contains__, fields), None)) is None:
             return None
         try:
             labels = next(iter(text_string_to_metric_families(head + "} 0\n"))).samples[0].labels
         except (ValueError, IndexError, StopIteration):
             return None
         gpu = self._gpu(labels)
-        return _Series(field, gpu, labels.get("GPU_I_ID", "")) if gpu else None
+        part = ",".join(labels.get(key, "") for key in _PARTS) * field.startswith("DCGM_EXP_")
+        return _Series(field, gpu, labels.get("GPU_I_ID", ""), part) if gpu else None
 
     def _gpu(self, labels: Mapping[str, str]) -> Device | None:
         def label(*names: str) -> str:

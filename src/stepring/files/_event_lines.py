@@ -27,7 +27,10 @@ class Record(NamedTuple):
 
 def read_record(fields: Fields) -> Record:
     """Raises ValueError."""
-    time_ns, event = fields.whole_number("time_ns", MAX_NS), fields.get("event")
+    try:
+        time_ns, event = fields.whole_number("time_ns", MAX_NS), fields.get("event")
+    except ValueError as error:
+        raise ValueError(f"{error}. Is it in nanoseconds?") from None
     if time_ns is None or not isinstance(event, str) or not event:
         raise ValueError('it needs "time_ns", a whole number, and "event", a name')
     status = str(fields.get("status", "ok")).strip().lower()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from stepring import _core
 from stepring._atomic import new_directory
 from stepring._ids import stream_prefix
+from stepring.files._dates import doubt_about
 from stepring.files._event_lines import Record, read_record
 from stepring.files._json_lines import BadLine, read_lines
 from stepring.files._sample_lines import with_definitions
@@ -20,9 +21,10 @@ from stepring.files._sorter import explaining_sort_errors
 from stepring.files._trace_import import NO_BOUND, YEAR_NS, TraceImport
 from stepring.files.dumps import dumps_among, import_dumps
 from stepring.model import DEFINITION, samples_path, stored_about
-from stepring.run import IMPORT_NOTES
+from stepring.run import IMPORT_COUNTS, IMPORT_NOTES
 
 _SUFFIXES = (".pfw", ".pfw.gz", ".jsonl", ".jsonl.gz")
+_MOST_JUNK = 200_000  # lines in a row
 
 _Key = tuple[str | None, int | None, bool]  # a process, a rank, and whether they are samples
 
@@ -69,7 +71,8 @@ def import_run(
 ) -> Counter[str]:
     """Count `events`, `samples`, and the flaws.
 
-    Those are `doubled`, `out_of_order`, `bad_records`, `other_lines` and `cut_off`.
+    Those are `doubled`, `out_of_order`, `bad_records`, `other_lines`, `cut_off`, `misdated` and
+    `no_fetches`.
     `warn` gets each bad line's place and cause, and `advance` the bytes read so far.
     """
     with new_directory(output) as scratch, explaining_sort_errors():
@@ -79,7 +82,7 @@ def import_run(
             raise ValueError("import Flight Recorder dumps by themselves, with no other files")
         (import_dumps if dumps else _import_lines)(paths, scratch, counts, warn, advance)
         with open(os.path.join(scratch, IMPORT_NOTES), "w", encoding="utf-8") as notes:
-            json.dump({k: counts[k] for k in ("doubled", "out_of_order", "bad_records")}, notes)
+            json.dump({k: counts[k] for k in IMPORT_COUNTS}, notes)
     return counts
 
 
@@ -102,6 +105,10 @@ def _import_lines(
         traces.write(scratch)
         if sources:
             _leave_out_misdated(sorter, counts, warn)
+            ends = sorter.execute("select min(time_ns), max(time_ns) from lines").fetchone()
+            if doubt := doubt_about("time_ns", "nanoseconds", *ends):
+                counts["misdated"] += 1
+                warn(doubt)
         sorter.execute("create index in_order on lines (source, time_ns)")
         query = "select record from lines where source = ? order by time_ns, rowid"
         for source in sources.values():
@@ -127,6 +134,7 @@ def _records(
     before = 0
     for path in paths:
         traces.begin_file(path)
+        last_event, others = 0, counts["other_lines"]
         with open(path, "rb") as file:
 
             def tell(before: int = before) -> None:
@@ -134,8 +142,8 @@ def _records(
 
             for number, line in read_lines(file, tell):
                 try:
-                    if isinstance(line, str):
-                        traces.bracket(line)
+                    if line in ("[", "]"):
+                        traces.bracket(closing=line == "]")
                     elif isinstance(line, dict) and "ph" in line and "time_ns" not in line:
                         traces.add(line)
                     elif isinstance(line, dict):
@@ -145,6 +153,16 @@ def _records(
                 if isinstance(line, BadLine):
                     counts["bad_records" if line.was_event else "other_lines"] += 1
                     warn(f"{path}:{number}: {line.cause}")
+                elif isinstance(line, dict):
+                    last_event = number
+                if number - last_event > _MOST_JUNK:
+                    raise ValueError(
+                        f"{path} has no event in the {_MOST_JUNK:,} lines from {last_event + 1:,}."
+                        " If it is a log with events in it, pick them out with grep '^{'"
+                    )
+        if not last_event and counts["other_lines"] > others:  # perhaps what is left of a rank's
+            counts["bad_records"] += 1
+            warn(f"{path} has no event. Is it the right file?")
         before += os.path.getsize(path)
 
 

@@ -18,14 +18,14 @@ class BadLine(NamedTuple):
     was_event: bool  # and not just something else that the program printed
 
 
-# An object, with its keys in lower case and no nulls; or "[" or "]".
+# An object, with its keys in lower case and no nulls; or "[", "]" or "".
 Line = Fields | str | BadLine
 
 _TOO_LONG = BadLine("the line is over 1 MiB", True)
 
 
 def read_lines(raw: io.BufferedReader, advance: Callable[[], None]) -> Iterator[tuple[int, Line]]:
-    """Each line that is not blank, with its number. `advance` is called now and then."""
+    """Each line, with its number. `advance` is called now and then."""
     number = 0
     try:
         text = _as_text(raw)
@@ -37,8 +37,8 @@ def read_lines(raw: io.BufferedReader, advance: Callable[[], None]) -> Iterator[
                 while line and not line.endswith("\n"):
                     line = text.readline(MAX_LINE)
                 yield number, _TOO_LONG
-            elif (parsed := parse_line(line)) is not None:
-                yield number, parsed
+            else:
+                yield number, "" if (parsed := parse_line(line)) is None else parsed
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         yield number + 1, BadLine(f"the rest of the file is cut off or damaged ({error})", True)
 

@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from stepring import _core
+from stepring.files._dates import doubt_about
 from stepring.files._nesting import Slice
 from stepring.files._sorter import Sorter
 from stepring.files._trace_lines import TraceReader
-from stepring.files._trace_process import TraceProcess
-from stepring.files._values import Fields
+from stepring.files._trace_process import TraceProcess, meaning_of
+from stepring.files._values import MAX_NS, Fields
 
 NO_BOUND = 1 << 60
 YEAR_NS = 366 * 86_400 * 10**9
 
+_TELLING = ("TRAINING", "BATCH", "DATA")
 _RANK_IN_NAME = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 
 
@@ -25,7 +27,22 @@ class _ImportedProcess(TraceProcess):
         self.stream = f"d{number:019x}"
         self.first_ns: int | None = None
         self.size: str | None = None
-        self.whole = False  # its last file was written to the end
+        self.closed = False  # by a bracket
+        self.left_out = False  # of the end marks that others in its file have
+        self.meanings: set[str] = set()  # of its spans, among _TELLING
+
+    @property
+    def whole(self) -> bool:
+        """Whether it was written to the end. Some versions write no bracket, and some no marks."""
+        if self.end is not None or self.closed:
+            return not self.left_out
+        return self.start is None and "TRAINING" in self.meanings  # which is written as it ends
+
+    @property
+    def cut_off(self) -> bool:
+        if self.exported:  # perhaps while it ran
+            return self.end is None and not self.closed
+        return not self.whole and (self.start is not None or self.left_out)
 
 
 class TraceImport:
@@ -46,11 +63,11 @@ class TraceImport:
         self._path, self._named = path, _RANK_IN_NAME.search(os.path.basename(path))
         self._unclosed = set()
 
-    def bracket(self, which: str) -> None:
-        if which == "]":
+    def bracket(self, *, closing: bool) -> None:
+        if closing:
             marks_ends = any(each.end or each.exported for each in self._unclosed)
             for process in self._unclosed:
-                process.whole = process.end is not None or not marks_ends
+                process.closed, process.left_out = True, marks_ends and process.end is None
         self._unclosed = set()
 
     def add(self, fields: Fields) -> None:
@@ -69,6 +86,8 @@ class TraceImport:
             # With the line's id, only a line that is there twice is a double.
             span.attributes[""] = repr(fields.get("id"))
             self._sorter.add(process.number, span)
+            if (meaning := meaning_of(span)) in _TELLING:
+                process.meanings.add(meaning)
         elif process.start is not None:
             self._lives[key, process.start.start_ns] = process
         if self._named:
@@ -80,6 +99,7 @@ class TraceImport:
     def write(self, run_path: str) -> None:
         processes = [each for each in self._processes if each.first_ns is not None]
         median_ns = self._sorter.median_ns()
+        first_ns, last_ns = MAX_NS, 0
         for process, (rank, parent) in self._assign_ranks(processes).items():
             about = process.about(process.stream, self._reader.host(process.key))
             if process.size is not None and not process.exported:
@@ -90,9 +110,19 @@ class TraceImport:
             child = process.exported.child if process.exported else parent is not None
             appender.describe(rank=rank, child=child)
             self._fill(appender, process, median_ns)
-            if not (child or process.whole or process.exported):
+            if appender.cursor:
+                first_ns = min(first_ns, max(process.first_ns or 0, median_ns - YEAR_NS))
+                last_ns = max(last_ns, appender.latest_ns)
+            if process.cut_off and not child:
                 self._counts["cut_off"] += 1
                 self._warn(f"{process.path}: the trace of rank {rank} stops before its end")
+        trainers = [each for each in processes if "BATCH" in each.meanings and not each.exported]
+        if trainers and not any("DATA" in each.meanings for each in trainers):
+            self._counts["no_fetches"] += 1
+            self._warn("no trace has fetch events, so the waits for input are unknown")
+        if doubt := doubt_about("ts", "microseconds", first_ns, last_ns):
+            self._counts["misdated"] += 1
+            self._warn(f'{doubt}, with "dur" alike')
 
     def _fill(self, appender: _core.Appender, process: _ImportedProcess, median_ns: int) -> None:
         if median_ns:

@@ -2,7 +2,14 @@
 
 from stepring.run._attempts import DUMP, Attempt, Use, split_uses
 from stepring.run._clocks import clock_notes, host_offsets
-from stepring.run._counts import GAPS, IMPORT_NOTES, count_events, import_notes
+from stepring.run._counts import (
+    GAPS,
+    IMPORT_COUNTS,
+    IMPORT_NOTES,
+    count_events,
+    import_doubts,
+    import_notes,
+)
 from stepring.run._directory import find_run, is_run
 from stepring.run._endings import Ending, ending_of
 from stepring.run._exits import note_failed_command
@@ -18,6 +25,7 @@ from stepring.run._stacks import TakenStack, frames_of, stack_notes, stacks_of
 __all__ = [
     "DUMP",
     "GAPS",
+    "IMPORT_COUNTS",
     "IMPORT_NOTES",
     "NUMBERED",
     "UNNUMBERED",
@@ -41,6 +49,7 @@ __all__ = [
     "find_run",
     "frames_of",
     "host_offsets",
+    "import_doubts",
     "import_notes",
     "is_run",
     "listening",

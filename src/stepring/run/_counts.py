@@ -9,9 +9,17 @@ from collections import Counter
 from stepring.run._reader import RunState
 
 IMPORT_NOTES = "import.json"  # counts of what was amiss in the lines that a run was made from
+_EVENT_COUNTS = ("doubled", "out_of_order", "bad_records", "cut_off")
+_DOUBTS = {
+    "misdated": "The imported times are dated before 2000. If they were in another unit than their"
+    " format's, every time here is wrong by that factor.",
+    "no_fetches": "The trace has no fetch events, so its waits for input cannot be told from work,"
+    " and goodput may be far off. Trace the loader as dataloader/fetch.iter.",
+}
+IMPORT_COUNTS = (*_EVENT_COUNTS, *_DOUBTS)
 _LONGEST_CURSOR = 4096
 # If any of these is not 0, events are absent from the record.
-GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes", "bad_records")
+GAPS = ("dropped", "damaged", "missing", "trimmed", "skipped_bytes", "bad_records", "cut_off")
 _FLAWS = ("bad_names", "bad_steps", "bad_attributes", "excess_names", "unpaired", "out_of_order")
 
 
@@ -24,7 +32,7 @@ def count_events(run_path: str, state: RunState) -> dict[str, int]:
         counts.update(facts["losses"], recorded=facts["events"], rejected=rejected[process.stream])
         if not process.running:  # or it is a write under way
             counts["skipped_bytes"] += facts["trailing_bytes"]
-    counts.update({kind: notes.get(kind, 0) for kind in ("doubled", "out_of_order", "bad_records")})
+    counts.update({kind: notes.get(kind, 0) for kind in _EVENT_COUNTS})
     return dict(counts)
 
 
@@ -35,6 +43,11 @@ def import_notes(run_path: str) -> dict[str, int]:
         return {key: count for key, count in notes.items() if type(count) is int}
     except (OSError, ValueError, AttributeError, RecursionError):
         return {}
+
+
+def import_doubts(run_path: str) -> list[str]:
+    notes = import_notes(run_path)
+    return [words for kind, words in _DOUBTS.items() if notes.get(kind)]
 
 
 def _rejected(run_path: str) -> Counter[str]:

@@ -26,6 +26,7 @@ _LOSSES = {
     "trimmed": "removed to stay under max_journal_mb, with no totals kept",
     "skipped_bytes": "unreadable bytes skipped",
     "bad_records": "bad lines left out of the import",
+    "cut_off": "cut off among the ranks' traces",
     "doubled": "doubled, and counted once",
     "bad_names": "bad names",
     "bad_steps": "bad steps",
