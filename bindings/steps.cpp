@@ -94,12 +94,13 @@ py::list positions(const StepReader& self, bool in_pause) {
   py::list result;
   for (const auto& timer : self.timers()) {
     const spans::Position& at = in_pause ? timer->position_in_pause() : timer->position();
-    result.append(py::dict("key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
-                           "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns,
-                           "moved_ns"_a = at.moved_ns, "until_ns"_a = at.until_ns,
-                           "step_ns"_a = at.step_ns, "in_loop"_a = at.loops_open > 0,
-                           "training_over"_a = at.training_over, "completed"_a = timer->completed(),
-                           "whole"_a = timer->lately_whole() && !timer->operations().overflowed()));
+    result.append(py::dict(
+        "key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
+        "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns, "moved_ns"_a = at.moved_ns,
+        "until_ns"_a = at.until_ns, "step_ns"_a = at.step_ns, "in_loop"_a = at.loops_open > 0,
+        "training_over"_a = at.training_over, "completed"_a = timer->completed(),
+        "at_edge"_a = at.at_edge, "edge_key"_a = at.edge_key, "sat_out"_a = timer->sat_out(),
+        "whole"_a = timer->lately_whole() && !timer->operations().overflowed()));
   }
   return result;
 }
@@ -124,6 +125,12 @@ void bind_steps(py::module_& module) {
       .def("find_leader",
            [](StepReader& self, size_t count) {
              return without_gil([&] { return self.find_leader(count); });
+           })
+      .def("align",
+           [](StepReader& self, int64_t until, const std::vector<int64_t>& shifts_ns) {
+             if (shifts_ns.size() != self.timers().size())
+               throw py::value_error("give each a shift");
+             return without_gil([&] { return self.align(until, shifts_ns); });
            })
       .def("marks", marks)
       .def("texts", [](const StepReader& self) { return self.vocabulary().texts(); })

@@ -155,6 +155,13 @@ class OperationLog {
     for (Entry& each : entries_) each.first_attribute -= first;
   }
 
+  // `move` must keep the keys in order.
+  template <typename Move>
+  void renumber(Move&& move) {
+    for (size_t i = 0; i < in_steps_; ++i) move(entries_[i].key);
+    move(latest_);
+  }
+
   void copy_step(int64_t key, int32_t place, int32_t step, Operations& out) const {
     const auto [first, last] = std::ranges::equal_range(entries_, key, {}, &Entry::key);
     for (auto each = first; each != last; ++each) {

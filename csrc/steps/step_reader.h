@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "steps/step_timer.h"
+#include "steps/uneven_inputs.h"
 
 namespace stepring::spans {
 
@@ -28,8 +29,24 @@ class StepReader {
     for (const auto& timer : timers_) timer->read(count, INT64_MAX);
   }
 
+  // See UnevenInputs. There is a shift for each timer.
+  bool align(int64_t until, std::span<const int64_t> shifts_ns) {
+    const bool moved = timers_.size() > 1 && UnevenInputs(timers_, shifts_ns).align(until);
+    uneven_ |= moved;
+    return moved;
+  }
+
   // The place of the first that has `count` rows, or else the most. Later ones are not read.
+  // With uneven inputs, it is the one that sat out the fewest of those steps.
   size_t find_leader(size_t count) {
+    if (uneven_ && count > 0) {
+      read(count);
+      const auto lack = [&](const auto& timer) {
+        const size_t held = std::min(timer->rows().size(), count);
+        return std::pair(count - held, held > 0 ? timer->rows()[held - 1].mark.key : 0);
+      };
+      return static_cast<size_t>(std::ranges::min_element(timers_, {}, lack) - timers_.begin());
+    }
     size_t leader = 0;
     for (size_t place = 0; place < timers_.size(); ++place) {
       timers_[place]->read(count, INT64_MAX);
@@ -63,6 +80,7 @@ class StepReader {
         }
         if (row != timer->rows().end() && row->mark.key == keys[i] && row->whole) {
           steps[i] = row->seconds;
+          if (row->rejoins) continue;
           timer->operations().copy_step(keys[i], place, static_cast<int32_t>(i), operations);
         } else {
           steps[i].fill(std::numeric_limits<float>::quiet_NaN());
@@ -93,6 +111,7 @@ class StepReader {
   Vocabulary vocabulary_;
   std::vector<std::unique_ptr<StepTimer>> timers_;
   int64_t passed_ = -1;
+  bool uneven_ = false;
 };
 
 }  // namespace stepring::spans

@@ -16,6 +16,18 @@ bool is_training_batch(const Span& span) {
   return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
 }
 
+double in_seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
+
+// Those in which a rank may be while others train, the likeliest first.
+template <typename Visit>
+void for_each_idle_phase(const Phases& phases, Visit&& visit) {
+  visit(kBetween);
+  for (size_t phase = kFirstOwnPhase; phase < phases.columns().size(); ++phase) {
+    if (phases.columns()[phase].after < kInBatch) visit(phase);
+  }
+  for (const Phase phase : {kAfterData, kInValidation, kInCheckpoint}) visit(phase);
+}
+
 }  // namespace
 
 void StepTimer::read(size_t count, int64_t key) {
@@ -29,6 +41,53 @@ void StepTimer::pass_over(int64_t key) {
   passed_ = std::max(passed_, key);
   std::erase_if(rows_, [&](const StepRow& row) { return row.mark.key <= passed_; });
   operations_.pass_over(passed_);
+  // The latest stay: a window may have closed while a rank sat out.
+  const auto kept = std::ranges::upper_bound(edges_, passed_, {}, &EpochEdge::key);
+  if (kept - edges_.begin() > 2) edges_.erase(edges_.begin(), kept - 2);
+}
+
+void StepTimer::read_past(double time_s, int64_t key) {
+  while (in_seconds(ended_ns_) <= time_s && now_.key < key && pass_.advance()) {
+  }
+  pass_.rest();
+}
+
+void StepTimer::sit_out(EpochEdge edge, int64_t steps, double seconds) {
+  const auto move = [&](int64_t& key) { key += key >= edge.key ? steps : 0; };
+  const auto move_row = [&](StepRow& row) {
+    if (row.mark.key == edge.key) {
+      row.rejoins = true;
+      auto left = static_cast<float>(std::max(seconds, 0.0));
+      for_each_idle_phase(phases_, [&](size_t phase) {
+        const float taken = std::min(left, row.seconds[phase]);
+        row.seconds[phase] -= taken;
+        left -= taken;
+      });
+    }
+    move(row.mark.key);
+  };
+  std::ranges::for_each(rows_, move_row);
+  std::ranges::for_each(awaiting_, move_row);
+  for (EpochEdge& each : edges_) {
+    if (each.key == edge.key) each.from_s += seconds, each.idle_s = 0;  // so it moves only once
+    move(each.key);
+  }
+  for (Position* at :
+       {&now_, failed_at_ ? &*failed_at_ : nullptr, paused_at_ ? &*paused_at_ : nullptr}) {
+    if (at != nullptr) move(at->key), move(at->edge_key);
+  }
+  move(released_);
+  operations_.renumber(move);
+  sat_out_ += steps;
+  spoilt_ = std::max(spoilt_.value_or(0), edge.completed);
+}
+
+void StepTimer::note_edge() {
+  int64_t idle_ns = 0;
+  for_each_idle_phase(phases_, [&](size_t phase) { idle_ns += spent_[phase]; });
+  edges_.push_back({now_.key, completed_, in_seconds(ended_ns_), in_seconds(now_.moved_ns),
+                    in_seconds(idle_ns), in_seconds(std::min(now_.step_ns, last_step_ns_))});
+  now_.edge_key = now_.key;
 }
 
 const Position& StepTimer::position_in_pause() const {
@@ -144,6 +203,9 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
     operations_.begin(event, event.kind == Kind::kStart ? span : nullptr,
                       static_cast<int8_t>(now_.phase));
     if (!pause && Vocabulary::overlays(role, event.attributes)) {
+      if (role == Vocabulary::kOverlayIfDescribed && !batch_) {
+        now_.at_edge |= ++meetings_ > meetings_before_;
+      }
       if (thread == thread_) advance(event.time_ns);
       return;
     }
@@ -151,6 +213,7 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
   if (pause) return;
   if (event.kind == Kind::kStart) {
     epochs_ += event.name == name::kEpoch;
+    now_.at_edge |= event.name == name::kEpoch;
     if (thread != thread_ && is_training_batch(*span)) {
       thread_ = thread;
       open_.clear();
@@ -227,8 +290,10 @@ inline void StepTimer::on_span(const Span& span, const Ending& ending) {
   if (span.name == name::kTraining || span.name == name::kEpoch) {
     now_.loops_open -= now_.loops_open > 0;
     now_.training_over = span.name == name::kTraining;
+    now_.at_edge = true;
     return;
   }
+  now_.at_edge |= span.name == name::kData && ending.status == Status::kSkipped;
   const auto found =
       std::find_if(open_.rbegin(), open_.rend(), [&](Open each) { return each.id == span.id; });
   if (found == open_.rend()) return;
@@ -248,7 +313,11 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
         previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
     operations_.change(now_.moved_ns, Operation::kStepEnds);
     whole_ &= operations_.end_step(now_.key, true);
+    if (std::exchange(now_.at_edge, false) && completed_ > 0) note_edge();
+    meetings_before_ = std::exchange(meetings_, 0);
+    ended_ns_ = now_.moved_ns;
     if (const int64_t spent = std::reduce(spent_.begin(), spent_.end()); whole_) {
+      last_step_ns_ = spent;
       now_.step_ns = completed_ <= kWarmUpSteps ? spent : now_.step_ns + (spent - now_.step_ns) / 8;
     }
     learn_silences();

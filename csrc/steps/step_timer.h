@@ -18,6 +18,17 @@ struct StepRow {
   StepMark mark;
   bool whole;  // false if events may be missing from it
   std::array<float, kPhaseLimit> seconds;
+  bool rejoins = false;  // after steps that it sat out, whose collectives it may have shadowed
+};
+
+// A step before whose batch the input ran out, an epoch began, or the ranks met more than usual.
+struct EpochEdge {
+  int64_t key;
+  uint64_t completed;  // steps before it
+  double from_s;       // the end of the step before
+  double end_s;
+  double idle_s;   // before the batch, but for the wait for input
+  double usual_s;  // of the steps before
 };
 
 // Where the thread is or, once the process has ended, where it was when things began to fail.
@@ -32,6 +43,8 @@ struct Position {
   int64_t step_ns = 0;   // a moving average of its steps
   int loops_open = 0;    // TRAINING and EPOCH spans
   bool training_over = false;
+  bool at_edge = false;   // the step that it is in will be an EpochEdge
+  int64_t edge_key = -1;  // of the last that was
 };
 
 class StepTimer {
@@ -44,7 +57,13 @@ class StepTimer {
   void read(size_t count, int64_t key);
   // Forgets the rows up to `key`, and those that have yet to come.
   void pass_over(int64_t key);
+  // Reads on until a step has ended after that time, or has `key` or more.
+  void read_past(double time_s, int64_t key);
+  // Before the step at `edge`, other ranks did `steps` more, in `seconds`. Later keys rise by that.
+  void sit_out(EpochEdge edge, int64_t steps, double seconds);
 
+  const std::vector<EpochEdge>& edges() const { return edges_; }
+  int64_t sat_out() const { return sat_out_; }
   const std::vector<StepRow>& rows() const { return rows_; }
   const OperationLog& operations() const { return operations_; }
   const Position& position() const { return failed_at_ && pass_.ended() ? *failed_at_ : now_; }
@@ -78,6 +97,7 @@ class StepTimer {
   void enter(Phase phase);
   void learn_silences();
   void take_device_time(int64_t step, const DeviceTime& time);
+  void note_edge();
   void release(const StepRow& row);
   void begin(const Span& span);
   void begin_batch(const Span& span);
@@ -107,6 +127,10 @@ class StepTimer {
   std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;
+  std::vector<EpochEdge> edges_;
+  int64_t sat_out_ = 0;
+  int64_t ended_ns_ = 0, last_step_ns_ = 0;      // of its last completed step
+  uint64_t meetings_ = 0, meetings_before_ = 0;  // collectives outside the batch: now, and then
   uint64_t completed_ = 0;
   uint64_t absent_ = 0;             // events, from the journal
   std::optional<uint64_t> spoilt_;  // how many steps were complete when events last went missing

@@ -193,6 +193,9 @@ class Position(TypedDict):
     step_ns: int
     in_loop: bool
     training_over: bool
+    at_edge: bool  # of an epoch, since its last completed step
+    edge_key: int  # of the last completed step that followed such an edge
+    sat_out: int  # steps that others did without it
     completed: int
     whole: bool  # no event is missing from its last completed step, or since
 
@@ -206,6 +209,8 @@ class StepReader:
     def read(self, count: int) -> list[int]:
         """How many rows each then holds."""
     def find_leader(self, count: int) -> int: ...
+    def align(self, until: int, shifts_ns: list[int]) -> bool:
+        """Gives one key to steps done together. True if any moved. See uneven_inputs.h."""
     def marks(self, place: int, count: int) -> bytes:
         """The StepMark of each of one rank's first rows."""
     def gather(self, keys: list[int], consume: bool, out: memoryview[Any]) -> tuple[bytes, bytes]:

@@ -9,7 +9,7 @@ from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
-from stepring.run import Use, clock_notes, reading_journal, stack_notes
+from stepring.run import Use, clock_notes, import_doubts, reading_journal, stack_notes
 
 MOST_FINDINGS = 100
 
@@ -98,6 +98,11 @@ class Diagnosis:
             and (why := self._attempts[-1].unplayed)
         ):
             yield f"The job's latest steps could not be replayed, since {why}."
+        if uneven := sorted({rank for each in self._attempts for rank in each.reader.uneven}):
+            yield (
+                f"Inputs are uneven: rank{'s' * (len(uneven) > 1)} {ranges(uneven)[:200]} ran out"
+                " first and waited. Steps are matched by time, and numbered as on the busiest rank."
+            )
         if spoilt := sum(each.reader.spoilt_steps for each in self._attempts):
             yield f"Lost events kept {counted(spoilt, 'step')} out of the analysis."
         ranks = [process for attempt in use.attempts for process in attempt.ranks.values()]
@@ -107,6 +112,7 @@ class Diagnosis:
             yield "A rank's record ends at an exec, so how its next program ended is unknown."
         yield from stack_notes(ranks)
         yield from clock_notes(use)
+        yield from import_doubts(self._settings.run_path)
 
 
 def _about_ranks(*late_dead_and_unseen: tuple[int, ...]) -> Iterator[str]:

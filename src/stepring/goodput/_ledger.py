@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from stepring import _core
+from stepring.goodput._one_rank import BUCKET_OF, rank_that_does, take_over
 from stepring.model.report import BUCKETS, AttemptTime
 from stepring.run import Attempt, Process, tell
 
@@ -22,6 +23,7 @@ class Entry:
     batches: _core.Durations = field(default_factory=_core.Durations)
     time: dict[str, int] = field(default_factory=lambda: dict.fromkeys(BUCKETS, 0))
     lost_steps: int | None = None  # None until a later attempt shows where it resumed
+    doers: dict[str, Process] = field(default_factory=dict)  # by span, where that is not the lead
 
     def summary(self) -> AttemptTime:
         fault, shift_ns = self.attempt.fault, self.attempt.lead.shift_ns
@@ -37,9 +39,10 @@ class Ledger:
     def total(self, bucket: str) -> int:
         return sum(entry.time[bucket] for entry in self.entries)
 
-    @property
-    def leads(self) -> list[Process]:
-        return [each for entry in self.entries for each in entry.attempt.lead.programs]
+    def leads(self, span: str) -> list[Process]:
+        """Those whose spans of that name are the job's."""
+        ranks = (entry.doers.get(span, entry.attempt.lead) for entry in self.entries)
+        return [each for rank in ranks for each in rank.programs]
 
     @property
     def wall_ns(self) -> int:
@@ -106,6 +109,13 @@ def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
             entry.timelines.append(timeline)
             entry.batches.merge(timeline.batches)
             start_ns = stop_ns
+        for span, bucket in BUCKET_OF.items():
+            if (rank := rank_that_does(attempt, span)) is not attempt.lead:
+                entry.doers[span] = rank
+                until_ns = FOREVER if end_ns >= rank.last_ns else end_ns - rank.shift_ns
+                timeline = timelines.read(rank, until_ns, done_before)
+                bounds_ns = entry.start_ns - rank.shift_ns, end_ns - rank.shift_ns
+                take_over(entry.time, _buckets(timeline, *bounds_ns, opening, bool(fault)), bucket)
         entry.time["downtime" if attempt.superseded else "other"] += next_ns - end_ns
         entries.append(entry)
         if steps_known:

@@ -8,7 +8,7 @@ _MILLISECOND = SECOND // 1000
 
 def span_total(ledger: Ledger, name: str) -> tuple[int, int]:
     """The count and nanoseconds of the lead ranks' spans that ended ok."""
-    found = [each.facts["spans"].get(name) for each in ledger.leads]
+    found = [each.facts["spans"].get(name) for each in ledger.leads(name.removesuffix("_ASYNC"))]
     ok = [each[1] for each in found if each is not None]
     return sum(each.count for each in ok), sum(each.total for each in ok)
 
@@ -25,7 +25,8 @@ def job_metrics(ledger: Ledger) -> dict[str, int | float | None]:
         "evaluation_passes": validations,
         "checkpoint_count": checkpoints,
         "checkpoint_saved_count": sum(
-            each.facts["single_events"].get("CHECKPOINT_SAVED", 0) for each in ledger.leads
+            each.facts["single_events"].get("CHECKPOINT_SAVED", 0)
+            for each in ledger.leads("CHECKPOINT")
         ),
         "lost_step_count": ledger.lost_steps,
         "fault_count": sum(entry.attempt.fault is not None for entry in entries),

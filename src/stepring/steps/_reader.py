@@ -64,6 +64,7 @@ class WindowReader:
         self.count = self.steps = self.spoilt_steps = 0
         self.late: set[int] = set()
         self.dead: set[int] = set()
+        self.uneven: set[int] = set()  # ranks that sat out steps, for want of input
         self._attempt = attempt
         self._windowing = windowing
         self._running = running
@@ -112,8 +113,16 @@ class WindowReader:
         """Those that all ranks have ended, or whose grace is over. With `more_ranks`, some are
         still to be seen."""
         running = [self._running(process) for process in self.processes]
+        shifts_ns = [process.shift_ns for process in self.processes]
         while True:
             marks, full = self._next_marks()
+            if len(marks) and self.native.align(int(marks["key"][-1]), shifts_ns):
+                self.uneven |= {
+                    process.rank
+                    for process, at in zip(self.processes, self.native.positions(), strict=True)
+                    if at["sat_out"]
+                }
+                continue
             if not len(marks) or (any(running) and not full):
                 self._open = marks  # and the search has read every rank to its end
                 return
@@ -261,7 +270,7 @@ class WindowReader:
         if present[:, -1].all():
             return
         for process, position in zip(self.processes, self.native.positions(), strict=True):
-            if position["key"] < last_key:
+            if position["key"] < last_key and process.rank not in self.uneven:
                 (self.late if self._running(process) else self.dead).add(process.rank)
 
 

@@ -70,6 +70,9 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
     totals = table.seconds.sum(axis=0)
     work = replay.totals_s.astype(np.float32)
     work[:, ~played] = np.median(work[:, played], axis=1, keepdims=True)
+    for index, each in enumerate(table.phases):
+        if each.number in (CHECKPOINT, VALIDATION):  # which may be why a step was not played
+            work[index, ~played] = table.seconds[index, ~played]
     seconds = np.concatenate([work, np.maximum(totals - work.sum(axis=0), 0)[None]])
     own = np.array([each.number not in (CHECKPOINT, VALIDATION, WAITING.number) for each in phases])
     ends_s = totals.cumsum(axis=0, dtype=float) + replay.start_s - replay.start_s.max()

@@ -14,8 +14,11 @@ import numpy as np
 from stepring.steps._table import (
     BACKWARD,
     BATCH,
+    CHECKPOINT,
+    DATA,
     FORWARD,
     OPTIMIZER,
+    VALIDATION,
     Mask,
     Seconds,
     StepTable,
@@ -58,12 +61,13 @@ def measure_synced(
     table: StepTable, memory: Memory, unplayed: str | None, *, blind: bool
 ) -> SyncedWindow:
     """`unplayed` is why there is no replay. If `blind`, no rank is taken to be late."""
+    spent = _with_waits_set_aside(table)
     sync = _find_sync(table)
     carried = len(table.phases) - sync - 1
     phases = table.phases[sync + 1 :] + table.phases[: sync + 1]
     seconds = np.empty_like(table.seconds)
-    seconds[carried:] = table.seconds[: sync + 1]
-    seconds[:carried, 1:] = table.seconds[sync + 1 :, :-1]
+    seconds[carried:] = spent[: sync + 1]
+    seconds[:carried, 1:] = spent[sync + 1 :, :-1]
     seconds[:carried, 0] = table.before[sync + 1 :]
 
     ends = np.empty_like(seconds)
@@ -101,6 +105,24 @@ def measure_synced(
         blind=unplayed if blind else None,
         unplayed=unplayed,
     )
+
+
+def _with_waits_set_aside(table: StepTable) -> Seconds:
+    """A wait between batches, while another rank validates or saves, is put in that phase."""
+    phases, seconds = table.phases, table.seconds
+    aside = [i for i, each in enumerate(phases) if each.number in (CHECKPOINT, VALIDATION)]
+    if not aside or len(table.ranks) == 1:
+        return seconds
+    seconds = seconds.copy()
+    for index in aside:
+        owed = seconds[index].max(axis=1, keepdims=True) - seconds[index]
+        for other, each in enumerate(phases):
+            if each.place < BATCH and each.number not in (CHECKPOINT, VALIDATION, DATA):
+                wait = np.minimum(owed, seconds[other] - seconds[other].min(axis=1, keepdims=True))
+                seconds[other] -= wait
+                seconds[index] += wait
+                owed -= wait
+    return seconds
 
 
 def _find_sync(table: StepTable) -> int:

@@ -86,6 +86,8 @@ class Hang(Detector):
 
     def _find(self, present: Present) -> Iterable[Subject]:
         positions = standstill_positions(present.attempt, present.reader)
+        if idle := _sitting_out(positions, present.reader.phases()):
+            return filter(None, [_without(idle, present, positions)])
         if not present.reader.follows(COMM) or not _at_a_standstill(present, positions):
             return filter(None, [_by_progress(present, positions)])
         latest = LatestCalls(present.reader, positions)
@@ -98,6 +100,33 @@ class Hang(Detector):
             metrics = subject.metrics | {"waiting_ranks": 0}
             subject = replace(subject, metrics=metrics, rank=None, ranks=sorted(latest.seen))
         return filter(None, [subject])
+
+
+def _sitting_out(positions: Positions, phases: list[Phase]) -> list[Process]:
+    """The ranks whose input has run out, while others have gone on in the same epoch."""
+    front = max(positions.values(), key=lambda at: at["key"])
+    return [
+        process
+        for process, at in positions.items()
+        if at["at_edge"]
+        and front["edge_key"] <= at["key"] < front["key"]
+        and phases[at["phase"]].place < BATCH
+        and at["phase"] != DATA
+        and at["completed"]
+        and not _has_finished(process)
+    ]
+
+
+def _without(idle: list[Process], present: Present, positions: Positions) -> Subject | None:
+    """They wait, so only the others can hang. Their collectives do not match up by step."""
+    front = max(positions.values(), key=lambda at: at["key"])
+    ahead: Positions = {p: {**positions[p], "key": front["key"] + 1} for p in idle}
+    subject = _by_progress(present, positions | ahead)
+    if subject is None or subject.phase == "DATA":
+        return subject
+    # Anywhere else, the others may be waiting for one of these.
+    metrics = subject.metrics | {"waiting_ranks": 0}
+    return replace(subject, metrics=metrics, rank=None, ranks=sorted(p.rank for p in positions))
 
 
 def _at_a_standstill(present: Present, positions: Positions) -> bool:
