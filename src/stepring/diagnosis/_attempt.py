@@ -114,7 +114,7 @@ class AttemptDiagnosis:
         reader.all_ranks = not missing
         self.unseen = missing if self._settings.whole_job else ()
         now_ns, first_ns = max(map(self._alive_ns, reader.processes)), attempt.first_ns
-        self._history.investigator.advance(now_ns)
+        self._history.investigator.advance(now_ns, running=running)
         for table in reader.closed(now_ns, more_ranks=bool(self.unseen)):
             self._analyse(table, self._history, observer)
             share = (int(table.end_ns[-1]) - first_ns) / max(now_ns - first_ns, 1)

@@ -108,8 +108,10 @@ class Stretch:
         edges, seconds = [self.start_ns, self.end_ns], (self.end_ns - self.start_ns) / SECOND
         peers = [typical(samples, each, edges, names) for each in self.peers]
         idle_s = sum(self.lost_s.values()) * bool(peers)
+        # All over the same edges first, since a host's ranks are then read in one pass.
+        found = {process: samples.of_rank(process, edges, names) for process in self.lost_s}
         for process, lost_s in self.lost_s.items():
-            if not (tallies := samples.of_rank(process, edges, names)):
+            if not (tallies := found[process]):
                 continue
             others = peers or [typical(samples, process, self.past, names)]
             own, usual = {}, {}

@@ -21,8 +21,9 @@ _MOST_WAITING = 32
 
 @dataclass
 class Horizon:
-    """Up to when all samples must have been written."""
+    """Up to when all samples have probably been written, and up to when they must have been."""
 
+    likely_ns: int = 0
     ns: int = 0
 
 
@@ -31,17 +32,18 @@ class Inquiry:
 
     def __init__(self, stretch: Stretch, samples: Samples, horizon: Horizon) -> None:
         self._stretch, self._samples, self._horizon = stretch, samples, horizon
-        self._final: Clues | None = None
+        self._found: Clues = {}
+        self._stage = -1
 
     @property
     def ripe(self) -> bool:
         return self._stretch.end_ns <= self._horizon.ns
 
     def shares(self) -> Clues:
-        """Clues for a loss of one second."""
-        if self._final is not None:
-            return self._final
-        stretch, ripe = self._stretch, self.ripe
+        """Clues for a loss of one second. It looks again only when a horizon has passed."""
+        stretch = self._stretch
+        if (stage := self.ripe + (stretch.end_ns <= self._horizon.likely_ns)) <= self._stage:
+            return self._found
         lost_s = (max if stretch.shared else sum)(stretch.lost_s.values())
         found: dict[Cause, Clue] = {}
         for counters in stretch.read(self._samples, METRICS):
@@ -53,7 +55,7 @@ class Inquiry:
                     found = _joined(found, {cause: clue})
                 elif cause not in found or clue.seconds > found[cause].seconds:
                     found[cause] = clue
-        self._final = found if ripe else None
+        self._found, self._stage = found, stage
         return found
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,15 @@ _SAMPLES_BEFORE = 7
 _PARTS_OF_PAST = 5
 _LONGEST_HANG_NS = 60 * SECOND  # its start stands for the rest
 _DELIVERY_NS = 10 * SECOND
+_NEVER = 1 << 63
+_LONGEST_REUSE_NS = 30 * SECOND
 _NONE = Usual(0, 0)
+
+
+class _Reused(NamedTuple):
+    inquiry: Inquiry
+    since_ns: int  # when the loss began
+    until_ns: int
 
 
 class Investigator:
@@ -36,10 +44,12 @@ class Investigator:
         self._began_ns = 0
         self._left_over: tuple[bytes, Mapping[Names, Timed]] = b"", {}
         self._events: Mapping[Names, tuple[Timed, ...]] = {}
-        self._inquiries: dict[object, Inquiry] = {}
+        self._inquiries: dict[object, _Reused] = {}
 
-    def advance(self, now_ns: int) -> None:
-        self._horizon.ns = now_ns - _DELIVERY_NS - 2 * self._samples.interval_ns
+    def advance(self, now_ns: int, *, running: bool) -> None:
+        """Once the ranks have ended, no more samples are waited for."""
+        self._horizon.likely_ns = now_ns - 2 * self._samples.interval_ns if running else _NEVER
+        self._horizon.ns = self._horizon.likely_ns - _DELIVERY_NS
 
     def enter(self, window: Window) -> None:
         """Is given each window once, in order, before it is asked about."""
@@ -59,7 +69,10 @@ class Investigator:
         self._events, self._left_over = events, (table.ranks.tobytes(), later)
         self._past = remembered(self._past, window, found)
         self._began_ns = self._began_ns or table.start_ns
-        self._inquiries = {}
+        since_ns = table.start_ns - _LONGEST_REUSE_NS
+        self._inquiries = {
+            k: each for k, each in self._inquiries.items() if each.until_ns > since_ns
+        }
 
     def explain(
         self,
@@ -86,9 +99,20 @@ class Investigator:
         processes = [ranks[rank] for rank in window.table.ranks.tolist()]
         if (stretch := self._stretch(window, loss, processes)) is None:
             return Explanation(cost_s, clues)
-        key = subject.scope, stretch.start_ns, stretch.end_ns, *stretch.lost_s
-        inquiry = self._inquiries.setdefault(key, Inquiry(stretch, self._samples, self._horizon))
-        return Explanation(cost_s, clues, ((inquiry, cost_s),))
+        return Explanation(cost_s, clues, ((self._inquiry(subject, stretch), cost_s),))
+
+    def _inquiry(self, subject: Subject, stretch: Stretch) -> Inquiry:
+        """While a loss goes on, one look stands for the next windows too, and for more with time."""
+        start_ns = stretch.start_ns
+        culprit = subject.rank if len(stretch.lost_s) == 1 else None
+        key = subject.scope, culprit, stretch.brief and start_ns
+        known = self._inquiries.get(key)
+        if known is None or start_ns > known.until_ns:
+            since_ns = start_ns if known is None else known.since_ns
+            until_ns = start_ns + min((start_ns - since_ns) // 3, _LONGEST_REUSE_NS)
+            inquiry = Inquiry(stretch, self._samples, self._horizon)
+            known = self._inquiries[key] = _Reused(inquiry, since_ns, until_ns)
+        return known.inquiry
 
     def explain_hang(self, subject: Subject, reader: WindowReader) -> Explanation:
         processes, start_ns, end_ns = reader.processes, subject.start_ns, subject.end_ns
