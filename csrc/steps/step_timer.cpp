@@ -227,6 +227,7 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
     } else if (thread == thread_) {
       advance(event.time_ns);
     }
+    trainings_ += event.name >= name::kFirstUser && pass_.names()[event.name] == "NEW_TRAINING";
     if (const auto time = device_time_of(event, pass_.names())) take_device_time(event.step, *time);
   }
 }
@@ -322,7 +323,7 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
     }
     learn_silences();
     ++completed_;
-    StepRow row{{now_.key, span.step, now_.moved_ns, epochs_}, whole_, {}};
+    StepRow row{{now_.key, span.step, now_.moved_ns, epochs_, trainings_}, whole_, {}};
     for (size_t i = 0, count = phases_.columns().size(); i < count; ++i)
       row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
     device_timed_ ? awaiting_.push_back(row) : release(row);

@@ -11,7 +11,8 @@ struct StepMark {
   int64_t key;  // the step, made to rise even where the program's numbers repeat
   int64_t step;
   int64_t end_ns;
-  int64_t epoch;  // how many had begun
+  int64_t epoch;     // how many had begun
+  int64_t training;  // how many others came before it in the process
 };
 
 struct StepRow {
@@ -131,6 +132,7 @@ class StepTimer {
   int64_t sat_out_ = 0;
   int64_t ended_ns_ = 0, last_step_ns_ = 0;      // of its last completed step
   uint64_t meetings_ = 0, meetings_before_ = 0;  // collectives outside the batch: now, and then
+  int64_t trainings_ = 0;
   uint64_t completed_ = 0;
   uint64_t absent_ = 0;             // events, from the journal
   std::optional<uint64_t> spoilt_;  // how many steps were complete when events last went missing

@@ -48,7 +48,7 @@ def plain_loop(recorded, *, loader=True, every=1, wrap=lambda model: model, fail
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout())
     batches, call = DataLoader(ROWS) if loader else ROWS, wrap(model)
 
-    _auto._hooks.loop._optimizers.clear()  # or the lines that run would depend on garbage
+    _auto._hooks.loop._models.optimizers.clear()  # or the lines that run would depend on garbage
 
     def train():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

@@ -164,6 +164,8 @@ class AttemptDiagnosis:
                 yield process.rank, activity
 
     def _analyse(self, table: StepTable, history: _History, observer: Observer | None) -> None:
+        if table.training != history.memory.training:
+            history.memory = Memory(table.training)
         window = measure(table, history.memory)
         if isinstance(window, ReplayedWindow):
             history.replayed += ReplayTotals.of(window)

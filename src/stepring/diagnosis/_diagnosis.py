@@ -8,10 +8,21 @@ from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Se
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
+from stepring.model import INFERENCE, UNFOLLOWED_THREAD, UNSURE_VALIDATION
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, import_doubts, reading_journal, stack_notes
 
 MOST_FINDINGS = 100
+
+# What the hooks for plain PyTorch record where they cannot tell.
+_DOUBTS = {
+    UNSURE_VALIDATION: "Some validation had no DataLoader of its own, so it may be rollouts or"
+    " other inference. To be sure, put the real one in a VALIDATION span.",
+    INFERENCE: "INFERENCE is calls of a model in train mode that fed no backward pass, such as"
+    " rollouts. It counts as other time. If it is validation, call eval() first.",
+    UNFOLLOWED_THREAD: "Several threads trained at once, and one at a time is followed, so batches"
+    " are missing and times may be wrong. Give each training a process of its own.",
+}
 
 
 class Diagnosed(NamedTuple):
@@ -110,6 +121,9 @@ class Diagnosis:
             yield "Steps before a rank's exec are in the totals, but were not analysed."
         if any(process.left_by_exec for process in ranks):
             yield "A rank's record ends at an exec, so how its next program ended is unknown."
+        seen = {name for each in ranks for name in each.facts["single_events"]}
+        seen.update(name for each in ranks for name in each.facts["spans"])
+        yield from (note for name, note in _DOUBTS.items() if name in seen)
         yield from stack_notes(ranks)
         yield from clock_notes(use)
         yield from import_doubts(self._settings.run_path)

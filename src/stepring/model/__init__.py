@@ -14,11 +14,15 @@ from stepring.model._device_metrics import (
 from stepring.model._events import (
     ABORTED,
     FAILED,
+    INFERENCE,
+    NEW_TRAINING,
     OK,
     SECOND,
     SKIPPED,
     STANDARD_SPANS,
     STATUS_NAMES,
+    UNFOLLOWED_THREAD,
+    UNSURE_VALIDATION,
 )
 from stepring.model._gpu_mapping import gpus_of
 from stepring.model._sample_streams import (
@@ -40,8 +44,10 @@ __all__ = [
     "ENERGY",
     "FAILED",
     "GAP_KEY",
+    "INFERENCE",
     "LINK_COUNTERS",
     "METRICS",
+    "NEW_TRAINING",
     "OFFER",
     "OK",
     "OLD_NAMES",
@@ -51,6 +57,8 @@ __all__ = [
     "SKIPPED",
     "STANDARD_SPANS",
     "STATUS_NAMES",
+    "UNFOLLOWED_THREAD",
+    "UNSURE_VALIDATION",
     "WELCOME",
     "Collection",
     "Histogram",

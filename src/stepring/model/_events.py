@@ -10,3 +10,9 @@ STANDARD_SPANS = (
     *("TRAINING", "EPOCH", "DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER"),
     *("VALIDATION", "CHECKPOINT", "CHECKPOINT_ASYNC"),
 )
+
+# Of a plain PyTorch loop: the span of rollouts and generation, and three single events.
+INFERENCE = "INFERENCE"
+NEW_TRAINING = "NEW_TRAINING"  # csrc/steps/step_timer.cpp has it too
+UNSURE_VALIDATION = "UNSURE_VALIDATION"
+UNFOLLOWED_THREAD = "UNFOLLOWED_THREAD"

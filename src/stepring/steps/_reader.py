@@ -20,7 +20,7 @@ from stepring.steps._table import (
     StepTable,
 )
 
-_MARK = np.dtype([("key", "i8"), ("step", "i8"), ("end_ns", "i8"), ("epoch", "i8")])
+_MARK = np.dtype([(name, "i8") for name in ("key", "step", "end_ns", "epoch", "training")])
 _OPERATION = np.dtype(
     [(name, "i8") for name in ("start_ns", "end_ns", "wait_ns")]
     + [(name, "i4") for name in ("place", "step", "name", "phase")]
@@ -70,7 +70,7 @@ class WindowReader:
         self._running = running
         self._began_ns: int | None = None  # None during the warm-up
         self._start_ns = 0
-        self._step_before = 0
+        self._step_before = self._training = 0
         self._before: Seconds | None = None
         self._open = np.empty(0, _MARK)
 
@@ -156,6 +156,14 @@ class WindowReader:
             place = self.native.find_leader(wanted)
             marks = np.frombuffer(self.native.marks(place, wanted), _MARK).copy()
             marks["end_ns"] += self.processes[place].shift_ns
+            if len(marks) and marks["training"][0] > self._training:  # it has a warm-up of its own
+                self._training, self._began_ns = int(marks["training"][0]), None
+                return self._next_marks()
+            if (count := int(np.searchsorted(marks["training"], self._training, "right"))) < len(
+                marks
+            ):
+                end = self._end_of(marks[:count]) if size is None else None
+                return marks[: end or count], True
             if size is None and len(marks) and (end := self._end_of(marks)) is not None:
                 return marks[:end], True
             if size is not None or len(marks) < wanted or wanted == most:
@@ -236,6 +244,7 @@ class WindowReader:
             before=before,
             columns={s.column: operations.column(s, shape) for s in self._signals},
             operations=operations,
+            training=self._training,
         )
 
     def _gather(self, marks: Records, consume: bool, spent: Seconds) -> Operations:

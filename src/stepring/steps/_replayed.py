@@ -7,11 +7,9 @@ import numpy as np
 from stepring.steps._replay import Replay
 from stepring.steps._table import (
     BACKWARD,
-    CHECKPOINT,
     DATA,
     FORWARD,
     OPTIMIZER,
-    VALIDATION,
     WAITING,
     Mask,
     Numbers,
@@ -74,7 +72,7 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
         if each.number in (CHECKPOINT, VALIDATION):  # which may be why a step was not played
             work[index, ~played] = table.seconds[index, ~played]
     seconds = np.concatenate([work, np.maximum(totals - work.sum(axis=0), 0)[None]])
-    own = np.array([each.number not in (CHECKPOINT, VALIDATION, WAITING.number) for each in phases])
+    own = np.array([not each.aside and each != WAITING for each in phases])
     ends_s = totals.cumsum(axis=0, dtype=float) + replay.start_s - replay.start_s.max()
     step_s = np.diff(ends_s.max(axis=1), prepend=0).astype(np.float32)
     stages = [np.flatnonzero(replay.stage == each) for each in range(replay.stage.max() + 1)]

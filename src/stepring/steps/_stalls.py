@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepring.steps._table import CHECKPOINT, VALIDATION, WAITING, Phase, Seconds, StepTable
+from stepring.steps._table import WAITING, Phase, Seconds, StepTable
 
 _LEAST_S = 0.1
 _ENOUGH_STEPS = 5  # of a kind, for their median to be what is usual
@@ -55,7 +55,7 @@ def find_stalls(
         long &= excess > 10 * np.median(np.abs(excess))
 
     stalls = []
-    work = [each.number not in (CHECKPOINT, VALIDATION) for each in phases]
+    work = [not each.aside for each in phases]
     aside = ~np.array(work)
     for index in np.flatnonzero(long).tolist():
         lateness = late[index] - seconds[aside, index].sum(axis=0) * (len(table.ranks) > 1)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from stepring.model import SECOND
+from stepring.model import INFERENCE, SECOND
 
 Seconds = npt.NDArray[np.float32]
 Numbers = npt.NDArray[np.int64]
@@ -29,6 +29,11 @@ class Phase(NamedTuple):
     number: int
     name: str
     collective: bool
+
+    @property
+    def aside(self) -> bool:
+        """Whether it is work that comes between steps, and makes none of them long."""
+        return self.number in (CHECKPOINT, VALIDATION) or self.name == INFERENCE
 
 
 WAITING = Phase(0, -1, "COMM", True)  # for other ranks, where that is known apart from work
@@ -125,6 +130,7 @@ class StepTable:
     before: Seconds  # [phase, rank], of the step before the first
     columns: Mapping[str, Values]  # those that signals asked for
     operations: Operations  # and their events, on the run's timeline
+    training: int = 0  # how many others came before it in the process, as in a sweep
 
     def phase(self, name: str) -> int | None:
         """Its place along the first axis of `seconds`."""

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from stepring.steps._stalls import Stall, find_stalls
-from stepring.steps._table import CHECKPOINT, VALIDATION, Mask, Phase, Seconds, StepTable
+from stepring.steps._table import Mask, Phase, Seconds, StepTable
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +22,7 @@ _SPREAD = np.arange(_SAMPLE_RANKS) * 1_000_003
 class Memory:
     """What measuring one window leaves for the next."""
 
+    training: int = 0
     usual_steps: dict[int, float] = field(default_factory=dict)
     first_work: tuple[bytes, dict[Phase, Seconds]] = field(default_factory=lambda: (b"", {}))
 
@@ -88,7 +89,7 @@ def sort_steps(
     """The stalls, and the ordinary steps, which are among the `known`."""
     aside_s = np.zeros_like(step_s)
     for each, spent in zip(phases, seconds, strict=True):
-        if each.number in (CHECKPOINT, VALIDATION):
+        if each.aside:
             aside_s += spent.max(axis=1)
     apart = aside_s > 0
     if apart.mean() > 0.5:

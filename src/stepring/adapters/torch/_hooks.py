@@ -8,18 +8,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from stepring._warn import warn_once
 from stepring.adapters._patches import Patches
 from stepring.adapters.torch import _pipeline
+from stepring.adapters.torch._autograd import Autograd
 from stepring.adapters.torch._loop import Loop
+from stepring.adapters.torch._outermost import Outermost
 from stepring.adapters.torch._saves import Saves
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
-_KEY = -0x57E9  # in PyTorch's tables of hooks, whose own keys count up from 0
 
 
 class Hooks:
@@ -55,8 +55,7 @@ class Hooks:
 
     def _uninstall(self) -> None:
         self._installed = False
-        self.loop.forget()
-        self.loop.watch = lambda: None
+        self.loop.see_with(Outermost({}, int), Autograd())
         self._patches.undo()
         self._saves.undo()
         self._undo.close()
@@ -74,22 +73,21 @@ class Hooks:
 
     def _hook_training(self, torch: Any) -> None:
         loop, wrap = self.loop, self._patches.wrap
-        # Any global hook slows every module's call, so ours is there only until a pass begins.
         pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
-        loop.watch = partial(pre_hooks.__setitem__, _KEY, guarded(loop.forward))
-        loop.unwatch = partial(pre_hooks.pop, _KEY, None)
-        loop.grad_is_on = torch.is_grad_enabled
+        loop.see_with(Outermost(pre_hooks, guarded(loop.forward)), Autograd(torch))
         optimizers, keep = sys.modules["torch.optim.optimizer"], self._undo.enter_context
         keep(optimizers.register_optimizer_step_pre_hook(guarded(loop.begin_step)))
         keep(optimizers.register_optimizer_step_post_hook(guarded(loop.end_step)))
         wrap(torch, "utils.data.dataloader.DataLoader.__iter__", loop.start_pass)
         wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", loop.fetch)
         wrap(torch, "optim.Optimizer.__init__", loop.add_optimizer)
-        wrap(torch, "autograd.backward", loop.backward)
         # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
-        built_ins, key = torch.jit._builtins._get_builtin_table(), id(torch.autograd.backward)
-        built_ins[key] = "aten::backward"
-        self._undo.callback(built_ins.pop, key)
+        built_ins = torch.jit._builtins._get_builtin_table()
+        for name, hook in (("backward", loop.backward), ("grad", loop.grad)):
+            if wrap(torch, f"autograd.{name}", hook):
+                key = id(getattr(torch.autograd, name))
+                built_ins[key] = f"aten::{name}"
+                self._undo.callback(built_ins.pop, key)
 
     def _pipeline_step(self, training: bool) -> Around | None:
         return self.loop.pipeline_step(training) if self._installed else None

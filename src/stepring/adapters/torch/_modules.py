@@ -1,4 +1,4 @@
-"""Tells a model from the losses, metrics and transforms that are PyTorch modules too."""
+"""What is known of each module that a loop calls, and of the optimizers that update them."""
 
 import weakref
 from typing import Any
@@ -6,19 +6,70 @@ from typing import Any
 _MOST_REMEMBERED = 4096
 
 
-class Modules:
-    def __init__(self) -> None:
-        self._trainable: dict[int, tuple[weakref.ref[Any], bool]] = {}
+class Model:
+    """A module with parameters. Losses, metrics and transforms are modules too, but have none."""
 
-    def is_trainable(self, module: Any) -> bool:
-        """Asking is slow, so it is remembered."""
-        known = self._trainable.get(id(module))
+    __slots__ = ("helps", "module", "owners", "trainable", "trains_in")
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.ref(module)
+        self.trainable = False
+        self.owners: frozenset[int] | None = None  # its optimizers' ids, once asked for
+        self.trains_in: bool | None = None  # its `training` when it last fed a backward pass
+        self.helps = 0  # its calls with no gradient that led up to a batch, as a teacher's do
+
+    def parameters(self) -> list[Any]:
+        module = self.module()
+        try:
+            return [] if module is None else list(module.parameters())
+        except (TypeError, AttributeError):  # the program gave the name another meaning
+            return []
+
+    def look(self) -> bool:
+        """Whether it has parameters. Looking is slow, so the answers are kept."""
+        parameters = self.parameters()
+        self.trainable = any(getattr(each, "requires_grad", False) for each in parameters)
+        return bool(parameters)
+
+    def is_training(self) -> bool:
+        return bool(getattr(self.module(), "training", False))
+
+
+class Models:
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._known: dict[int, tuple[weakref.ref[Any], Model | None]] = {}
+        self._owners: dict[int, set[int]] | None = None  # by the id of a parameter
+
+    def of(self, module: Any) -> Model | None:
+        known = self._known.get(id(module))
         if known is None or known[0]() is not module:
-            if len(self._trainable) > _MOST_REMEMBERED:
-                self._trainable.clear()
-            try:
-                answer = any(each.requires_grad for each in module.parameters())
-            except (TypeError, AttributeError):  # the program gave the name another meaning
-                answer = False
-            known = self._trainable[id(module)] = (weakref.ref(module), answer)
+            if len(self._known) > _MOST_REMEMBERED:
+                self._known = {
+                    key: each for key, each in self._known.items() if each[0]() is not None
+                }
+            model = Model(module)
+            known = self._known[id(module)] = (model.module, model if model.look() else None)
         return known[1]
+
+    def add_optimizer(self, optimizer: object) -> None:
+        self.optimizers[id(optimizer)] = optimizer
+        self._owners = None
+        for model in [model for _, model in list(self._known.values()) if model is not None]:
+            model.owners = None
+
+    def owners(self, model: Model) -> frozenset[int]:
+        """The optimizers that its gradients reach."""
+        if model.owners is None:
+            table = self._owners = self._owners or self._find_owners()
+            found = (key for each in model.parameters() for key in table.get(id(each), ()))
+            model.owners = frozenset(found)
+        return model.owners
+
+    def _find_owners(self) -> dict[int, set[int]]:
+        table: dict[int, set[int]] = {}
+        for key, optimizer in list(self.optimizers.items()):
+            for group in vars(optimizer).get("param_groups", ()):
+                for parameter in group["params"]:
+                    table.setdefault(id(parameter), set()).add(key)
+        return table

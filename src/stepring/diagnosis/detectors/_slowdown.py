@@ -1,4 +1,4 @@
-"""Compares a window's steps with the attempt's best so far."""
+"""Compares a window's steps with its training's best so far."""
 
 from collections.abc import Iterator
 
@@ -35,8 +35,11 @@ class Slowdown(Detector):
     def __init__(self) -> None:
         self._baseline_s: float | None = None
         self._baseline_phases: dict[int, float] = {}
+        self._training = 0
 
     def detect(self, window: Window) -> Iterator[Subject]:
+        if window.table.training != self._training:
+            self._training, self._baseline_s = window.table.training, None
         clean = (window.step_s - straggling(window)[1])[window.ordinary]
         usual = window.usual_s[:, window.ordinary]
 

@@ -1,0 +1,59 @@
+"""The fetches and calls that a loop is seen to make. Times are `monotonic_ns()`."""
+
+import weakref
+from dataclasses import dataclass
+
+from stepring.adapters.torch._modules import Model
+
+
+class Pass:
+    """One pass over a loader."""
+
+    def __init__(self, iterator: object, began: int = 0) -> None:
+        self.iterator = weakref.ref(iterator)
+        self.began = began  # of a wait that its first fetch ends: iter() starts a loader's workers
+        self.feeds = False  # it has given training a batch
+        self.exhausted = False
+        self.called_in = False  # a module has been called while it went on
+        self.items = self.used = 0  # those fetched, and those that evaluation was seen to take
+        self.last_used = -1
+        self.batch = -1  # how many batches had begun at its latest fetch
+        self.in_step = True  # that was its only fetch since then
+
+    def is_over(self) -> bool:
+        return self.exhausted or self.iterator() is None
+
+
+@dataclass(slots=True, eq=False)
+class Fetch:
+    start: int
+    end: int
+    source: Pass
+    got: bool
+    grad: bool
+
+
+@dataclass(slots=True, eq=False)
+class Streak:
+    """One model's calls on one source since the last batch."""
+
+    source: Pass | None
+    item: int
+    count: int = 0
+    reads_on: bool = False  # it went on to another item, with no backward pass
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    start: int
+    end: int
+    model: Model | None
+    grad: bool  # it may feed a backward pass
+    training: bool
+    source: Pass | None  # of the latest fetch, unless a batch has taken that
+    item: int  # how many fetches there had been
+    node: int  # the number of autograd's next node
+    streak: Streak
+
+
+Act = Fetch | Call

@@ -1,0 +1,107 @@
+"""Records a loop's batches and their forward passes, and says where one ends."""
+
+from stepring.adapters.torch._acts import Pass
+from stepring.adapters.torch._modules import Model, Models
+from stepring.model import NEW_TRAINING, OK, SKIPPED
+from stepring.recording import StepMachine
+
+# What follows a call is part of the forward pass only if it is too short to matter. A longer time
+# may be a loss, but as well a fetch with no loader, or an environment's step.
+_SHORT_NS = 1_000_000
+_LONG_NS = 100_000_000  # between two calls, even if it is not the loop's habit
+_HABIT = 2  # batches
+_SETTLED = 4  # batches, by which each of a training's optimizers is taken to have stepped
+_MOST_PASSES, _MOST_STEPS = 256, 16  # of a batch
+
+
+class Batches:
+    def __init__(self, steps: StepMachine, models: Models) -> None:
+        self.count = 0
+        self.last = 0  # when training was last seen at work
+        self.returned = 0  # when its latest call did, if no other phase has come since
+        self.passes = 0  # the open batch's backward passes and optimizers' steps
+        self.fetched = False  # since it began
+        self.stepped: list[int] = []
+        self.called: list[Model] = []  # with gradients
+        self.source: Pass | None = None
+        self.pauses = 0  # how many batches in a row had a long time after a call
+        self.renewed = False  # the next batch is another training's
+        self._steps, self._models = steps, models
+        self._paused = False
+        self._optimizers: set[int] = set()  # that have stepped in this training
+        self._began_at = 0  # this training's first batch
+
+    def begin(self, since: int, source: Pass | None, model: Model | None) -> None:
+        steps, age = self._steps, self.count - self._began_at
+        renewed = self.renewed or (model is not None and model.trains_in is None)
+        self.passes, self.stepped, self.called, self.returned = 0, [], [], 0
+        self.source = source if source is not None and source.in_step else None
+        self.pauses = self.pauses + 1 if self._paused else 0
+        self.fetched = self._paused = self.renewed = False
+        steps.begin_batch(None, None, since)
+        if renewed and age >= _SETTLED and steps.recorder is not None:
+            self._began_at, self._optimizers = self.count, set()
+            steps.recorder._record(NEW_TRAINING, since_ns=since)
+        self.count += 1
+
+    def end(self, status: int | None = None) -> None:
+        if self._steps.in_batch:
+            if status is None:
+                status = OK if self.passes else SKIPPED
+            if status in (OK, SKIPPED):
+                self.end_forward(0)
+            self._steps.end_batch(status, self.last if status in (OK, SKIPPED) else 0)
+
+    # Forward passes.
+
+    def call(self, start: int, since: int) -> None:
+        """One of the batch's calls begins."""
+        steps, gap = self._steps, start - self.returned if self.returned else 0
+        self._paused |= gap > _SHORT_NS
+        if gap > _LONG_NS:
+            steps.end("FORWARD", OK, self.returned)
+        self.returned = 0
+        if steps.phase != "FORWARD":
+            steps.begin_phase("FORWARD", since)
+
+    def ends_at_returns(self) -> bool:
+        """If long times follow calls, they are not to be seen live as FORWARD."""
+        return self.pauses >= _HABIT
+
+    def end_forward(self, now: int) -> None:
+        """Something else begins `now`, or with 0, has been going on."""
+        if self.returned:
+            long = now - self.returned > _SHORT_NS
+            self._paused |= long
+            self._steps.end("FORWARD", OK, self.returned if long or not now else now)
+            self.returned = 0
+
+    # Where a batch ends.
+
+    def goes_on_with(self, model: Model | None) -> bool:
+        """Whether a forward pass that follows a backward pass is still the same batch's."""
+        if self.renewed or self.passes > _MOST_PASSES or len(self.stepped) > _MOST_STEPS:
+            return False
+        if self.stepped:
+            return self.awaits_optimizer(model)
+        if self.fetched and self.called[:1] == [model]:
+            return False
+        owners = {self._models.owners(each) for each in (*self.called, model) if each is not None}
+        if len(owners - {frozenset()}) > 1:  # models that train in turn, as in a GAN
+            return True
+        return not self.fetched and self.source is not None and not self.source.is_over()
+
+    def awaits_optimizer(self, model: Model | None = None) -> bool:
+        """Whether a model has had a forward pass, and no update yet."""
+        owners = (self._models.owners(each) for each in (*self.called, model) if each is not None)
+        return any(each and each.isdisjoint(self.stepped) for each in owners)
+
+    def is_complete(self) -> bool:
+        """After a step: whether no other optimizer can be due."""
+        stepped = set(self.stepped)
+        self._optimizers |= stepped
+        if self.count - self._began_at > _SETTLED:
+            return len(stepped) == len(self._optimizers) and (
+                len(stepped) >= len(self._models.optimizers) or not self.awaits_optimizer()
+            )
+        return len(stepped) >= len(self._models.optimizers)
