@@ -274,7 +274,7 @@ def test_the_exporters_own_fields_are_summed_over_their_parts_but_not_over_pods(
     [
         ('"{0}","{1}","{2}"', 0),
         ('"{2}", {0}, {1}', 0),
-        ("{1};{2};{0}", 0),
+        ("{1};\u00a0{2};{0}", 0),
         ("{0}\t{1}\t{2}\t", 0),
         ('{0}, {1}, "{2}", team_a', 1),
         ('7, {0}, {1}, "{2}"', 1),
@@ -283,7 +283,7 @@ def test_the_exporters_own_fields_are_summed_over_their_parts_but_not_over_pods(
 def test_columns_are_told_by_what_they_hold(form, warnings):
     table = [("DCGM field", "Type", "Help"), ("DCGM_FI_DEV_A", "counter", "Time, in all (in s).")]
     table.append(("DCGM_FI_DEV_B", "gauge", "The other one"))
-    Path("c.csv").write_text("\n".join(form.format(*row) for row in table))
+    Path("c.csv").write_text("\n".join(form.format(*row) for row in table), "utf-8")
     complaints = []
     assert [each.metric for each in read_counters("c.csv", (), complaints.append).values()] == [
         Metric("s", "Time, in all (in s).", "counter"),
@@ -305,10 +305,10 @@ def test_a_bad_row_is_named_and_skipped():
 
 @pytest.mark.parametrize(
     ("fields", "kept", "last"),
-    [(None, 0, "cannot be read"), (200, MAX_FIELDS, "62 more rows"), (50_000, 0, "over 1 MiB")],
+    [(None, 0, "cannot be read"), (0, 0, "has no row"), (200, MAX_FIELDS, "62 more rows"), (50_000, 0, "over 1 MiB")],
 )
 def test_a_missing_or_oversized_counters_file_is_named(fields, kept, last):
-    if fields:
+    if fields is not None:
         Path("c.csv").write_text("".join(f"DCGM_FI_DEV_F{n}, gauge, F\n" for n in range(fields)))
     complaints = []
     assert len(read_counters("c.csv", (), complaints.append)) == kept

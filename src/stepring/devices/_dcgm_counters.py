@@ -4,6 +4,7 @@ import codecs
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ _KINDS = ("gauge", "counter", "label", "histogram", "summary")  # each has one v
 _HEADER = re.compile(r"(?!.*dcgm_[a-z]+_)(?=.*field)(?=.*type).*|sep=", re.IGNORECASE)
 _UNIT = re.compile(r"\(in\s+([^()]{1,20})\)", re.IGNORECASE)
 _RATE = re.compile(r"DCGM_FI_(DEV_PCIE_[RT]X_THROUGHPUT|PROF_(PCIE|NVLINK)_[RT]X_BYTES)")
-_PADDING = " \t\"'\u00a0\u200b\ufeff"
+_PADDING = " \t\"'\u200b\ufeff"
 _CURRENT = re.compile(r"DCGM_(FI|EXP)_[A-Z0-9_]{1,80}")
 # Of the 1.x names, these only lack the FI_DEV_.
 _KEPT = re.compile(
@@ -84,9 +85,9 @@ def read_counters(path: str, built_in: Container[str], warn: Warn) -> dict[str, 
                 rows[number] = row
         except ValueError as error:
             problems[number] = error
-    if problems and not rows:
+    if not rows:
         warn(f"dcgm_counters {path} has no row like `{_FORM}`. Is it the right file?")
-        problems = dict([min(problems.items())])
+        problems = dict(itertools.islice(problems.items(), 1))
     # A comma in one row's help is part of it. One more cell in every row is a column.
     if further := len(rows) > 1 and all(len(row.others) > 1 for row in rows.values()):
         warn(f"{path} has over 3 columns, which the exporter refuses. Its wordiest is the help")
@@ -117,7 +118,7 @@ def _decode(data: bytes) -> str:
 
 def _row(line: str) -> _Row | None:
     """Its cells are told apart by what they hold, so the columns may be in any order."""
-    line = " ".join(filter(None, line.split(" ")))[:1000]
+    line = " ".join(filter(None, unicodedata.normalize("NFKC", line).split(" ")))[:1000]
     bare = line.strip(_PADDING + ",;")
     if not bare or bare.startswith("#") or _HEADER.fullmatch(bare):
         return None
@@ -144,7 +145,7 @@ def _extra(field: str, kind: str, text: str) -> ExtraField:
     unit = found[1].strip() if (found := _UNIT.search(text)) else ""
     # In these the files that NVIDIA ships, or has shipped, are at odds with DCGM's values.
     scale = 1.0
-    if field.endswith("_VIOLATION") and unit.lower() in ("us", "µs"):
+    if field.endswith("_VIOLATION") and unit.lower() in ("us", "\u03bcs"):
         scale = 1e-3
     elif field.startswith("DCGM_FI_PROF_") and unit == "%":
         scale = 100

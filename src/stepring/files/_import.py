@@ -119,7 +119,8 @@ def _import_lines(
     if not counts["events"]:
         raise ValueError(
             'no event was found: an event line needs "time_ns" and "event",'
-            ' and a DFTracer line "ph", "name", "pid", "ts" and "dur"'
+            ' and a DFTracer line "ph", "name", "pid", "ts" and "dur".'
+            " Each is on a line of its own, as jq -c '.[]' writes those of a JSON array"
         )
 
 
