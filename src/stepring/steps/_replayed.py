@@ -69,7 +69,7 @@ def measure_replayed(table: StepTable, replay: Replay, memory: Memory) -> Replay
     work = replay.totals_s.astype(np.float32)
     work[:, ~played] = np.median(work[:, played], axis=1, keepdims=True)
     for index, each in enumerate(table.phases):
-        if each.number in (CHECKPOINT, VALIDATION):  # which may be why a step was not played
+        if each.aside:  # which may be why a step was not played
             work[index, ~played] = table.seconds[index, ~played]
     seconds = np.concatenate([work, np.maximum(totals - work.sum(axis=0), 0)[None]])
     own = np.array([not each.aside and each != WAITING for each in phases])
