@@ -1,11 +1,13 @@
 """Time that is in no span: when it is a finding, and the function that real samples name."""
 
 import os
+from collections import Counter
 
 import pytest
 
 import stepring
 from stepring.live import follow
+from stepring.model.report import commonest_place
 from stepring.views._verdict import judge
 from support.jobs import Script
 from support.journal import events
@@ -66,7 +68,7 @@ def found(path):
 def test_samples_name_the_function_and_a_job_with_no_gaps_gets_none():
     run_script(JOB, env={"CUDA_VISIBLE_DEVICES": ""})
     (starved,), (busy,) = found("starved"), found("busy")
-    assert "were in starve, at script_" in starved["summary"]
+    assert "were in starve, most often at script_" in starved["summary"]
     assert f".py:{line('starves')}, waiting on a queue." in starved["summary"]
     assert "recorder.iterate()" in starved["advice"]
     assert busy["stack"][-1].endswith(f":{line('spins')} get_batch")
@@ -148,3 +150,29 @@ def test_on_a_gpu_only_a_wait_on_the_host_is_a_finding():
     os.rename("run", "earlier")
     write(QUEUE, **GPU)
     assert found("run")[0]["upper_bound"]
+
+
+LOOP = ("t.py:30 <module>", "t.py:20 main")
+FIT = ("t.py:30 <module>", "site-packages/lightning/pytorch/trainer/trainer.py:9 fit")
+
+
+@pytest.mark.parametrize(
+    ("samples", "frame", "share"),
+    [
+        (
+            {
+                (*LOOP, "t.py:5 get_batch", "t.py:5 <listcomp>", "t.py:1 read"): 4,
+                (*LOOP, "t.py:6 get_batch", "t.py:2 crop", "site-packages/numpy/a.py:1 pad"): 3,
+                ("t.py:30 <module>", "t.py:25 main", "t.py:9 log"): 3,
+            },
+            "t.py:5 get_batch",
+            0.7,
+        ),
+        ({(*LOOP, "t.py:5 get_batch", "t.py:5 <genexpr>"): 2}, "t.py:5 get_batch", 1),
+        ({("t.py:7 <module>",): 3, ("t.py:8 <module>",): 1}, "t.py:7 <module>", 0.75),
+        ({(*FIT, "t.py:3 on_batch_end"): 3, FIT: 2}, "t.py:3 on_batch_end", 0.6),
+        ({(*FIT, "site-packages/tqdm/std.py:4 update"): 1, FIT: 3}, FIT[1], 0.75),
+    ],
+)
+def test_the_place_is_the_innermost_function_with_most_samples(samples, frame, share):
+    assert commonest_place(Counter(samples))[1:] == (frame, share)

@@ -15,17 +15,19 @@ def with_samples(finding: Finding, samples: Counter[tuple[str, ...]]) -> Finding
     if where is None or where.share * samples.total() < _FEWEST_SAMPLES:
         return finding
     words = f" {percent(where.share)} of {counted(samples.total(), 'stack sample')} were in"
-    words += f" {where.function}, at {where.line}"
+    words += f" {where.function}, most often at {where.line}"
     advice = finding.advice
     if awaited := waits_on(where.stack):
         words += f", waiting on {awaited}"
         advice = f"If a background loader is what it waits for, speed that loader up. {advice}"
-    return replace(finding, summary=f"{finding.summary}{words}.", advice=advice, stack=where.stack)
+    summary = f"{finding.summary}{words}."
+    return replace(finding, summary=summary, advice=advice, stack=where.stack, place=where.frame)
 
 
 def unattributed_notes(findings: Sequence[Finding]) -> Iterator[str]:
     if found := unattributed(findings):
-        frame = own_frame(max(found, key=lambda each: each.cost_s).stack)
+        worst = max(found, key=lambda each: each.cost_s)
+        frame = worst.place or own_frame(worst.stack)
         yield (
             f"{duration(sum(each.cost_s for each in found))} in no span could not be attributed"
             + (f", most often at {frame}" if frame else "")

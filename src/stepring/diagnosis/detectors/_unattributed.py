@@ -41,7 +41,7 @@ GAPS = Scope(
         "gap_share": "That, over the time of a step",
         "gap_cost_s": "All such time in the window",
         "gap_samples": "How many recent stack samples fell in it, up to 64",
-        "gap_place_share": "The share of them that one function has",
+        "gap_place_share": "The share of them that one function has, or 0 if it is a framework's",
         "gap_wait_share": "The share that were waiting on a queue or a lock",
         "gap_on_device": "1 if the time may be a wait for a device, whose own times are unknown",
     },
@@ -88,7 +88,7 @@ class Gaps(Detector):
             "gap_share": min(total_s / max(float(window.step_s.sum()), 1e-9), 1),
             "gap_cost_s": total_s,
             "gap_samples": min(recent.total(), _SAMPLES_REMEMBERED),
-            "gap_place_share": where.share if where else 0,
+            "gap_place_share": where.share if where and not where.in_framework else 0,
             "gap_wait_share": sum(n for stack, n in recent.items() if waits_on(stack)) / count,
             "gap_on_device": any("stepring.accelerator" in each["about"] for each in facts)
             and not any(each["device_steps"] for each in facts),

@@ -224,7 +224,7 @@ rules:
     scope: gaps
     priority: 59
     derived_metrics:
-      # A framework's own work between tiny steps is brief, and spread over many functions.
+      # A framework's own work between tiny steps is brief, and no news.
       long: gap_s >= 0.005 or (gap_s >= 0.001 and gap_samples >= 8 and gap_place_share >= 0.7)
       on_host: not gap_on_device or gap_wait_share >= 0.5
     when: gap_share >= 0.15 and long and on_host and steps >= 3

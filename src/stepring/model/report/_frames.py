@@ -16,6 +16,8 @@ _FRAMEWORK = re.compile(
     r"(site|dist)-packages/(torch\w*|\w*lightning\w*|transformers|accelerate|deepspeed|keras"
     r"|tensorflow|jax\w*|flax|ray|triton|numpy|tqdm|stepring)/"
 )
+_RUNS_LOOP = re.compile(r"(site|dist)-packages/(\w*lightning/|transformers/trainer|keras/)")
+_NAMELESS = re.compile(r" <(genexpr|listcomp|dictcomp|setcomp|lambda)>$")
 _AWAITED = {
     "a queue": re.compile(r"python3\.\d+t?/(\w+/)?queues?\.py:"),
     "a future": re.compile(r"python3\.\d+t?/(concurrent/futures/\w+|multiprocessing/pool)\.py:"),
@@ -43,6 +45,10 @@ class Place(NamedTuple):
         return self.frame.rpartition(" ")[2]
 
     @property
+    def in_framework(self) -> bool:
+        return bool(_FRAMEWORK.match(self.frame))
+
+    @property
     def line(self) -> str:
         return self.frame.rpartition(" ")[0]
 
@@ -60,18 +66,33 @@ def own_frame(stack: Sequence[str] | None) -> str | None:
 
 
 def commonest_place(samples: Counter[tuple[str, ...]]) -> Place | None:
-    if not samples:
+    """The innermost function that, with those it calls, has most samples; else the likeliest."""
+    paths = {stack: _path_of(stack) for stack in samples}
+    counts: Counter[str] = Counter()
+    depths: dict[str, int] = {}
+    for stack, path in paths.items():
+        counts.update(dict.fromkeys(path, samples[stack]))
+        depths |= {function: depth for depth, function in enumerate(path)}
+    if not counts:
         return None
-    frames = {stack: own_frame(stack) or stack[-1] for stack in samples}
+    half = samples.total() / 2
+    function = max(counts, key=lambda f: (counts[f] > half and depths[f] + 1, counts[f], depths[f]))
     lines: Counter[str] = Counter()
-    functions: Counter[str] = Counter()
-    for stack, frame in frames.items():
-        lines[frame] += samples[stack]
-        functions[_function_of(frame)] += samples[stack]
-    ((function, count),) = functions.most_common(1)
-    frame = max((each for each in lines if _function_of(each) == function), key=lines.__getitem__)
-    stack = max((each for each in samples if frames[each] == frame), key=samples.__getitem__)
-    return Place(stack, frame, count / samples.total())
+    for stack, path in paths.items():
+        if function in path:
+            lines[path[function]] += samples[stack]
+    ((frame, _),) = lines.most_common(1)
+    stack = max((s for s in samples if paths[s].get(function) == frame), key=samples.__getitem__)
+    return Place(stack, frame, counts[function] / samples.total())
+
+
+def _path_of(stack: Sequence[str]) -> dict[str, str]:
+    """The frames that may be named, by function. What only runs a framework's loop is not one."""
+    frames = [each for each in stack if not (_NOT_OWN.match(each) or _NAMELESS.search(each))]
+    loop = max((i for i, each in enumerate(frames) if _RUNS_LOOP.match(each)), default=-1)
+    inner = frames[loop + 1 :]
+    named = [*filter(is_own, inner)] or [f for f in inner if not _FRAMEWORK.match(f)]
+    return {_function_of(each): each for each in named or frames[-1:] or stack[-1:]}
 
 
 def _function_of(frame: str) -> str:

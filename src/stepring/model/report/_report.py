@@ -55,6 +55,7 @@ class Finding:
     stack: tuple[str, ...] | None = None  # the culprit's
     stacks: tuple[StackGroup, ...] = ()  # all that were taken, the odd ones first
     bucket: str | None = field(default=None, metadata=NOT_IN_JSON)  # that already has its cost
+    place: str | None = field(default=None, metadata=NOT_IN_JSON)  # the frame that samples name
 
 
 def unattributed(findings: Sequence[Finding]) -> list[Finding]:
