@@ -21,7 +21,7 @@ constexpr size_t kSampleBytes = 1 << 10;
 constexpr int64_t kSlowestSampleLookNs = 250 * kMillisecond;
 constexpr int64_t kShortestGapNs = kMillisecond / 4;
 constexpr int64_t kLongestGapNs = 60 * kSecond;  // after which the program is taken to be idle
-constexpr double kLooksAveraged = 64, kLeastGapShare = 0.06;
+constexpr double kLooksAveraged = 64, kLeastGapShare = 0.04;
 constexpr int64_t kLeastGappedSteps = 3;
 // Each sample puts the next one off a little longer.
 constexpr int64_t kSampleBackoffNs = 5 * kMillisecond, kRarestSampleNs = 10 * kSecond;

@@ -86,7 +86,7 @@ TEST(samples_are_bounded_and_fall_evenly_in_a_gap_whatever_the_step) {
 }
 
 TEST(rare_gaps_and_one_long_gap_get_next_to_no_samples) {
-  CHECK(samples_of(100 * kMillisecond, kMillisecond, 3600 * kSecond).size() < 10);
+  CHECK(samples_of(100 * kMillisecond, kMillisecond / 2, 3600 * kSecond).size() < 20);
   CHECK(samples_of(3600 * kSecond, 60 * kSecond, 3600 * kSecond).empty());
 }
 

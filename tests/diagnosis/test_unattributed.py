@@ -114,6 +114,32 @@ def test_the_cost_is_the_gaps_and_needs_no_samples():
     assert finding["stack"] is None
 
 
+def test_a_smaller_share_is_a_finding_only_where_samples_name_a_function():
+    for run, sample in (("bare", None), ("named", OWN)):
+        with Script(run, 0) as process:
+            for step in range(60):
+                if sample:
+                    process.emit(step + 0.05, "PYTHON_STACK", **{"stepring.stack": sample})
+                process.span("BATCH", step + 0.08, step + 1, step)
+            process.end(61)
+    assert (len(found("bare")), len(found("named"))) == (0, 1)
+
+
+def test_stalls_in_a_gap_stay_stalls_and_their_samples_name_the_function():
+    with Script("run", 0) as process:
+        at = 1
+        for step in range(60):
+            if step % 5 == 4:
+                process.emit(at + 0.1, "PYTHON_STACK", **{"stepring.stack": QUEUE})
+                at += 0.12
+            process.span("BATCH", at, at := at + 0.03, step)
+        process.end(at)
+    report = follow("run").report()
+    assert {each.type for each in report.findings} == {"stall"}
+    assert "get_batch, most often at train.py:4, waiting on a queue" in report.findings[0].summary
+    assert judge(report).headline.startswith("Goodput is at most")
+
+
 def test_a_sample_that_turns_out_to_be_in_a_span_names_nothing():
     write(OWN, late=True)
     assert found("run")[0]["stack"] is None

@@ -12,7 +12,7 @@ _FEWEST_SAMPLES = 3
 
 def with_samples(finding: Finding, samples: Counter[tuple[str, ...]]) -> Finding:
     where = commonest_place(samples)
-    if where is None or where.share * samples.total() < _FEWEST_SAMPLES:
+    if finding.stack or where is None or where.share * samples.total() < _FEWEST_SAMPLES:
         return finding
     words = f" {percent(where.share)} of {counted(samples.total(), 'stack sample')} were in"
     words += f" {where.function}, most often at {where.line}"

@@ -6,6 +6,7 @@ from stepring.steps._measure import REPLAY_SIGNALS, measure
 from stepring.steps._reader import Windowing, WindowReader
 from stepring.steps._replay import medians
 from stepring.steps._replayed import ReplayedWindow
+from stepring.steps._stalls import Stall
 from stepring.steps._synced import SyncedWindow
 from stepring.steps._table import (
     BACKWARD,
@@ -50,6 +51,7 @@ __all__ = [
     "ReplayedWindow",
     "Seconds",
     "Signal",
+    "Stall",
     "StepTable",
     "SyncedWindow",
     "Values",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepring.diagnosis.detectors._detector import Detector, Loss, Scope, Subject
+from stepring.diagnosis.detectors._unattributed import samples_in
 from stepring.model import SECOND
 from stepring.steps import BATCH, DATA, FORWARD, OPTIMIZER, Window
 
@@ -38,7 +39,8 @@ class Stalls(Detector):
 
     def detect(self, window: Window) -> Iterator[Subject]:
         table = window.table
-        for index, excess_s, where, place, recurring in window.stalls:
+        for stall in window.stalls:
+            index, excess_s, where, place, recurring = stall
             phase = window.phases[where]
             # A rank seen alone may only have been waiting for one that is out of view.
             if len(table.ranks) == 1 and (
@@ -59,4 +61,5 @@ class Stalls(Detector):
                 ranks=ranks,
                 phase=phase.name,
                 step=step,
+                samples=samples_in(window, stall),
             )

@@ -26,6 +26,7 @@ from stepring.steps import (
     Mask,
     ReplayedWindow,
     Signal,
+    Stall,
     Window,
 )
 
@@ -67,13 +68,12 @@ class Gaps(Detector):
         place = int(seconds.sum(axis=0).argmin())
         inside = rows["place"] == place
         inside &= np.isin(rows["phase"], [window.phases[each].number for each in gaps])
-        alone = [each.at for each in window.stalls if not each.recurring]
-        sampled = _sampled(window, inside & ~np.isin(rows["step"], alone))
+        stalls = [each for each in window.stalls if each.phase in gaps]  # findings of their own
+        stalled = [_step_of(window, each) for each in stalls]
+        sampled = _sampled(window, inside & ~np.isin(rows["step"], stalled))
         self._recent = (self._recent + sampled)[-max(_SAMPLES_REMEMBERED, len(sampled)) :]
         recent = Counter(each for each in self._recent if not awaits_work(each))
 
-        # A stall is a finding of its own, which says more unless the samples name a function.
-        stalls = [s for s in window.stalls if s.phase in gaps and not (s.recurring and recent)]
         total_s = seconds.min(axis=1).sum() - sum(each.excess_s for each in stalls)
         total_s -= _spent_s(window, _PAUSES, inside)
         awaited_s = total_s * (1 - recent.total() / len(self._recent)) if self._recent else 0
@@ -108,6 +108,23 @@ class Gaps(Detector):
 
     def blind_spot(self, window: Window) -> str | None:
         return self._doubt
+
+
+def samples_in(window: Window, stall: Stall) -> Counter[tuple[str, ...]]:
+    """Those of its culprit, if it was in a gap."""
+    if stall.phase not in _gaps(window):
+        return Counter()
+    rows = window.table.operations.rows
+    inside = rows["step"] == _step_of(window, stall)
+    inside &= rows["phase"] == window.phases[stall.phase].number
+    if stall.place is not None:
+        inside &= rows["place"] == stall.place
+    return Counter(each for each in _sampled(window, inside) if not awaits_work(each))
+
+
+def _step_of(window: Window, stall: Stall) -> int:
+    """Its place in the table, whose steps are not timed from a synchronisation."""
+    return stall.at - (stall.phase < window.carried)
 
 
 def _gaps(window: Window) -> list[int]:

@@ -227,12 +227,13 @@ rules:
       # A framework's own work between tiny steps is brief, and no news.
       long: gap_s >= 0.005 or (gap_s >= 0.001 and gap_samples >= 8 and gap_place_share >= 0.7)
       on_host: not gap_on_device or gap_wait_share >= 0.5
-    when: gap_share >= 0.15 and long and on_host and steps >= 3
-    adjoining: gap_share >= 0.1 and gap_s >= 0.001 and on_host
-    severity_score: (gap_share - 0.1) / 0.4
+      named: gap_share >= 0.05 and gap_s >= 0.005 and gap_samples >= 3 and gap_place_share >= 0.5
+    when: (named or (gap_share >= 0.15 and long)) and on_host and steps >= 3
+    adjoining: gap_share >= 0.04 and gap_s >= 0.001 and on_host
+    severity_score: 2 * gap_share
     confidence: 0.9
     cost_s: gap_cost_s
-    suppresses_tags: [compute_bound, stall_recurring]
+    suppresses_tags: [compute_bound]
     summary: "{gap_share} of each step was in no span, and could not be attributed."
     advice: >-
       Time it: wrap a source of batches in `recorder.iterate()`, or put the call in

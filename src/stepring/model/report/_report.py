@@ -64,7 +64,11 @@ def unattributed(findings: Sequence[Finding]) -> list[Finding]:
         each
         for each in findings
         if each.type == "unattributed"
-        or (each.type == "stall" and each.phase == "BETWEEN" and each.stack and not each.cause)
+        or (
+            each.type == "stall"
+            and not each.cause
+            and (each.place or (each.phase == "BETWEEN" and each.stack))
+        )
     ]
 
 

@@ -17,7 +17,7 @@ def start_up_began_ns(identity: Identity) -> int:
     try:
         clock, launcher, launched = os.environ[LAUNCHED_VARIABLE].split()
         if (
-            identity.rank == 0
+            (identity.rank == 0 or os.environ.get("LOCAL_RANK") == "0")  # one for each node
             and clock == clock_attributes()["stepring.clock"]
             and 0 < began_ns - int(launched) < _LONGEST_LAUNCH_NS
             and _was_launched(int(launcher))
