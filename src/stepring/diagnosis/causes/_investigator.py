@@ -102,7 +102,7 @@ class Investigator:
         return Explanation(cost_s, clues, ((self._inquiry(subject, stretch), cost_s),))
 
     def _inquiry(self, subject: Subject, stretch: Stretch) -> Inquiry:
-        """While a loss goes on, one look stands for the next windows too, and for more with time."""
+        """While a loss goes on, one look stands for more and more of the next windows."""
         start_ns = stretch.start_ns
         culprit = subject.rank if len(stretch.lost_s) == 1 else None
         key = subject.scope, culprit, stretch.brief and start_ns
