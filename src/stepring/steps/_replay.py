@@ -8,8 +8,6 @@ from stepring import _core
 from stepring.steps._calls import Calls, positions
 from stepring.steps._offsets import clock_offsets
 from stepring.steps._table import (
-    CHECKPOINT,
-    VALIDATION,
     Mask,
     Numbers,
     Records,
@@ -90,7 +88,8 @@ class Replay:
         waits = np.bincount(kind, lead * pieces["seconds"]) > 0.6 * squares
         waits &= squares > np.bincount(kind) * least_s**2
         found: Values = np.minimum(early, pieces["seconds"]) * waits[kind]
-        found[np.isin(pieces["phase"], (CHECKPOINT, VALIDATION))] = 0  # one rank may do all of it
+        aside = [each.number for each in self._table.phases if each.aside]
+        found[np.isin(pieces["phase"], aside)] = 0  # one rank may do all of it
         return found
 
     def run(self, work_s: Values | None = None, transfer_s: Values | None = None) -> Values:

@@ -14,11 +14,9 @@ import numpy as np
 from stepring.steps._table import (
     BACKWARD,
     BATCH,
-    CHECKPOINT,
     DATA,
     FORWARD,
     OPTIMIZER,
-    VALIDATION,
     Mask,
     Seconds,
     StepTable,
@@ -110,14 +108,14 @@ def measure_synced(
 def _with_waits_set_aside(table: StepTable) -> Seconds:
     """A wait between batches, while another rank validates or saves, is put in that phase."""
     phases, seconds = table.phases, table.seconds
-    aside = [i for i, each in enumerate(phases) if each.number in (CHECKPOINT, VALIDATION)]
+    aside = [i for i, each in enumerate(phases) if each.aside]
     if not aside or len(table.ranks) == 1:
         return seconds
     seconds = seconds.copy()
     for index in aside:
         owed = seconds[index].max(axis=1, keepdims=True) - seconds[index]
         for other, each in enumerate(phases):
-            if each.place < BATCH and each.number not in (CHECKPOINT, VALIDATION, DATA):
+            if each.place < BATCH and each.number != DATA and not each.aside:
                 wait = np.minimum(owed, seconds[other] - seconds[other].min(axis=1, keepdims=True))
                 seconds[other] -= wait
                 seconds[index] += wait
