@@ -305,7 +305,12 @@ def test_a_bad_row_is_named_and_skipped():
 
 @pytest.mark.parametrize(
     ("fields", "kept", "last"),
-    [(None, 0, "cannot be read"), (0, 0, "has no row"), (200, MAX_FIELDS, "62 more rows"), (50_000, 0, "over 1 MiB")],
+    [
+        (None, 0, "cannot be read"),
+        (0, 0, "has no row"),
+        (200, MAX_FIELDS, "62 more rows"),
+        (50_000, 0, "over 1 MiB"),
+    ],
 )
 def test_a_missing_or_oversized_counters_file_is_named(fields, kept, last):
     if fields is not None:

@@ -14,7 +14,7 @@ from stepring.model import SECOND
 
 STEPS = 32  # fewer than a window has, so the offsets are final before one is diagnosed
 
-_MARK = struct.Struct("4q")  # StepMark, of csrc/steps/step_timer.h
+_MARK = struct.Struct("5q")  # StepMark, of csrc/steps/step_timer.h
 _BATCH_END = ""
 _ENOUGH_STEPS = 4
 _LEAST_ERROR_NS = SECOND // 100
@@ -47,7 +47,7 @@ class StepEnds:
         reader.gather([key for key, *_ in marks], False, table)
         backwards = sorted(enumerate(phases), key=lambda each: (each[1][1], each[0]), reverse=True)
         self.waits |= {name for name, _, collective in phases if collective}
-        for index, (key, _, end_ns, _) in enumerate(marks):
+        for index, (key, _, end_ns, *_) in enumerate(marks):
             self.times.setdefault(_BATCH_END, {})[key] = end_ns
             for number, (name, _, _) in backwards:
                 if (spent := seconds[number * len(marks) + index]) > 0:
