@@ -77,6 +77,8 @@ py::dict snapshot(const spans::Summary& summary) {
       "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
       "cursor"_a = reader.cursor(), "last_ns"_a = summary.last_ns(),
       "latest_step"_a = step_or_none(summary.latest_step()),
+      "first_global_step"_a = summary.first_global_step(),
+      "next_global_step"_a = summary.next_global_step(),
       "latest_batch_ns"_a = summary.latest_batch_ns(),
       "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
@@ -108,6 +110,7 @@ void bind_timeline(py::module_& module) {
       .def_readonly("productive", &Tally::productive);
   py::class_<Timeline::FirstBatch>(module, "FirstBatch", py::module_local(), py::is_final())
       .def_readonly("start_ns", &Timeline::FirstBatch::start_ns)
+      .def_readonly("extra_batches", &Timeline::FirstBatch::extra_batches)
       .def_readonly("duration", &Timeline::FirstBatch::duration)
       .def_readonly("productive", &Timeline::FirstBatch::productive);
   py::class_<Timeline>(module, "Timeline", py::module_local(), py::is_final())

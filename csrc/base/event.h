@@ -59,6 +59,10 @@ enum : NameId {
   kStack,
   kWorkerStacks,
   kStillNs,
+  kBatches,       // on BATCH_START: how many batches this one call runs
+  kContinues,     // on CHECKPOINT_START and CHECKPOINT_SAVED: another file of the latest checkpoint
+  kMinor,         // on CHECKPOINT_START: other ranks write nearly all of it
+  kStepInferred,  // its step is that of the next batch, by a checkpoint that was loaded
   kBuiltInCount,
   kFirstUser = 48,
 };
@@ -95,6 +99,10 @@ inline constexpr std::array<std::string_view, name::kBuiltInCount> kBuiltInNames
     "stepring.stack",
     "stepring.workers",
     "stepring.still_ns",
+    "stepring.batches",
+    "stepring.continues",
+    "stepring.minor",
+    "STEP_INFERRED",
 };
 
 inline constexpr size_t kMaxNameBytes = 200;

@@ -90,7 +90,10 @@ enum class Summary {
   kDeviceSteps = 10,
   // []: between, checkpoint, validation, data, forward, batch, backward, optimizer
   kDeviceTime = 11,
-  kPythonStacks = 12,  // Moment[]
+  kPythonStacks = 12,        // Moment[]
+  kLatestCheckpointNs = 20,  // how long it took, with all its files so far
+  kFirstGlobalStep = 21,     // absent unless a batch gave one
+  kNextGlobalStep = 22,      // the latest batch's, plus the optimizer steps since
 };
 
 enum class NameTotals {
@@ -144,7 +147,7 @@ enum class Redo {
   kTally = 3,  // Tally, where it ended or has got to
 };
 
-enum class FirstBatch { kStartNs = 1, kDuration = 2, kProductive = 3 };
+enum class FirstBatch { kStartNs = 1, kDuration = 2, kProductive = 3, kExtraBatches = 4 };
 
 // The time in each bucket up to a moment.
 enum class Tally { kTimeNs = 1, kCheckpoint = 2, kValidation = 3, kInput = 4, kProductive = 5 };

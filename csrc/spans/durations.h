@@ -32,6 +32,28 @@ class Durations {
     tally(ns);
   }
 
+  void add_shares(uint64_t ns, uint64_t shares) {
+    if (shares == 1) [[likely]] {
+      return add(ns);
+    }
+    for (uint64_t i = 0; i < shares; ++i) add(ns / shares + (i < ns % shares));
+  }
+
+  // Adds `more` to the latest value, which was `ns`. False if there is no such value.
+  bool lengthen(uint64_t ns, uint64_t more) {
+    if (count_ <= kExact) {
+      if (values_.empty() || values_.back() != ns) return false;
+      values_.back() += more;
+    } else {
+      if (bucket_of(ns) >= values_.size() || values_[bucket_of(ns)] == 0) return false;
+      --values_[bucket_of(ns)];
+      tally(ns + more);
+    }
+    total_ += more;
+    most_ = std::max(most_, ns + more);
+    return true;
+  }
+
   void merge(Durations other) {
     if (other.count_ > count_) std::swap(*this, other);
     if (other.count_ <= kExact) {

@@ -36,6 +36,14 @@ struct Span {
   }
 };
 
+// How many steps a BATCH stands for. Each is taken to have had an equal share of its time.
+inline int64_t batches_in(const Span& span) {
+  constexpr int64_t kMost = 1 << 16;
+  if (span.attributes.empty() || span.step > kMaxStep - kMost) return 1;
+  const auto given = find_attribute(span.attributes, name::kBatches);
+  return given && given->type == Type::kInteger ? std::clamp<int64_t>(given->integer, 1, kMost) : 1;
+}
+
 struct Ending {
   int64_t time_ns;  // never before the start
   Status status;

@@ -14,6 +14,10 @@ int64_t worth_of(const Moment& stack) {
   return find_attribute(stack.attributes, name::kStillNs).value_or(Attribute{}).integer;
 }
 
+bool continues(std::string_view attributes) {
+  return find_attribute(attributes, name::kContinues).has_value();
+}
+
 }  // namespace
 
 bool Summary::update(uint64_t enough_bytes) {
@@ -47,6 +51,8 @@ void Summary::transfer(Archive& archive) {
   archive(kLatestStep, latest_step_, kLatestBatchNs, latest_batch_ns_, kTotals, totals_);
   archive(kExceptions, exceptions_, kEnd, end_, kPythonStacks, stacks_);
   archive(kDeviceSteps, device_steps_, kDeviceTime, device_time_);
+  archive(kLatestCheckpointNs, latest_checkpoint_ns_, kFirstGlobalStep, first_global_step_);
+  archive(kNextGlobalStep, next_global_step_);
   const Names& names = pass_.names();
   const auto check = [&](const Moment& moment) {
     archive.require(names.knows(moment.name) && valid_attributes(moment.attributes, names));
@@ -72,6 +78,13 @@ void Summary::keep_stack(const Event& event) {
   stacks_.push_back(moment(event, event.track & UINT32_MAX, UINT32_MAX));
 }
 
+void Summary::note_global_step(std::string_view attributes) {
+  const auto given = find_attribute(attributes, name::kGlobalStep);
+  if (!given || given->type != Type::kInteger) return;
+  next_global_step_ = given->integer;
+  if (!first_global_step_) first_global_step_ = given->integer;
+}
+
 inline void Summary::on_event(const Event& event, const Span*) {
   if (is_stack(event) && first_ns_) [[unlikely]] {
     return keep_stack(Event(event));
@@ -83,9 +96,11 @@ inline void Summary::on_event(const Event& event, const Span*) {
       latest_step_ = event.step;
       latest_batch_ns_ = event.time_ns;
       if (first_step_ == kNoStep) first_step_ = event.step;
+      if (!event.attributes.empty()) note_global_step(event.attributes);
     }
     return;
   }
+  if (event.name == name::kCheckpointSaved && continues(event.attributes)) return;
   ++totals_of(event.name).single_events;
   if (const auto time = device_time_of(event, pass_.names())) {
     ++device_steps_;
@@ -102,10 +117,25 @@ inline void Summary::on_event(const Event& event, const Span*) {
 
 inline void Summary::on_span(const Span& span, const Ending& ending) {
   NameTotals& totals = totals_of(span.name);
-  ++totals.by_status[static_cast<size_t>(ending.status)];
-  if (ending.status == Status::kOk) {
-    totals.ok.add(static_cast<uint64_t>(wrapping_sub(ending.time_ns, span.start_ns)));
+  uint64_t& count = totals.by_status[static_cast<size_t>(ending.status)];
+  if (ending.status != Status::kOk) {
+    ++count;
+    return;
   }
+  const auto ns = static_cast<uint64_t>(wrapping_sub(ending.time_ns, span.start_ns));
+  int64_t shares = 1;
+  if (span.name == name::kBatch) {
+    shares = batches_in(span);
+    if (span.step == latest_step_ && span.step != kNoStep) latest_step_ += shares - 1;
+  } else if (span.name == name::kOptimizer) {
+    next_global_step_ = wrapping_add(next_global_step_, 1);
+  } else if (span.name == name::kCheckpoint) {
+    const bool joined = continues(span.attributes) && totals.ok.lengthen(latest_checkpoint_ns_, ns);
+    latest_checkpoint_ns_ = joined ? latest_checkpoint_ns_ + ns : ns;
+    if (joined) return;
+  }
+  count += static_cast<uint64_t>(shares);
+  totals.ok.add_shares(ns, static_cast<uint64_t>(shares));
 }
 
 Moment Summary::last() const {

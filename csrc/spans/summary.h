@@ -58,6 +58,9 @@ class Summary {
   int64_t latest_step() const { return latest_step_; }
   std::optional<int64_t> latest_batch_ns() const { return latest_batch_ns_; }  // when it began
   const std::vector<NameTotals>& totals() const { return totals_; }            // by NameId
+  // In the framework's own count of optimizer steps: where it began, and how far it has got.
+  std::optional<int64_t> first_global_step() const { return first_global_step_; }
+  int64_t next_global_step() const { return next_global_step_; }
   const std::deque<Moment>& exceptions() const { return exceptions_; }
   // The latest, and those of the longest standstills, in order.
   const std::deque<Moment>& stacks() const { return stacks_; }
@@ -77,6 +80,7 @@ class Summary {
   // With a `track`, of the spans whose own agrees with it in the bits of `mask`.
   Moment moment(const Event& event, std::optional<Track> track, Track mask = UINT64_MAX) const;
   void keep_stack(const Event& event);
+  void note_global_step(std::string_view attributes);
   NameTotals& totals_of(NameId name);
 
   Pass<Summary> pass_;
@@ -85,6 +89,9 @@ class Summary {
   int64_t first_step_ = kNoStep;
   int64_t latest_step_ = kNoStep;
   std::optional<int64_t> latest_batch_ns_;
+  std::optional<int64_t> first_global_step_;
+  int64_t next_global_step_ = 0;
+  uint64_t latest_checkpoint_ns_ = 0;
   std::vector<NameTotals> totals_;
   std::deque<Moment> exceptions_;
   std::deque<Moment> stacks_;

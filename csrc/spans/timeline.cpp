@@ -235,22 +235,24 @@ inline void Timeline::end_batch(const Span& span, const Ending& ending) {
   const int64_t own = std::exchange(in_batch_, 0);
   if (ending.status != Status::kOk) return;
   const int64_t duration = wrapping_sub(ending.time_ns, span.start_ns);
-  steps_.add(span.step);
-  batches_.add(static_cast<uint64_t>(duration));
+  const int64_t shares = batches_in(span), last = span.step + shares - 1;
+  for (int64_t step = span.step; step <= last; ++step) steps_.add(step);
+  batches_.add_shares(static_cast<uint64_t>(duration), static_cast<uint64_t>(shares));
 
   // Where whole batches are absent from the record, nobody knows what filled the gap.
   const bool skipped = incomplete_ && span.step > last_step_ + 1;
   const int64_t gaps = last_step_ == kNoStep || skipped ? 0 : in_gaps_;
   in_gaps_ = 0;
-  last_step_ = span.step;
+  last_step_ = last;
   if (ending.time_ns > until_ns_) return;
 
   tally_.productive = wrapping_add(tally_.productive, wrapping_add(own, gaps));
-  if (span.id == first_batch_id_) *first_batch_ = {first_batch_->start_ns, duration, own};
+  if (span.id == first_batch_id_)
+    *first_batch_ = {first_batch_->start_ns, duration, own, shares - 1};
   after_batch_ = tally_;
   for_each_redo([&](Redo& redo) {
     if (redo.going_on && span.step <= redo.done_before) redo.tally = tally_;
-    redo.going_on &= span.step < redo.done_before;
+    redo.going_on &= last < redo.done_before;
   });
 }
 

@@ -65,9 +65,11 @@ class Timeline {
     int64_t start_ns = 0;
     int64_t duration = 0;  // 0 unless it was completed
     int64_t productive = 0;
+    int64_t extra_batches = 0;  // that the same call ran
     void transfer(Archive& archive) {
       using enum journal::field::FirstBatch;
       archive(kStartNs, start_ns, kDuration, duration, kProductive, productive);
+      archive(kExtraBatches, extra_batches);
     }
   };
   const std::optional<FirstBatch>& first_batch() const { return first_batch_; }

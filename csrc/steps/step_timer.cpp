@@ -9,6 +9,7 @@ namespace {
 
 constexpr uint64_t kWarmUpSteps = 3;
 constexpr size_t kPatience = 20;  // steps
+constexpr size_t kMostRows = 1 << 20;
 constexpr int64_t kPauseNs = kSecond;
 constexpr size_t kMostSamplesHeld = 1024;
 
@@ -162,6 +163,22 @@ inline void StepTimer::release(const StepRow& row) {
   released_ > passed_ ? rows_.push_back(row) : operations_.pass_over(released_);
 }
 
+// A row for each batch of one call. What came before its wait for input belongs to the first.
+void StepTimer::release_shares(StepRow row, int64_t shares) {
+  double share_s = 0;
+  for (size_t phase = kInData; phase < kFirstOwnPhase; ++phase) {
+    share_s += row.seconds[phase] /= static_cast<float>(shares);
+  }
+  const auto share_ns = static_cast<int64_t>(std::clamp(share_s * kSecond, 0.0, 1e13));
+  row.mark.end_ns = wrapping_sub(row.mark.end_ns, share_ns * shares);
+  for (; shares > 0; --shares, ++row.mark.key, ++row.mark.step) {
+    row.mark.end_ns = wrapping_add(row.mark.end_ns, share_ns);
+    device_timed_ ? awaiting_.push_back(row) : release(row);
+    std::fill_n(row.seconds.begin(), kInData, 0.0f);
+    std::fill(row.seconds.begin() + kFirstOwnPhase, row.seconds.end(), 0.0f);
+  }
+}
+
 // Steps that the device's times pass over are left out, since the two kinds do not compare.
 void StepTimer::take_device_time(int64_t step, const DeviceTime& time) {
   if (!std::exchange(device_timed_, true)) {
@@ -228,6 +245,7 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
       advance(event.time_ns);
     }
     trainings_ += event.name >= name::kFirstUser && pass_.names()[event.name] == "NEW_TRAINING";
+    if (event.name == name::kStepInferred) loaded_step_ = std::max<int64_t>(event.step, 0);
     if (const auto time = device_time_of(event, pass_.names())) take_device_time(event.step, *time);
   }
 }
@@ -308,10 +326,11 @@ inline void StepTimer::on_span(const Span& span, const Ending& ending) {
 
 inline void StepTimer::end_batch(const Span& span, Status status) {
   if (status == Status::kOk) {
-    const int64_t previous = std::exchange(last_step_, span.step);
+    const int64_t shares = batches_in(span);
+    const int64_t previous = std::exchange(last_step_, span.step + shares - 1);
     whole_ &= !drops_ || previous == kNoStep || span.step <= previous + 1;
-    now_.key =
-        previous == kNoStep ? span.step : now_.key + std::max<int64_t>(span.step - previous, 1);
+    now_.key = previous == kNoStep ? std::max<int64_t>(span.step - loaded_step_, 0)
+                                   : now_.key + std::max<int64_t>(span.step - previous, 1);
     operations_.change(now_.moved_ns, Operation::kStepEnds);
     whole_ &= operations_.end_step(now_.key, true);
     if (std::exchange(now_.at_edge, false) && completed_ > 0) note_edge();
@@ -326,7 +345,12 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
     StepRow row{{now_.key, span.step, now_.moved_ns, epochs_, trainings_}, whole_, {}};
     for (size_t i = 0, count = phases_.columns().size(); i < count; ++i)
       row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
-    device_timed_ ? awaiting_.push_back(row) : release(row);
+    if (shares > 1 && completed_ > kWarmUpSteps && rows_.size() < kMostRows) [[unlikely]] {
+      release_shares(row, shares);
+    } else {
+      device_timed_ ? awaiting_.push_back(row) : release(row);
+    }
+    now_.key += shares - 1;
     if (awaiting_.size() > device_lag_ + kPatience) {  // device timing has stopped
       for (const StepRow& each : std::exchange(awaiting_, {})) release(each);
       device_timed_ = false;

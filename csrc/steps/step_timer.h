@@ -97,6 +97,7 @@ class StepTimer {
   void note_failure(int64_t time_ns);
   void enter(Phase phase);
   void learn_silences();
+  void release_shares(StepRow row, int64_t shares);
   void take_device_time(int64_t step, const DeviceTime& time);
   void note_edge();
   void release(const StepRow& row);
@@ -126,6 +127,7 @@ class StepTimer {
   std::array<int64_t, kPhaseLimit> spent_{};
   std::array<int64_t, kPhaseLimit> quiet_{}, quiet_before_{};  // in this step, and the last
   std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
+  int64_t loaded_step_ = 0;  // keys count from it, as other ranks may not have learnt it
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;
   std::vector<EpochEdge> edges_;

@@ -118,6 +118,8 @@ class Snapshot(TypedDict):
     cursor: int
     last_ns: int
     latest_step: int | None
+    first_global_step: int | None
+    next_global_step: int
     latest_batch_ns: int | None
     first_step: int | None
     first_ns: int | None
@@ -161,6 +163,7 @@ class Tally:
 class FirstBatch:
     start_ns: int
     duration: int
+    extra_batches: int
     productive: int
 
 @final

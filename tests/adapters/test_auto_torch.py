@@ -299,4 +299,4 @@ def test_stepring_run_gives_the_counts_and_the_same_weights(ranks):
     found = {key: count for key, count in found.items() if key[1] not in PAUSES}
     counts_of_comm = [found.pop((rank, "COMM"), 0) for rank in range(ranks)]
     assert counts_of_comm == [4 * (ranks > 1)] * ranks
-    assert found == expected | {(0, "CHECKPOINT"): 2}
+    assert found == expected | {(0, "CHECKPOINT"): 1}

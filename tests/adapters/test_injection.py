@@ -86,7 +86,15 @@ def test_plain_pytorch():
         functools.partial(plain_loop, failing="step"),
     )
     assert not problems, "\n".join(problems)
-    hooks = ("add_optimizer", "start_pass", "fetch", "forward", "backward", "end_step", "save")
+    hooks = (
+        "add_optimizer",
+        "start_pass",
+        "fetch",
+        "forward",
+        "backward",
+        "end_step",
+        "before_save",
+    )
     assert {*(f"Loop.{name}" for name in hooks), "absorb", "StepMachine.recover"} <= set(tried)
 
 

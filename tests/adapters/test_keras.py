@@ -101,6 +101,8 @@ def test_steps_count_batches_when_a_call_runs_several(case):
     result = case("several_steps_a_call")
     assert steps(result["spans"]) == [0, 2, 4, 5, 7, 9]
     assert attribute(result, "BATCH_START", "batches") == [2, 2, 1] * 2
+    assert result["report"]["metrics"]["training_batch_count"] == 10
+    assert [(each["batches"], each["step"]) for each in result["report"]["per_rank"]] == [(10, 9)]
     assert result["weights"][0] == result["weights"][1]
 
 

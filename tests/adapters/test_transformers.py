@@ -19,6 +19,7 @@ from stepring.adapters.lightning import StepringCallback as LightningCallback
 from stepring.adapters.transformers import StepringCallback
 from support import transformers_job
 from support.journal import events, own_events, spans
+from support.processes import run_stepring
 from support.transformers_job import make_trainer, samples
 
 
@@ -186,6 +187,10 @@ def test_a_resume_carries_on_from_the_checkpoints_batch():
     make_trainer(StepringCallback(run="job"), **settings).train("out/checkpoint-4")
     assert stepring.open_run(first.path).report()["attempts"] == 2
     assert steps(first.path, "BATCH") == [*range(10), 7, 8, 9]
+    (fault,) = stepring.open_run(first.path).report()["faults"]
+    assert (fault["lost_steps"], fault["lost_optimizer_steps"]) == (3, 2)
+    shown = " ".join(run_stepring("report", first.path).stdout.split())
+    assert "3 steps lost (2 optimizer steps)" in shown
 
 
 def test_a_stream_that_runs_dry_is_waited_for_once_an_epoch():
@@ -355,3 +360,5 @@ def test_the_ranks_of_torchrun_find_one_run(tmp_path):
     assert (state(path), stepring.open_run(path).report()["ranks"]) == ("finished", [0, 1])
     assert sorted(steps(path, "BATCH")) == [0, 0, 1, 1]
     assert [event["rank"] for event in named(path, "CHECKPOINT_SAVED")] == [0]
+    saves = named(path, "CHECKPOINT_START")
+    assert [each["rank"] for each in saves if "stepring.minor" in each.get("attributes", {})] == [1]

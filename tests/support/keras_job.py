@@ -136,6 +136,7 @@ def several_steps_a_call():
     fit(plain, epochs=2)
     model = new_model(steps_per_execution=2)
     result = record(model, epochs=2) | {"weights": [weights(plain), weights(model)]}
+    result["report"] = stepring.open_run(result["path"]).report()
     # Each whole fit shows the truth about the step at which its last epoch begins.
     for name, options in (("rounded", {"steps_per_epoch": 3}), ("whole", {})):
         result[name] = [

@@ -49,6 +49,7 @@ def bill_faults(ledger: Ledger, findings: Sequence[Finding]) -> Iterator[Fault]:
             exception=first.exception,
             victims=tuple(sorted({each.process.rank for each in endings}.difference(culprits))),
             lost_steps=entry.lost_steps,
+            lost_optimizer_steps=entry.lost_optimizer_steps,
             detection_s=own["detection"] / SECOND,
             downtime_s=downtime_s,
             restart_s=restart_s,

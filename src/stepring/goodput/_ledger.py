@@ -24,6 +24,8 @@ class Entry:
     time: dict[str, int] = field(default_factory=lambda: dict.fromkeys(BUCKETS, 0))
     lost_steps: int | None = None  # None until a later attempt shows where it resumed
     doers: dict[str, Process] = field(default_factory=dict)  # by span, where that is not the lead
+    lost_optimizer_steps: int | None = None
+    uncounted: bool = False  # a later attempt resumed, and nothing shows where
 
     def summary(self) -> AttemptTime:
         fault, shift_ns = self.attempt.fault, self.attempt.lead.shift_ns
@@ -56,6 +58,8 @@ class Ledger:
     def lost_steps(self) -> int | None:
         if not self.steps_known and sum(entry.batches.count > 0 for entry in self.entries[:-1]):
             return None
+        if any(entry.uncounted for entry in self.entries):
+            return None
         return sum(entry.lost_steps or 0 for entry in self.entries)
 
 
@@ -84,6 +88,7 @@ class Timelines:
 
 def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
     steps_known = any(each.facts["steps_given"] for a in attempts for each in a.lead.programs)
+    adrift = _adrift(attempts)
     # The attempts' first records, and the job's last. Clocks that disagree cannot reorder them.
     bounds = [attempt.first_ns for attempt in attempts]
     bounds.append(max((attempt.last_ns for attempt in attempts), default=0))
@@ -96,6 +101,8 @@ def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
         fault = attempt.fault
         end_ns = min(max(fault.time_ns if fault else attempt.last_ns, start_ns), next_ns)
         entry = Entry(attempt, start_ns)
+        if attempt in adrift:
+            done_before = -1
         opening = "restart" if entries else "startup"
         for program in attempt.lead.programs:
             last = program is attempt.lead
@@ -121,15 +128,39 @@ def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
         if steps_known:
             done_before = max(done_before, *(each.highest_step for each in entry.timelines))
 
-    resumed_at = None
+    resumed_at, following = None, None
     for entry in reversed(entries):
         if entry.batches.count == 0 and entry.attempt.superseded:
             entry.lost_steps = 0
+        elif following in adrift:
+            entry.uncounted = True
         elif steps_known and resumed_at is not None:
             entry.lost_steps = sum(each.count_steps_from(resumed_at) for each in entry.timelines)
+        if following is not None:
+            entry.lost_optimizer_steps = _lost_optimizer_steps(entry.attempt.lead, following.lead)
         if (first_step := entry.attempt.lead.first_step) is not None:
-            resumed_at = first_step
+            resumed_at, following = first_step, entry.attempt
     return Ledger(entries, steps_known)
+
+
+def _adrift(attempts: list[Attempt]) -> list[Attempt]:
+    """Where steps are learnt from checkpoints, those that count from 0 for want of a known one."""
+    facts = [[each.facts for each in attempt.lead.programs] for attempt in attempts]
+    if not any("STEP_INFERRED" in each["single_events"] for its in facts for each in its):
+        return []
+    return [
+        attempt
+        for attempt, its in zip(attempts, facts, strict=True)
+        if attempt.lead.first_step is not None and not any(each["steps_given"] for each in its)
+    ]
+
+
+def _lost_optimizer_steps(lead: Process, successor: Process) -> int | None:
+    """By the framework's own count. Without OPTIMIZER spans, the last one could be missed."""
+    first, resumed_at = lead.facts["first_global_step"], successor.facts["first_global_step"]
+    if first is None or resumed_at is None or "OPTIMIZER" not in lead.facts["spans"]:
+        return None
+    return max(lead.facts["next_global_step"] - max(first, resumed_at), 0)
 
 
 def _buckets(
@@ -151,7 +182,8 @@ def _buckets(
         "productive": last.productive - redone.productive,
     }
     if not time["reprocessing"] and first.duration:
-        time["warmup"] = min(max(first.duration - _median(timeline.batches), 0), first.productive)
+        usual = _median(timeline.batches) * (1 + first.extra_batches)
+        time["warmup"] = min(max(first.duration - usual, 0), first.productive)
         time["productive"] -= time["warmup"]
     return time | {"other": end_ns - start_ns - sum(time.values())}
 

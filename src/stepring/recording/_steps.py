@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, ClassVar
 
 from stepring.config import placed
 from stepring.model import ABORTED, OK, SKIPPED, checkpoint_note_path
@@ -14,11 +15,16 @@ from stepring.recording._checkpoint import await_background
 from stepring.recording._recorder import Recorder
 from stepring.recording._writer import SpanStack, with_fast_spans
 
+_Closer = Callable[[BaseException | None], None]
+# The calls that begin a span outside a batch: its name, and the place of the argument `since_ns`.
+_BEGINNINGS = {"begin": (None, 1), "begin_fetch": ("DATA", 2), "begin_batch": ("BATCH", 2)}
+
 
 class _Save(SpanStack):
     """A checkpoint nests by itself, as any thread may write one."""
 
     step: int | None = None
+    marks: dict[str, object]
 
 
 @with_fast_spans
@@ -28,6 +34,9 @@ class StepMachine(SpanStack):
     `SpanStack` has the calls for spans. Times are `time.monotonic_ns()`, with 0 for now.
     """
 
+    # Each is told of a machine that joins a recorder, and returns what to call before it closes.
+    join_listeners: ClassVar[list[Callable[["StepMachine"], _Closer]]] = []
+
     def __init__(self, on_recovery: Callable[[], None] | None = None) -> None:
         """`on_recovery` is called after a hook has failed on the thread that this follows."""
         self.recorder: Recorder | None = None
@@ -36,6 +45,7 @@ class StepMachine(SpanStack):
         self._checkpoint_disk: int | None = None
         self._saves: dict[int, _Save] = {}  # by thread
         self._epoch: int | None = None
+        self._waiting: list[Callable[[str, int], object]] = []
         machines.add(self)
 
     @staticmethod
@@ -70,10 +80,40 @@ class StepMachine(SpanStack):
         self, recorder: Recorder, before_close: Callable[[BaseException | None], None]
     ) -> None:
         """Record beside the program, with no hold on its recorder."""
-        recorder._before_close = before_close
+
+        def close(error: BaseException | None) -> None:
+            before_close(error)
+            for each in closers:
+                each(error)
+
+        closers: list[_Closer] = []
+        recorder._before_close = close
         self.recorder = recorder
         # The program's own spans would cut across ours.
-        self.record_to(recorder, apart=recorder._programs_holds > 0)
+        self.record_to(recorder, apart=not self.records_alone)
+        closers += [listener(self) for listener in self.join_listeners]
+
+    @property
+    def records_alone(self) -> bool:
+        """Whether the program has no hold on the recorder, and so no spans of its own."""
+        return self.recorder is not None and self.recorder._programs_holds == 0
+
+    def before_next_span(self, action: Callable[[str, int], object]) -> None:
+        """Call `action` once, with that span's name and `since_ns`. Later spans pay nothing."""
+        self._waiting.append(action)
+        for call in _BEGINNINGS:
+            setattr(self, call, partial(self._begin_awaited, call))
+
+    def _begin_awaited(self, call: str, *args: Any, **kwargs: Any) -> Any:
+        name, place = _BEGINNINGS[call]
+        since_ns = args[place] if len(args) > place else kwargs.get("since_ns", 0)
+        for each in _BEGINNINGS:
+            with contextlib.suppress(AttributeError):
+                delattr(self, each)
+        actions, self._waiting = self._waiting, []
+        for action in actions:
+            action(name or args[0], since_ns)
+        return getattr(SpanStack, call)(self, *args, **kwargs)
 
     def finish(self, status: int) -> None:
         """End all that is open. From now on, only checkpoints are recorded."""
@@ -124,6 +164,12 @@ class StepMachine(SpanStack):
         if self.recorder is not None:
             self.recorder.step = step
 
+    def resume_from_checkpoint(self, step: int, since_ns: int) -> None:
+        """As `resume`, for a number that the program did not give, and other ranks may not know."""
+        self.resume(step)
+        if self.recorder is not None:
+            self.recorder._record("STEP_INFERRED", step, None, OK, since_ns)
+
     def begin_epoch(self, epoch: int, *, earlier: int = ABORTED) -> None:
         """Unless it is open already. Another that is open ends with the status `earlier`."""
         if epoch != self._epoch:
@@ -133,14 +179,19 @@ class StepMachine(SpanStack):
 
     # Checkpoints.
 
-    def begin_checkpoint(self) -> bool:
-        """False if there is nothing to end: this is part of a save that is already open."""
+    def begin_checkpoint(self, *, continues: bool = False, minor: bool = False) -> bool:
+        """False if there is nothing to end: this is part of a save that is already open.
+
+        `continues`: it is another file of the last one. `minor`: other ranks write nearly all.
+        """
         if self.recorder is None or get_ident() in self._saves:
             return False
         save = self._saves[get_ident()] = _Save()
+        save.marks = {"stepring.continues": True} if continues else {}
         save.record_to(self.recorder)
         save.step = self.recorder._step_or_latest(None)
-        return save.begin("CHECKPOINT", step=save.step)
+        marks = save.marks | {"stepring.minor": 1} if minor else save.marks
+        return save.begin("CHECKPOINT", step=save.step, attributes=marks or None)
 
     def saves_to(self, path: object) -> None:
         """Has the sampler watch the free space there, if that is a local path."""
@@ -160,22 +211,26 @@ class StepMachine(SpanStack):
         *,
         background: Any = None,
         path: Callable[[], object] | None = None,
+        then: Callable[[], None] = lambda: None,
+        at_ns: int = 0,
     ) -> None:
         """Training is free to go on. `background` is a future for the rest of the write.
 
-        With `path`, `CHECKPOINT_SAVED` follows once all is written.
+        With `path`, `CHECKPOINT_SAVED` follows once all is written, just after a call of `then`.
         """
         save, recorder = self._saves.get(get_ident()), self.recorder
         if save is not None:
             waits = status == OK and background is not None
-            save.end("CHECKPOINT", status, 0, {"stepring.background": True} if waits else None)
+            save.end("CHECKPOINT", status, at_ns, {"stepring.background": True} if waits else None)
             del self._saves[get_ident()]
         if save is None or recorder is None or status != OK:
             return
 
         def announce() -> None:
+            then()
             if path is not None:
-                recorder.emit("CHECKPOINT_SAVED", save.step, path=str(where := path()))
+                named = {} if (where := path()) is None else {"path": str(where)}
+                recorder._record("CHECKPOINT_SAVED", save.step, save.marks | named, OK, at_ns)
                 self.saves_to(where)
 
         if background is None:

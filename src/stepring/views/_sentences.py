@@ -64,6 +64,8 @@ def fault_lines(fault: Fault) -> FaultLines:
     parts = [f"{part} {duration(s)}" for part, s in zip(RECOVERY, bill, strict=True) if s]
     if fault.lost_steps:
         parts.append(f"{counted(fault.lost_steps, 'step')} lost")
+        if (updates := fault.lost_optimizer_steps) not in (None, fault.lost_steps):
+            parts[-1] += f" ({counted(updates or 0, 'optimizer step')})"
     so_far = " so far" if fault.downtime_s is None else ""
     cost = f"It cost {duration(fault.cost_s)}{so_far}: {', '.join(parts)}." if parts else None
     return FaultLines(line + ".", exception, cost)

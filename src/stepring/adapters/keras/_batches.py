@@ -152,10 +152,12 @@ class Batches:
 
     def _begin_batch(self, size: int) -> None:
         self._size, step = size, self._steps.next_step
+        counted: dict[str, object] | None = None
+        if self._per_call > 1 or not self._numbered:
+            counted = {"batches": size, "stepring.batches": size} if size > 1 else {"batches": size}
         if not self._numbered:
-            self._steps.begin_batch(attributes={"batches": size})
+            self._steps.begin_batch(attributes=counted)
         else:
-            counted: dict[str, object] | None = None if self._per_call == 1 else {"batches": size}
             self._steps.begin_batch(step, step // self._accumulation, 0, counted)
 
 

@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import Any
 
 from stepring.adapters._fit import Fit
+from stepring.adapters._writes import leaves_saving_to_others
 from stepring.model import OK
 from stepring.recording import Around, Flag, around
 
@@ -119,8 +120,11 @@ class TrainerFit(Fit):
             return os.path.join(parent, f"checkpoint-{self._state.global_step}")
 
         self._end_finished_batch()
-        if self.steps.recording and self.steps.begin_checkpoint():
-            trainer = self._trainer
+        if not self.steps.recording:
+            return
+        trainer = self._trainer
+        minor = not trainer.args.should_save and leaves_saving_to_others(trainer.accelerator)
+        if self.steps.begin_checkpoint(minor=minor):
             _, error = yield None
             saved = path if trainer.args.process_index == 0 else None
             self.steps.end_checkpoint(self.steps.status_after(error), path=saved)

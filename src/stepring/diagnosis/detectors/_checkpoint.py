@@ -6,7 +6,7 @@ import numpy as np
 
 from stepring.diagnosis.detectors._detector import Detector, Scope, Subject, subject_over
 from stepring.model import SECOND
-from stepring.steps import Mask, Window, middle
+from stepring.steps import Mask, Signal, Window, middle
 
 CHECKPOINT = Scope(
     "checkpoint",
@@ -30,6 +30,7 @@ SKEW = Scope(
 
 class Checkpoints(Detector):
     scopes = (CHECKPOINT, SKEW)
+    signals = (Signal("CHECKPOINT", "minor_saves", "sum", "stepring.minor"),)
     _since_last_s = 0.0
 
     def detect(self, window: Window) -> Iterator[Subject]:
@@ -50,7 +51,8 @@ class Checkpoints(Detector):
         }
         yield subject_over(window, CHECKPOINT, metrics, saved, phase="CHECKPOINT")
 
-        by_rank = blocked.sum(axis=0)
+        # A rank that leaves the writing to others is no measure of how long it takes.
+        by_rank = blocked.sum(axis=0) * ~table.columns["minor_saves"].any(axis=0)
         if np.count_nonzero(by_rank) > 1:
             typical = float(middle(by_rank[by_rank > 0]))
             slow = by_rank > (typical + by_rank.max()) / 2

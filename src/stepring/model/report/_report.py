@@ -122,6 +122,7 @@ class Fault:
     cause: str | None = None
     advice: str | None = None  # for that cause, with its figures
     stack: tuple[str, ...] | None = None
+    lost_optimizer_steps: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
