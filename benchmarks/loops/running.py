@@ -52,7 +52,11 @@ class Result:
 
 
 def score_all(plans, jobs):
-    """Yield the score of each plan, in order."""
+    """Yield the score of each plan, in order. The calling process must be one of its own."""
+    for name in [each for each in os.environ if each.startswith(("STEPRING_", "OTEL_"))]:
+        del os.environ[name]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # autograd's threads for a GPU forbid a later fork
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
     torch.set_num_threads(1)
     for name in _IMPORTED_ONCE:
         import_module(name)
@@ -65,10 +69,10 @@ def score_all(plans, jobs):
 def _score_one(plan: Plan) -> Score:
     folder = tempfile.mkdtemp()  # a fork's exit would remove a TemporaryDirectory
     try:
-        Path(folder, "train.py").write_text(program(plan))
-        if (alone := _forked(folder, recorded=False)) is None:
-            raise RuntimeError(f"this loop fails without stepring: {plan}")
-        result = _forked(folder, recorded=True)
+        os.chdir(folder)
+        Path("train.py").write_text(program(plan))
+        alone = _train(sleeps=False)  # here, where no hook is ever attached
+        result = _recorded()
         if result is None or result.weights != alone.weights:
             return Score(plan, "harmed", ["it failed" if result is None else "its weights differ"])
         path = Path(folder, "stepring-runs", "loop")
@@ -79,11 +83,16 @@ def _score_one(plan: Plan) -> Score:
         shutil.rmtree(folder)
 
 
-def _forked(folder, *, recorded):
+def _recorded():
     began = time.monotonic()
     if not (child := os.fork()):
         try:
-            _run(folder, recorded)
+            signal.alarm(_LIMIT_S)
+            sys.modules["__main__"] = type(sys)("__main__")  # the program does not import stepring
+            os.environ.update(_VARIABLES)
+            attach()
+            Path("result").write_bytes(pickle.dumps(_train(sleeps=True)))
+            atexit._run_exitfuncs()
             os._exit(0)
         except BaseException:
             traceback.print_exc()
@@ -91,28 +100,18 @@ def _forked(folder, *, recorded):
             os._exit(1)
     if os.waitpid(child, 0)[1]:
         return None
-    result = pickle.loads(Path(folder, "result").read_bytes())
+    result = pickle.loads(Path("result").read_bytes())
     timed_s = min(each.before.total() + each.seconds.total() for each in result.truths)
     result.outside_s = time.monotonic() - began - timed_s
     return result
 
 
-def _run(folder, recorded):
-    signal.alarm(_LIMIT_S)
-    os.chdir(folder)
-    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
-    for name in [each for each in os.environ if each.startswith(("STEPRING_", "OTEL_"))]:
-        del os.environ[name]
-    sys.modules["__main__"] = type(sys)("__main__")  # the program does not import stepring
-    parts.sleeps = recorded
-    if recorded:
-        os.environ.update(_VARIABLES)
-        attach()
+def _train(*, sleeps):
+    parts.sleeps = sleeps
     torch.manual_seed(0)
     clock.__init__()
     results = sorted(runpy.run_path("train.py", run_name="__main__")["results"])
     weights = [each.numpy().tobytes() for _, _, state in results for each in state.values()]
     digest = hashlib.sha256(b"".join([*weights, torch.get_rng_state().numpy().tobytes()]))
     truths = {id(truth): truth for _, truth, _ in results}
-    Path("result").write_bytes(pickle.dumps(Result([*truths.values()], digest.hexdigest())))
-    atexit._run_exitfuncs()
+    return Result([*truths.values()], digest.hexdigest())
