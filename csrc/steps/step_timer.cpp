@@ -163,19 +163,24 @@ inline void StepTimer::release(const StepRow& row) {
   released_ > passed_ ? rows_.push_back(row) : operations_.pass_over(released_);
 }
 
-// A row for each batch of one call. What came before its wait for input belongs to the first.
+// A row for each batch of one call. What came before its wait for input belongs to the first, and
+// so does a sudden excess: it is one stall, and not one in each batch.
 void StepTimer::release_shares(StepRow row, int64_t shares) {
-  double share_s = 0;
+  const auto count = static_cast<float>(shares);
+  const auto own = std::span(row.seconds).subspan(kInData, kFirstOwnPhase - kInData);
+  const float share_s = std::reduce(own.begin(), own.end()) / count;
+  const float usual_s = std::exchange(share_s_, share_s);
+  const float scale = usual_s > 0 && share_s > 2 * usual_s ? usual_s / share_s : 1;
+  decltype(row.seconds) later{};
   for (size_t phase = kInData; phase < kFirstOwnPhase; ++phase) {
-    share_s += row.seconds[phase] /= static_cast<float>(shares);
+    later[phase] = row.seconds[phase] / count * scale;
+    row.seconds[phase] = std::max(row.seconds[phase] - later[phase] * (count - 1), 0.0f);
   }
-  const auto share_ns = static_cast<int64_t>(std::clamp(share_s * kSecond, 0.0, 1e13));
-  row.mark.end_ns = wrapping_sub(row.mark.end_ns, share_ns * shares);
-  for (; shares > 0; --shares, ++row.mark.key, ++row.mark.step) {
-    row.mark.end_ns = wrapping_add(row.mark.end_ns, share_ns);
+  const auto later_ns = static_cast<int64_t>(std::clamp(double{share_s * scale} * 1e9, 0.0, 1e13));
+  row.mark.end_ns = wrapping_sub(row.mark.end_ns, later_ns * shares);
+  for (; shares > 0; --shares, ++row.mark.key, ++row.mark.step, row.seconds = later) {
+    row.mark.end_ns = wrapping_add(row.mark.end_ns, later_ns);
     device_timed_ ? awaiting_.push_back(row) : release(row);
-    std::fill_n(row.seconds.begin(), kInData, 0.0f);
-    std::fill(row.seconds.begin() + kFirstOwnPhase, row.seconds.end(), 0.0f);
   }
 }
 

@@ -127,6 +127,7 @@ class StepTimer {
   std::array<int64_t, kPhaseLimit> spent_{};
   std::array<int64_t, kPhaseLimit> quiet_{}, quiet_before_{};  // in this step, and the last
   std::array<std::array<int64_t, 2>, kPhaseLimit> silences_{};
+  float share_s_ = 0;        // of each batch, in the latest call that ran several
   int64_t loaded_step_ = 0;  // keys count from it, as other ranks may not have learnt it
   int64_t last_step_ = kNoStep;
   int64_t epochs_ = 0;

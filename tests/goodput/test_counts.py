@@ -43,6 +43,16 @@ def test_such_calls_compare_with_single_batches():
     assert sides.a.steps == 160 - 3 * 8  # its warm-up is three calls
 
 
+def test_a_pause_in_such_a_call_is_one_stall():
+    with Script("run", 0) as process:
+        at = calls(process, 1, range(0, 160, 8), 0.8)
+        at = calls(process, at, [160], 4.8)
+        process.end(calls(process, at, range(168, 320, 8), 0.8))
+    found = stepring.open_run("run").report()["findings"]
+    stalls = [(each["step"], each["cost_s"]) for each in found if each["type"] == "stall"]
+    assert stalls == [(160, pytest.approx(4, rel=0.05))]
+
+
 @pytest.mark.parametrize("count", [3, 3000])
 def test_the_files_of_a_checkpoint_are_one_duration(count):
     with Script("run", 0) as process:
