@@ -23,6 +23,7 @@ from stepring.model._events import (
     STATUS_NAMES,
     UNFOLLOWED_THREAD,
     UNSURE_VALIDATION,
+    UNUSED_FORWARD,
 )
 from stepring.model._gpu_mapping import gpus_of
 from stepring.model._sample_streams import (
@@ -59,6 +60,7 @@ __all__ = [
     "STATUS_NAMES",
     "UNFOLLOWED_THREAD",
     "UNSURE_VALIDATION",
+    "UNUSED_FORWARD",
     "WELCOME",
     "Collection",
     "Histogram",

@@ -159,9 +159,8 @@ class WindowReader:
             if len(marks) and marks["training"][0] > self._training:  # it has a warm-up of its own
                 self._training, self._began_ns = int(marks["training"][0]), None
                 return self._next_marks()
-            if (count := int(np.searchsorted(marks["training"], self._training, "right"))) < len(
-                marks
-            ):
+            count = int(np.searchsorted(marks["training"], self._training, "right"))
+            if count < len(marks):
                 end = self._end_of(marks[:count]) if size is None else None
                 return marks[: end or count], True
             if size is None and len(marks) and (end := self._end_of(marks)) is not None:

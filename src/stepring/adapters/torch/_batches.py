@@ -1,8 +1,11 @@
 """Records a loop's batches and their forward passes, and says where one ends."""
 
+from typing import NamedTuple
+
 from stepring.adapters.torch._acts import Pass
+from stepring.adapters.torch._autograd import Autograd
 from stepring.adapters.torch._modules import Model, Models
-from stepring.model import NEW_TRAINING, OK, SKIPPED
+from stepring.model import NEW_TRAINING, OK, SKIPPED, UNUSED_FORWARD
 from stepring.recording import StepMachine
 
 # What follows a call is part of the forward pass only if it is too short to matter. A longer time
@@ -11,7 +14,16 @@ _SHORT_NS = 1_000_000
 _LONG_NS = 100_000_000  # between two calls, even if it is not the loop's habit
 _HABIT = 2  # batches
 _SETTLED = 4  # batches, by which each of a training's optimizers is taken to have stepped
+_FEW_REPEATS = 2  # of a model's call that feed nothing, as when its own output is the target
 _MOST_PASSES, _MOST_STEPS = 256, 16  # of a batch
+
+
+class Repeat(NamedTuple):
+    """A further call, with gradients, of one of the batch's models."""
+
+    start: int
+    node: int  # the number of autograd's next node
+    returned: int  # the call before it
 
 
 class Batches:
@@ -23,11 +35,13 @@ class Batches:
         self.fetched = False  # since it began
         self.stepped: list[int] = []
         self.called: list[Model] = []  # with gradients
+        self.repeats: list[Repeat] = []
         self.source: Pass | None = None
         self.pauses = 0  # how many batches in a row had a long time after a call
         self.renewed = False  # the next batch is another training's
         self._steps, self._models = steps, models
         self._paused = False
+        self._most_repeats = _FEW_REPEATS  # that were seen to be one batch's
         self._optimizers: set[int] = set()  # that have stepped in this training
         self._began_at = 0  # this training's first batch
 
@@ -35,12 +49,15 @@ class Batches:
         steps, age = self._steps, self.count - self._began_at
         renewed = self.renewed or (model is not None and model.trains_in is None)
         self.passes, self.stepped, self.called, self.returned = 0, [], [], 0
+        self.repeats.clear()
         self.source = source if source is not None and source.in_step else None
         self.pauses = self.pauses + 1 if self._paused else 0
         self.fetched = self._paused = self.renewed = False
         steps.begin_batch(None, None, since)
-        if renewed and age >= _SETTLED and steps.recorder is not None:
+        if renewed:
             self._began_at, self._optimizers = self.count, set()
+        # A loop that makes a model or an optimizer at every turn is one training.
+        if renewed and age >= _SETTLED and steps.recorder is not None:
             steps.recorder._record(NEW_TRAINING, since_ns=since)
         self.count += 1
 
@@ -64,9 +81,28 @@ class Batches:
         if steps.phase != "FORWARD":
             steps.begin_phase("FORWARD", since)
 
+    def leave_out_unused(self, autograd: Autograd, outputs: object) -> None:
+        """At a first backward pass. The batch began too soon if calls that do not feed it lead it."""
+        repeats, self.repeats = self.repeats, []
+        if self.passes or len(repeats) <= self._most_repeats:
+            return
+        node = autograd.first_node(outputs, 0) or 0
+        unused = [each for each in repeats if each.node <= node]
+        if len(unused) <= _FEW_REPEATS or self._steps.recorder is None:
+            self._most_repeats = len(repeats)
+            return
+        last, returned, called, start = self.last, self.returned, self.called, unused[-1].start
+        self.last = self.returned = unused[-1].returned
+        self.end(SKIPPED)
+        self._steps.recorder._record(UNUSED_FORWARD, since_ns=self.last)
+        self.begin(start, self.source, None)
+        self.call(start, start)
+        self.last, self.returned, self.called = last, returned, called
+
     def ends_at_returns(self) -> bool:
         """If long times follow calls, they are not to be seen live as FORWARD."""
-        return self.pauses >= _HABIT
+        # A device's timer is Python, which must not run at a return.
+        return self.pauses >= _HABIT and getattr(self._steps.recorder, "_timer", None) is None
 
     def end_forward(self, now: int) -> None:
         """Something else begins `now`, or with 0, has been going on."""
@@ -78,22 +114,22 @@ class Batches:
 
     # Where a batch ends.
 
-    def goes_on_with(self, model: Model | None) -> bool:
+    def goes_on_with(self, models: list[Model]) -> bool:
         """Whether a forward pass that follows a backward pass is still the same batch's."""
         if self.renewed or self.passes > _MOST_PASSES or len(self.stepped) > _MOST_STEPS:
             return False
         if self.stepped:
-            return self.awaits_optimizer(model)
-        if self.fetched and self.called[:1] == [model]:
+            return self.awaits_optimizer(*models)
+        if self.fetched and self.called[:1] == models[:1]:
             return False
-        owners = {self._models.owners(each) for each in (*self.called, model) if each is not None}
+        owners = {self._models.owners(each) for each in self.called + models}
         if len(owners - {frozenset()}) > 1:  # models that train in turn, as in a GAN
             return True
         return not self.fetched and self.source is not None and not self.source.is_over()
 
-    def awaits_optimizer(self, model: Model | None = None) -> bool:
+    def awaits_optimizer(self, *models: Model) -> bool:
         """Whether a model has had a forward pass, and no update yet."""
-        owners = (self._models.owners(each) for each in (*self.called, model) if each is not None)
+        owners = map(self._models.owners, (*self.called, *models))
         return any(each and each.isdisjoint(self.stepped) for each in owners)
 
     def is_complete(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from stepring.adapters.torch._acts import Act, Call, Fetch, Pass
 from stepring.adapters.torch._autograd import Autograd
-from stepring.adapters.torch._batches import Batches
+from stepring.adapters.torch._batches import Batches, Repeat
 from stepring.adapters.torch._collectives import record_collectives
 from stepring.adapters.torch._modules import Model, Models
 from stepring.adapters.torch._outermost import Outermost
@@ -24,6 +24,13 @@ from stepring.model import ABORTED, OK, SECOND, SKIPPED, UNFOLLOWED_THREAD
 from stepring.recording import Around, Flag, Recorder, StepMachine, guarded, guarded_and_retried
 
 _MOST_STRAYS = 64
+
+
+class _NoModule:
+    training = True
+
+
+_NO_MODULE = _NoModule()
 
 
 class Loop:
@@ -259,14 +266,15 @@ class Loop:
             mode = bool(module.training)
             self._call = self._undecided.add_call(now, model, grad, mode, autograd.next_node())
             return self._calls.on_return
-        if grad and model is not None and model not in batches.called:
+        if grad and model in batches.called:
+            batches.repeats.append(Repeat(now, autograd.next_node(), batches.last))
+        elif grad and model is not None:
             batches.called.append(model)
             model.trains_in = module.training if model.trains_in is None else model.trains_in
         batches.call(now, 0)
         self._call = batches
-        if batches.ends_at_returns() and getattr(self._steps.recorder, "_timer", None) is None:
-            return self._end_forward_on_return
-        return self._calls.on_return
+        early = batches.ends_at_returns()
+        return self._end_forward_on_return if early else self._calls.on_return
 
     def _see_return(self) -> None:
         call, self._call, end = self._call, None, self._calls.leave()
@@ -284,8 +292,10 @@ class Loop:
             self._forget_calls()
             return False
         acts = undecided.take_batch(head) if undecided.acts or undecided.aside else None
-        if steps.in_batch and not batches.goes_on_with(model):
-            self._end_batch()
+        if steps.in_batch:
+            models = [each.model for each in acts or () if type(each) is Call and each.grad]
+            if not batches.goes_on_with([each for each in (*models, model) if each is not None]):
+                self._end_batch()
         if acts:
             self._record_in_hindsight(acts, model)
         if not steps.in_batch:
@@ -327,6 +337,8 @@ class Loop:
             return False
         if not batches.passes and not self._is_ours():
             return False
+        if batches.repeats:
+            batches.leave_out_unused(self._autograd, outputs)
         if batches.returned:
             batches.end_forward(monotonic_ns())
         self._in_forward = self._undecided.first_batch = False
@@ -343,6 +355,8 @@ class Loop:
             if calls or undecided.aside:
                 undecided.settle()
             return True
+        if steps.in_batch and batches.called and not (calls or batches.stepped or undecided.aside):
+            return True  # another loss of the same forward pass
         head = undecided.first_to_feed(self._autograd, outputs)
         first = undecided.acts[head] if head < len(undecided.acts) else None
         model = first.model if type(first) is Call else None
@@ -350,6 +364,7 @@ class Loop:
         since = self._fetched_at if unseen and undecided.source is not None else 0
         if not self._join_batch(head, model, since):
             return False
+        undecided.blind = unseen
         if since and steps.phase is None:
             steps.begin_phase("FORWARD", since)
         return True
@@ -369,16 +384,17 @@ class Loop:
             self._calls.watch()
 
     def grad(self, /, *args: object, **kwargs: object) -> Around | None:
-        """It is a backward pass if it is for the weights, and no other is to run through it."""
+        """It is a backward pass if it is for the weights, and no other runs through it. Else, a call."""
         given = (
             dict(zip(("outputs", "inputs", "", "", "create_graph"), args, strict=False)) | kwargs
         )
         optimized = bool(self._models.optimizers)
-        if given.get("create_graph") or not self._autograd.are_weights(
-            given.get("inputs"), optimized
-        ):
+        trains = self._autograd.are_weights(given.get("inputs"), optimized)
+        if self._is_in_call():
             return None
-        return None if self._is_in_call() else self.backward(given.get("outputs"))
+        if trains and not given.get("create_graph"):
+            return self.backward(given.get("outputs"))
+        return self.call_compiled(_NO_MODULE)
 
     def pipeline_step(self, training: bool) -> Around:
         """All its microbatches are one batch, which begins before the stage waits for any."""

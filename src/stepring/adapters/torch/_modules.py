@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-_MOST_REMEMBERED = 4096
+_SPARE = 4096  # entries for modules that may be gone
 
 
 class Model:
@@ -39,15 +39,15 @@ class Models:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._known: dict[int, tuple[weakref.ref[Any], Model | None]] = {}
+        self._most = _SPARE
         self._owners: dict[int, set[int]] | None = None  # by the id of a parameter
 
     def of(self, module: Any) -> Model | None:
         known = self._known.get(id(module))
         if known is None or known[0]() is not module:
-            if len(self._known) > _MOST_REMEMBERED:
-                self._known = {
-                    key: each for key, each in self._known.items() if each[0]() is not None
-                }
+            if len(self._known) > self._most:
+                self._known = {k: each for k, each in self._known.items() if each[0]() is not None}
+                self._most = 2 * len(self._known) + _SPARE
             model = Model(module)
             known = self._known[id(module)] = (model.module, model if model.look() else None)
         return known[1]

@@ -26,6 +26,7 @@ class Undecided:
         self.item = 0
         self.in_doubt = False  # only a backward pass can tell whether some of the acts train
         self.first_batch = True  # so no model's habits are known
+        self.blind = False  # the last batch's calls were not seen, so evaluation's may not be
         self.aside: str | None = None  # the span that is open
         self._steps, self._models, self._end_batch = steps, models, end_batch
         self._streaks: dict[Model | None, Streak] = {}
@@ -42,7 +43,8 @@ class Undecided:
             self._set_aside(_MOST_ACTS // 2)
 
     def _end_of_loader(self, source: Pass) -> None:
-        if any(type(each) is Call and each.model and each.source is source for each in self.acts):
+        calls = (each for each in self.acts if type(each) is Call and each.model)
+        if self.blind or any(each.source is source for each in calls):
             self._set_aside(len(self.acts))
         if source is self._loader:
             self._set_aside(len(self.acts))
@@ -142,7 +144,7 @@ class Undecided:
         for at in range(head - 1, -1, -1):
             act = acts[at]
             if type(act) is Fetch:
-                if not act.source.feeds and act.source is not source and act.source.is_over():
+                if act.source is not source and _is_spent(act.source):
                     break
                 start = at
             elif type(act) is Call and act.model is not None:
@@ -185,6 +187,9 @@ class Undecided:
         acts, self.acts = self.acts[:count], self.acts[count:]
         self.in_doubt &= bool(self.acts)
         loaders = {each.source for each in acts if type(each) is Call and _has_own_loader(each)}
+        if self.blind:
+            passes = {each.source for each in acts if type(each) is Fetch}
+            loaders |= {each for each in passes if each.items > 1 and _is_spent(each)}
         for act in acts:
             if act.source is not None and (act.source in loaders or act.source is self._loader):
                 self._extend("VALIDATION", act, act.source)
@@ -237,4 +242,9 @@ def _has_own_loader(call: Call) -> bool:
     source = call.source
     if source is None or call.model is None:
         return False
-    return call.streak.reads_on or (not source.feeds and source.is_over())
+    return call.streak.reads_on or _is_spent(source)
+
+
+def _is_spent(source: Pass) -> bool:
+    """Whether it is over, and never fed training."""
+    return not source.feeds and source.is_over()
