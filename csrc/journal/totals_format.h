@@ -138,6 +138,7 @@ enum class Timeline {
   kCompleted = 15,   // Tally, at the last completed batch, validation or save
   kSteps = 16,       // Steps, of completed batches
   kBatches = 17,     // Durations, of the same
+  kOnHost = 18,      // absent unless HOST_LOOP was recorded
 };
 
 // The redoing of steps that an earlier attempt may have completed.

@@ -5,6 +5,7 @@
 namespace stepring::spans {
 namespace {
 
+constexpr int64_t kLongGapNs = kMillisecond;
 constexpr int kStepBits = 40;
 constexpr int64_t kMaxStride = int64_t{1} << (64 - kStepBits);
 static_assert(kMaxStep >> kStepBits == 0);
@@ -100,6 +101,7 @@ void Timeline::transfer(Archive& archive) {
   archive(kBatchStartNs, batch_start_ns_, kInBatch, in_batch_, kInGaps, in_gaps_);
   archive(kFirstStep, first_step_, kLastStep, last_step_, kTally, tally_);
   archive(kAfterBatch, after_batch_, kCompleted, completed_, kSteps, steps_, kBatches, batches_);
+  if (on_host_ || archive.loading()) archive(kOnHost, on_host_);
   archive.require(first_step_ >= kNoStep && last_step_ >= kNoStep && last_step_ <= kMaxStep);
 }
 
@@ -159,8 +161,12 @@ Timeline::Cover Timeline::cover_of(const Span& span) const {
     case name::kBatch:
       return span.step == kNoStep || span.in_validation ? kAnother : kBatch;
     default:  // a wait for other ranks counts as whatever it is in
-      return !span.attributes.empty() && pass_.names()[span.name] == "COMM" ? kNone : kAnother;
+      return is_wait_for_ranks(span) ? kNone : kAnother;
   }
+}
+
+inline bool Timeline::is_wait_for_ranks(const Span& span) const {
+  return !span.attributes.empty() && pass_.names()[span.name] == "COMM";
 }
 
 inline Timeline::Depths& Timeline::depths_of(const Span& span) {
@@ -169,7 +175,7 @@ inline Timeline::Depths& Timeline::depths_of(const Span& span) {
 }
 
 // An event that is out of order takes no time, so no bucket is ever negative.
-inline void Timeline::advance(int64_t time_ns) {
+inline void Timeline::advance(int64_t time_ns, const Span* ended) {
   time_ns = std::min(time_ns, until_ns_);
   if (!first_batch_ || time_ns <= tally_.time_ns) return;
   const int64_t elapsed = wrapping_sub(time_ns, std::exchange(tally_.time_ns, time_ns));
@@ -179,6 +185,10 @@ inline void Timeline::advance(int64_t time_ns) {
                           : depths_[kBatch] > 0      ? &in_batch_
                           : depths_[kAnother] == 0   ? &in_gaps_
                                                      : nullptr;
+  if (on_host_ && elapsed > kLongGapNs && depths_[kAnother] == 0 &&
+      (bucket == &in_batch_ || bucket == &in_gaps_) && !(ended && is_wait_for_ranks(*ended))) {
+    return;
+  }
   if (bucket != nullptr) *bucket = wrapping_add(*bucket, elapsed);
 }
 
@@ -186,7 +196,10 @@ inline void Timeline::on_event(const Event& event, const Span* span) {
   const bool ends = event.kind == Kind::kEnd && span != nullptr;
   if (is_pause(event.name, ends ? span->attributes : event.attributes, pass_.names())) return;
   if (is_stack(event)) return;
-  advance(event.time_ns);
+  advance(event.time_ns, ends ? span : nullptr);
+  if (event.kind == Kind::kInstant && event.name >= name::kFirstUser) [[unlikely]] {
+    on_host_ = on_host_ || pass_.names()[event.name] == "HOST_LOOP";
+  }
   if (event.kind != Kind::kStart) return;
   const Cover cover = cover_of(*span);
   if (cover == kBatch) begin_batch(*span);

@@ -107,7 +107,8 @@ class Timeline {
   void take_up(const Totals& totals);
   Cover cover_of(const Span& span) const;
   Depths& depths_of(const Span& span);
-  void advance(int64_t time_ns);
+  void advance(int64_t time_ns, const Span* ended = nullptr);
+  bool is_wait_for_ranks(const Span& span) const;
   void begin_batch(const Span& span);
   void end_batch(const Span& span, const Ending& ending);
 
@@ -127,6 +128,7 @@ class Timeline {
   int64_t in_gaps_ = 0;   // productive if one more is
   int64_t last_step_ = kNoStep;
   bool incomplete_ = false;
+  bool on_host_ = false;  // so a long time in no phase is no wait for a device
   int64_t first_step_ = kNoStep;
   Tally tally_, after_batch_, completed_;
   StepSet steps_;

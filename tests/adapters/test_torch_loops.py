@@ -174,6 +174,13 @@ def a_teacher_that_is_also_evaluated(model, optimizer):
         update(model, optimizer, teacher(ROWS))
 
 
+@gives("|bo" * 2 + "V" + "|bo" * 3, "rollouts")
+def a_teacher_that_starts_late(model, optimizer):
+    teacher = copy.deepcopy(model).eval()
+    for index in range(5):
+        update(model, optimizer, no_grad()(teacher)(ROWS) if index > 1 else ROWS)
+
+
 @gives("d|bo" * 3)
 def a_frozen_backbone_with_three_views(model, optimizer):
     backbone = copy.deepcopy(model).requires_grad_(False).eval()
@@ -293,7 +300,7 @@ def test_a_loop_gives_its_spans_and_a_note_only_where_they_are_in_doubt(loop, ex
     assert note in said if note else not any(each in said for each in ("eval()", "threads", "sure"))
 
 
-def test_a_long_time_after_the_models_return_is_not_forward():
+def test_a_long_time_after_the_models_return_is_neither_forward_nor_productive():
     def loop(model, optimizer):
         for _ in range(5):
             loss = model(ROWS).sum()
@@ -301,8 +308,11 @@ def test_a_long_time_after_the_models_return_is_not_forward():
             loss.backward()
             optimizer.step()
 
-    times = {}
-    for each in own_events(record(loop)):
+    times, path = {}, record(loop)
+    report = stepring.open_run(path).report()
+    assert report["time_s"]["other"] >= 0.1
+    assert not report["diagnosis"]["gaps_productive"]
+    for each in own_events(path):
         times.setdefault(each["event"], []).append(each["time_ns"])
     pairs = zip(times["FORWARD_END"], times["BACKWARD_START"], strict=True)
     assert [later - earlier >= 20_000_000 for earlier, later in pairs] == [True] * 5

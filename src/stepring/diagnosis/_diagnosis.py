@@ -8,7 +8,7 @@ from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Se
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
-from stepring.model import INFERENCE, UNFOLLOWED_THREAD, UNSURE_VALIDATION, UNUSED_FORWARD
+from stepring.model import HOST_LOOP, INFERENCE, UNFOLLOWED_THREAD, UNSURE_VALIDATION, UNUSED_FORWARD
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, import_doubts, reading_journal, stack_notes
 
@@ -72,7 +72,8 @@ class Diagnosis:
         unseen = attempts[-1].unseen if attempts else ()
         blind_spots = attempts[-1].blind_spots.items() if attempts else {}.items()
         notes = [note for scopes, note in blind_spots if note and seen.isdisjoint(scopes)]
-        notes += unattributed_notes(findings)
+        as_other = any(HOST_LOOP in each.lead.facts["single_events"] for each in use.attempts)
+        notes += unattributed_notes(findings, as_other=as_other)
         notes += _about_ranks(late, dead, unseen)
         notes += self._about_steps(use)
         if left_out := findings[MOST_FINDINGS:]:
@@ -85,6 +86,7 @@ class Diagnosis:
             unseen_ranks=unseen,
             device_time=any(each.device_time for each in attempts),
             notes=tuple(notes),
+            gaps_productive=not as_other,
         )
         activity = dict(attempts[-1].activity()) if attempts else {}
         return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity, self._parallelism())

@@ -24,13 +24,14 @@ def with_samples(finding: Finding, samples: Counter[tuple[str, ...]]) -> Finding
     return replace(finding, summary=summary, advice=advice, stack=where.stack, place=where.frame)
 
 
-def unattributed_notes(findings: Sequence[Finding]) -> Iterator[str]:
+def unattributed_notes(findings: Sequence[Finding], *, as_other: bool) -> Iterator[str]:
     if found := unattributed(findings):
         worst = max(found, key=lambda each: each.cost_s)
         frame = worst.place or own_frame(worst.stack)
         yield (
             f"{duration(sum(each.cost_s for each in found))} in no span could not be attributed"
             + (f", most often at {frame}" if frame else "")
-            + ", so goodput is an upper bound. If it is a wait for input, time it with"
+            + (", so it counts as other time." if as_other else ", so goodput is an upper bound.")
+            + " If it is a wait for input, time it with"
             " recorder.iterate() or a DATA span; give other work a span of its own."
         )

@@ -14,6 +14,7 @@ from stepring.model._device_metrics import (
 from stepring.model._events import (
     ABORTED,
     FAILED,
+    HOST_LOOP,
     INFERENCE,
     NEW_TRAINING,
     OK,
@@ -45,6 +46,7 @@ __all__ = [
     "ENERGY",
     "FAILED",
     "GAP_KEY",
+    "HOST_LOOP",
     "INFERENCE",
     "LINK_COUNTERS",
     "METRICS",

@@ -11,9 +11,10 @@ STANDARD_SPANS = (
     *("VALIDATION", "CHECKPOINT", "CHECKPOINT_ASYNC"),
 )
 
-# Of a plain PyTorch loop: the span of rollouts and generation, and four single events.
+# Of a plain PyTorch loop: the span of rollouts and generation, and five single events.
 INFERENCE = "INFERENCE"
 NEW_TRAINING = "NEW_TRAINING"  # csrc/steps/step_timer.cpp has it too
+HOST_LOOP = "HOST_LOOP"  # and csrc/spans/timeline.cpp this
 UNSURE_VALIDATION = "UNSURE_VALIDATION"
 UNUSED_FORWARD = "UNUSED_FORWARD"
 UNFOLLOWED_THREAD = "UNFOLLOWED_THREAD"

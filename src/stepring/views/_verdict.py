@@ -74,7 +74,7 @@ def judge(report: Report) -> Verdict:
         f" {duration(wall)} moved training forward."
     )
     unknown_s = min(sum(each.cost_s for each in unattributed(report.findings)), time["productive"])
-    if unknown_s >= _NOTABLE_SHARE * wall:
+    if report.diagnosis.gaps_productive and unknown_s >= _NOTABLE_SHARE * wall:
         headline = (
             f"Goodput is at most {percent(report.goodput)}:"
             f" {duration(time['productive'] - unknown_s)} of {duration(wall)} moved training"

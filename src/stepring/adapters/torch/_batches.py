@@ -5,7 +5,7 @@ from typing import NamedTuple
 from stepring.adapters.torch._acts import Pass
 from stepring.adapters.torch._autograd import Autograd
 from stepring.adapters.torch._modules import Model, Models
-from stepring.model import NEW_TRAINING, OK, SKIPPED, UNUSED_FORWARD
+from stepring.model import HOST_LOOP, NEW_TRAINING, OK, SKIPPED, UNUSED_FORWARD
 from stepring.recording import StepMachine
 
 # What follows a call is part of the forward pass only if it is too short to matter. A longer time
@@ -59,6 +59,8 @@ class Batches:
         # A loop that makes a model or an optimizer at every turn is one training.
         if renewed and age >= _SETTLED and steps.recorder is not None:
             steps.recorder._record(NEW_TRAINING, since_ns=since)
+        if not self.count and steps.recorder is not None and self._models.are_on_host():
+            steps.recorder._record(HOST_LOOP, since_ns=since)
         self.count += 1
 
     def end(self, status: int | None = None) -> None:
@@ -68,6 +70,10 @@ class Batches:
             if status in (OK, SKIPPED):
                 self.end_forward(0)
             self._steps.end_batch(status, self.last if status in (OK, SKIPPED) else 0)
+
+    def lose_track(self) -> None:
+        """A hook failed, so the next forward pass after a backward pass is another batch's."""
+        self.passes, self.called, self.source = self.passes and _MOST_PASSES + 1, [], None
 
     # Forward passes.
 

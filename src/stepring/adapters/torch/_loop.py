@@ -76,10 +76,7 @@ class Loop:
     def _recover(self) -> None:
         self._calls.leave()
         self._forget_calls()
-        if self._batches.passes:  # so that whatever comes next ends the batch
-            self._batches.stepped, self._batches.called = [0], []
-        else:
-            self._batches.source = None
+        self._batches.lose_track()
         if self._steps.recording and not (self.resting or self._retired):
             self._calls.watch()
 
@@ -130,6 +127,7 @@ class Loop:
         if get_ident() != self._thread and not self._take_over():
             return
         self._batches.renewed |= not self._in_forward
+        self._undecided.first_batch = True
         if not _program_imports_stepring():  # or it may be about to give options of its own
             self._connect()
         self._calls.watch()
@@ -291,7 +289,9 @@ class Loop:
         if not self._is_ours():
             self._forget_calls()
             return False
-        acts = undecided.take_batch(head) if undecided.acts or undecided.aside else None
+        acts = None
+        if undecided.acts or undecided.aside or undecided.earlier:
+            acts = undecided.take_batch(head, model)
         if steps.in_batch:
             models = [each.model for each in acts or () if type(each) is Call and each.grad]
             if not batches.goes_on_with([each for each in (*models, model) if each is not None]):

@@ -58,6 +58,14 @@ class Models:
         for model in [model for _, model in list(self._known.values()) if model is not None]:
             model.owners = None
 
+    def are_on_host(self) -> bool:
+        """Whether nothing that has been seen is on a device."""
+        models = [model for _, model in list(self._known.values()) if model is not None]
+        weights = [each for model in models for each in model.parameters()[:1]]
+        for optimizer in list(self.optimizers.values()):
+            weights += [each for group in _groups(optimizer) for each in group["params"][:1]]
+        return bool(weights) and all(getattr(each, "is_cpu", False) for each in weights)
+
     def owners(self, model: Model) -> frozenset[int]:
         """The optimizers that its gradients reach."""
         if model.owners is None:
@@ -69,7 +77,11 @@ class Models:
     def _find_owners(self) -> dict[int, set[int]]:
         table: dict[int, set[int]] = {}
         for key, optimizer in list(self.optimizers.items()):
-            for group in vars(optimizer).get("param_groups", ()):
+            for group in _groups(optimizer):
                 for parameter in group["params"]:
                     table.setdefault(id(parameter), set()).add(key)
         return table
+
+
+def _groups(optimizer: object) -> Any:
+    return vars(optimizer).get("param_groups", ())

@@ -30,6 +30,7 @@ class Undecided:
         self.aside: str | None = None  # the span that is open
         self._steps, self._models, self._end_batch = steps, models, end_batch
         self._streaks: dict[Model | None, Streak] = {}
+        self.earlier: set[Model | None] = set()  # called, but little, before the last batch
         self._latest: Act | None = None  # in that span
         self._loader: Pass | None = None  # its own
 
@@ -93,9 +94,11 @@ class Undecided:
             return next((at for at, each in calls if _may_train(each)), calls[-1][0])
         return max(at for at, each in calls if each.node <= node)
 
-    def take_batch(self, head: int) -> list[Act]:
+    def take_batch(self, head: int, model: Model | None) -> list[Act]:
         """The acts of a batch whose first call to feed it is at `head`. The rest are set aside."""
+        self.first_batch |= model is not None and model.trains_in is None
         self._set_aside(self._start_of_batch(head))
+        self.earlier = {model for model, each in self._streaks.items() if each.count <= _LEAD_UP}
         self.end_aside()
         acts, self.acts, self.in_doubt = self.acts, [], False
         for each in acts:
@@ -164,9 +167,10 @@ class Undecided:
             return False
         if call.training:
             return True
-        return not model.is_training() and bool(
-            model.helps or self.first_batch or model.trains_in is False
-        )
+        if model.is_training():  # it was put in eval mode just for this
+            return False
+        usual = model.helps or (model in self.earlier and self._is_frozen(model))
+        return bool(usual or self.first_batch or model.trains_in is False)
 
     def _most_lead_up(self, model: Model, source: Pass | None) -> int:
         if self.first_batch and source is not None and self._is_frozen(model):

@@ -59,7 +59,7 @@ class Finding:
 
 
 def unattributed(findings: Sequence[Finding]) -> list[Finding]:
-    """Those whose time counts as productive, though it is in no span and has no known cause."""
+    """Those whose time is in no span and has no known cause."""
     return [
         each
         for each in findings
@@ -83,6 +83,7 @@ class Coverage:
     unseen_ranks: tuple[int, ...]
     device_time: bool
     notes: tuple[str, ...]
+    gaps_productive: bool = True  # False if long times in no span count as `other`
 
 
 @dataclass(frozen=True, slots=True)
