@@ -156,6 +156,13 @@ def a_gan_with_no_loader(*pair):
     gan(ROWS[:6], *pair)
 
 
+@gives("d|boI" * 3, "INFERENCE")
+def samples_that_are_drawn_with_gradients_on(model, optimizer):
+    for x in loader():
+        update(model, optimizer, x)
+        model(ROWS)
+
+
 @gives("|bo|bobo" * 4)
 def an_actor_that_is_updated_less_often(*critic):
     actor = learner()

@@ -8,7 +8,13 @@ from stepring.diagnosis._attempt import Activity, AttemptDiagnosis, Observer, Se
 from stepring.diagnosis._parallelism import ReplayTotals
 from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
-from stepring.model import HOST_LOOP, INFERENCE, UNFOLLOWED_THREAD, UNSURE_VALIDATION, UNUSED_FORWARD
+from stepring.model import (
+    HOST_LOOP,
+    INFERENCE,
+    UNFOLLOWED_THREAD,
+    UNSURE_VALIDATION,
+    UNUSED_FORWARD,
+)
 from stepring.model.report import HANG, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, import_doubts, reading_journal, stack_notes
 
@@ -20,8 +26,8 @@ _DOUBTS = {
     " other inference. To be sure, put the real one in a VALIDATION span.",
     INFERENCE: "INFERENCE is calls of a model in train mode that fed no backward pass, such as"
     " rollouts. It counts as other time. If it is validation, call eval() first.",
-    UNUSED_FORWARD: "Some forward passes that looked like training fed no backward pass, and count as"
-    " other time. If they are validation, call eval() first.",
+    UNUSED_FORWARD: "Some forward passes that looked like training fed no backward pass, and count"
+    " as other time. If they are validation, call eval() first.",
     UNFOLLOWED_THREAD: "Several threads trained at once, and one at a time is followed, so batches"
     " are missing and times may be wrong. Give each training a process of its own.",
 }

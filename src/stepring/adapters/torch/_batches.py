@@ -37,6 +37,7 @@ class Batches:
         self.called: list[Model] = []  # with gradients
         self.repeats: list[Repeat] = []
         self.source: Pass | None = None
+        self.had_input = False  # a fetch came before it
         self.pauses = 0  # how many batches in a row had a long time after a call
         self.renewed = False  # the next batch is another training's
         self._steps, self._models = steps, models
@@ -50,6 +51,7 @@ class Batches:
         renewed = self.renewed or (model is not None and model.trains_in is None)
         self.passes, self.stepped, self.called, self.returned = 0, [], [], 0
         self.repeats.clear()
+        self.had_input = source is not None
         self.source = source if source is not None and source.in_step else None
         self.pauses = self.pauses + 1 if self._paused else 0
         self.fetched = self._paused = self.renewed = False
@@ -88,7 +90,7 @@ class Batches:
             steps.begin_phase("FORWARD", since)
 
     def leave_out_unused(self, autograd: Autograd, outputs: object) -> None:
-        """At a first backward pass. The batch began too soon if calls that do not feed it lead it."""
+        """The batch began too soon if its first calls do not feed its first backward pass."""
         repeats, self.repeats = self.repeats, []
         if self.passes or len(repeats) <= self._most_repeats:
             return

@@ -24,6 +24,7 @@ from stepring.model import ABORTED, OK, SECOND, SKIPPED, UNFOLLOWED_THREAD
 from stepring.recording import Around, Flag, Recorder, StepMachine, guarded, guarded_and_retried
 
 _MOST_STRAYS = 64
+_GRAD_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
 
 
 class _NoModule:
@@ -258,7 +259,7 @@ class Loop:
             self._strays = 0 if grad and module.training else self._strays + (model is not None)
             if self._strays > _MOST_STRAYS and not batches.passes:  # its backward pass was left out
                 self._end_batch()
-        elif grad and model and model.trains_in is module.training and not self._undecided.in_doubt:
+        elif grad and model and model.trains_in is module.training and self._is_as_usual():
             self._join_batch(len(self._undecided.acts), model)
         if not self._in_forward:
             mode = bool(module.training)
@@ -273,6 +274,12 @@ class Loop:
         self._call = batches
         early = batches.ends_at_returns()
         return self._end_forward_on_return if early else self._calls.on_return
+
+    def _is_as_usual(self) -> bool:
+        """Whether a call like training's comes where one did: after a fetch, if there was one."""
+        undecided = self._undecided
+        has_input = undecided.source or not self._batches.had_input or self._steps.in_batch
+        return bool(has_input) and not undecided.in_doubt
 
     def _see_return(self) -> None:
         call, self._call, end = self._call, None, self._calls.leave()
@@ -384,10 +391,8 @@ class Loop:
             self._calls.watch()
 
     def grad(self, /, *args: object, **kwargs: object) -> Around | None:
-        """It is a backward pass if it is for the weights, and no other runs through it. Else, a call."""
-        given = (
-            dict(zip(("outputs", "inputs", "", "", "create_graph"), args, strict=False)) | kwargs
-        )
+        """A backward pass if it is for the weights and no other runs through it, else a call."""
+        given = dict(zip(_GRAD_ARGUMENTS, args, strict=False)) | kwargs
         optimized = bool(self._models.optimizers)
         trains = self._autograd.are_weights(given.get("inputs"), optimized)
         if self._is_in_call():
