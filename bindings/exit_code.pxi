@@ -25,6 +25,10 @@ cdef extern from *:
       const _PyCFunctionFast raise_instance = [](PyObject* self, PyObject* const* arguments,
                                                  Py_ssize_t count) -> PyObject* {
         if (PyObject* const result = original(self, arguments, count)) return result;
+        // As arguments, (0,) would become the code 0.
+        if (count == 1 && PyTuple_Check(*arguments) && PyTuple_GET_SIZE(*arguments) < 2) {
+          return nullptr;
+        }
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
         PyErr_NormalizeException(&type, &value, &traceback);
@@ -41,7 +45,7 @@ cdef extern from *:
     dict system_exit_dict()
     void have_exit_raise_instances()
     void* PyEval_GetFrame()
-    void PyType_Modified(PyTypeObject* type)
+    unsigned int PyType_ClearCache()
 
 
 @cython.final
@@ -54,8 +58,8 @@ cdef class _ExitCode:
     def __get__(self, error, owner):
         code = self.member.__get__(error, owner)
         if error is not None and PyEval_GetFrame() == NULL:
-            # Not the error itself, whose traceback would keep the program's frames alive.
-            self.ending = SystemExit(code)
+            # No exception is kept, as its traceback would keep the program's frames alive.
+            self.ending = SystemExit(code if code is None or isinstance(code, (int, str)) else 1)
         return code
 
     def __set__(self, error, code):
@@ -72,7 +76,7 @@ def watch_exit_code():
     if EXIT_CODE.member is None:
         attributes = system_exit_dict()
         EXIT_CODE.member, attributes["code"] = attributes["code"], EXIT_CODE
-        PyType_Modified(<PyTypeObject*>SystemExit)
+        PyType_ClearCache()  # PyType_Modified asserts that the type is not a built-in
         have_exit_raise_instances()
 
 

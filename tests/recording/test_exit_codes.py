@@ -1,5 +1,9 @@
 """How a recorder that nobody closes learns the exit code, and leaves it as it is."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import stepring
@@ -41,6 +45,7 @@ JOB = """
         ("sys.exit(143)", (), 143, "stopped"),
         ("survive(); sys.exit()", (), 0, "finished"),
         ("sys.exit(3)", ("fork",), 3, "failed"),
+        ("sys.exit(3)", ("forkserver",), 3, "failed"),
         ("raise SystemExit(3)", ("spawn",), 3, "failed"),
         ("survive()", ("fork",), 0, "finished"),
     ],
@@ -49,3 +54,29 @@ def test_the_exit_code_decides_how_the_run_ended(ending, child, code, state):
     result = run_script(JOB.format(ending=ending), *child, code=code)
     assert result.stderr == ("no data\n" if "no data" in ending else "")
     assert stepring.open_run("job").report()["state"] == state
+
+
+def test_exiting_with_an_exception_does_not_keep_its_frames_files_open():
+    script = """
+        import sys, stepring
+
+        def train():
+            log = open("log", "w")
+            log.write("kept")
+            raise ValueError("no data")
+
+        stepring.start(run="job", dir=".")
+        try:
+            train()
+        except ValueError as error:
+            sys.exit(error)
+    """
+    run_script(script, code=1)
+    assert Path("log").read_text() == "kept"
+    assert stepring.open_run("job").report()["state"] == "failed"
+
+
+def test_a_tuple_gives_the_same_exit_code_as_without_a_recorder():
+    plain = subprocess.run([sys.executable, "-c", "import sys; sys.exit((0,))"], check=False)
+    script = "import sys, stepring; stepring.start(run='job', dir='.'); sys.exit((0,))"
+    run_script(script, code=plain.returncode)

@@ -10,6 +10,8 @@ from stepring.config import multiprocessing_parent
 from stepring.recording import _writer
 from stepring.recording.process._helper_command import outlast_helper
 
+_FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
+
 
 class ExitWatch:
     def __init__(
@@ -65,7 +67,7 @@ def _exit_under_way() -> SystemExit | None:
     # From Python 3.13, a forked child of multiprocessing runs the handlers once it has its code.
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_bootstrap":
-        if frame.f_globals.get("__name__") == "multiprocessing.popen_fork":
+        if frame.f_globals.get("__name__") in _FORKERS:
             return SystemExit(frame.f_locals.get("code"))
         frame = frame.f_back
     return _writer.ending_exit()
