@@ -1,11 +1,13 @@
 """Checkpoints and resumes of plain PyTorch, Accelerate and Fabric, under `stepring run`."""
 
 import contextlib
+import fcntl
 import sys
 
 import pytest
 
 import stepring
+from stepring.adapters.torch._saved import fingerprint
 from support import saving_job
 from support.journal import spans
 from support.processes import run_command, warnings_in
@@ -70,3 +72,12 @@ def test_a_stream_takes_a_checkpoint_and_a_copy_is_none(runs, name, count):
     report = stepring.open_run(runs / name).report()
     assert report["metrics"]["training_checkpoint_count"] == count
     assert report["metrics"]["training_batch_count"] == 12
+
+
+def test_a_stream_keeps_its_lock():
+    take = "import fcntl; fcntl.lockf(open('last.pt', 'ab'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    with open("last.pt", "wb") as stream:
+        assert fingerprint(stream) is not None
+        fcntl.lockf(stream, fcntl.LOCK_EX)
+        fingerprint(stream)
+        assert "BlockingIOError" in run_command([sys.executable, "-c", take], code=1).stderr

@@ -58,13 +58,13 @@ def fingerprint(target: object) -> Fingerprint | None:
     try:
         if type(target) is bytes:
             return _sample(io.BytesIO(target), 0)
-        if isinstance(target, io.BytesIO):
+        if type(target) is io.BytesIO:  # a subclass may count or send on what is read
             position = target.tell()
             try:
                 return _sample(target, 0)
             finally:
                 target.seek(position)
-        if (path := path_of(target)) is None:
+        if (path := path_of(target)) is None or _holds_a_lock(target):
             return None
         if os.path.isdir(path):
             path = os.path.join(path, ".metadata")
@@ -74,6 +74,15 @@ def fingerprint(target: object) -> Fingerprint | None:
             return _sample(file, status.st_mtime_ns)
     except (OSError, ValueError):
         return None
+
+
+def _holds_a_lock(stream: object) -> bool:
+    """Closing any descriptor of a file gives up the process's `lockf` locks on it."""
+    try:
+        with open(f"/proc/self/fdinfo/{stream.fileno()}", "rb") as facts:  # type: ignore[attr-defined]
+            return b"POSIX" in facts.read()
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 def _sample(file: IO[bytes], written_ns: int) -> Fingerprint | None:
