@@ -147,8 +147,15 @@ def test_times_in_another_unit_are_named_as_such(key, unit, per_second, capsys):
 def test_a_file_of_junk_is_refused_without_reading_it_all(junk, monkeypatch):
     monkeypatch.setattr("stepring.files._import._MOST_JUNK", 100)
     Path("t.pfw").write_bytes(junk * 1000)
-    with pytest.raises(ValueError, match="no event in the 100 lines from 1"):
+    with pytest.raises(ValueError, match="no event in its first 100 lines"):
         imported("t.pfw")
+
+
+def test_a_log_may_go_on_for_long_between_its_events(monkeypatch):
+    monkeypatch.setattr("stepring.files._import._MOST_JUNK", 100)
+    lines = [json.dumps({"time_ns": 1_790_000_000 * 10**9 + n, "event": "SEEN"}) for n in (0, 1)]
+    Path("t.jsonl").write_text(("\nNCCL INFO" * 1000 + "\n").join(lines))
+    assert imported("t.jsonl").report()["events"]["recorded"] == 2
 
 
 def test_a_file_of_junk_among_traces_leaves_the_record_incomplete(capsys):

@@ -24,7 +24,7 @@ from stepring.model import DEFINITION, samples_path, stored_about
 from stepring.run import IMPORT_COUNTS, IMPORT_NOTES
 
 _SUFFIXES = (".pfw", ".pfw.gz", ".jsonl", ".jsonl.gz")
-_MOST_JUNK = 200_000  # lines in a row
+_MOST_JUNK = 200_000  # lines before a file's first event
 
 _Key = tuple[str | None, int | None, bool]  # a process, a rank, and whether they are samples
 
@@ -135,7 +135,7 @@ def _records(
     before = 0
     for path in paths:
         traces.begin_file(path)
-        last_event, others = 0, counts["other_lines"]
+        has_event, others = False, counts["other_lines"]
         with open(path, "rb") as file:
 
             def tell(before: int = before) -> None:
@@ -155,13 +155,13 @@ def _records(
                     counts["bad_records" if line.was_event else "other_lines"] += 1
                     warn(f"{path}:{number}: {line.cause}")
                 elif isinstance(line, dict):
-                    last_event = number
-                if number - last_event > _MOST_JUNK:
+                    has_event = True
+                if number > _MOST_JUNK and not has_event:
                     raise ValueError(
-                        f"{path} has no event in the {_MOST_JUNK:,} lines from {last_event + 1:,}."
+                        f"{path} has no event in its first {_MOST_JUNK:,} lines."
                         " If it is a log with events in it, pick them out with grep '^{'"
                     )
-        if not last_event and counts["other_lines"] > others:  # perhaps what is left of a rank's
+        if not has_event and counts["other_lines"] > others:  # perhaps what is left of a rank's
             counts["bad_records"] += 1
             warn(f"{path} has no event. Is it the right file?")
         before += os.path.getsize(path)
