@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import stepring
+from stepring.adapters.torch._modules import Models
 from support.journal import own_events, spans
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -323,6 +324,14 @@ def test_a_long_time_after_the_models_return_is_neither_forward_nor_productive()
         times.setdefault(each["event"], []).append(each["time_ns"])
     pairs = zip(times["FORWARD_END"], times["BACKWARD_START"], strict=True)
     assert [later - earlier >= 20_000_000 for earlier, later in pairs] == [True] * 5
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_weights_on_the_cpu_make_no_host_loop_if_a_gpu_is_in_use(on_gpu, monkeypatch):
+    models, (_, optimizer, *_) = Models(), learner()
+    models.add_optimizer(optimizer)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: on_gpu)
+    assert models.are_on_host() is not on_gpu
 
 
 def test_each_training_of_a_sweep_is_judged_by_itself():

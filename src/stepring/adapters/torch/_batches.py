@@ -1,5 +1,6 @@
 """Records a loop's batches and their forward passes, and says where one ends."""
 
+from collections import deque
 from typing import NamedTuple
 
 from stepring.adapters.torch._acts import Pass
@@ -15,6 +16,7 @@ _LONG_NS = 100_000_000  # between two calls, even if it is not the loop's habit
 _HABIT = 2  # batches
 _SETTLED = 4  # batches, by which each of a training's optimizers is taken to have stepped
 _FEW_REPEATS = 2  # of a model's call that feed nothing, as when its own output is the target
+_MOST_REPEATS = 1 << 16  # that are kept, since a backward pass may never come
 _MOST_PASSES, _MOST_STEPS = 256, 16  # of a batch
 
 
@@ -35,7 +37,7 @@ class Batches:
         self.fetched = False  # since it began
         self.stepped: list[int] = []
         self.called: list[Model] = []  # with gradients
-        self.repeats: list[Repeat] = []
+        self.repeats: deque[Repeat] = deque(maxlen=_MOST_REPEATS)
         self.source: Pass | None = None
         self.had_input = False  # a fetch came before it
         self.pauses = 0  # how many batches in a row had a long time after a call
@@ -91,7 +93,8 @@ class Batches:
 
     def leave_out_unused(self, autograd: Autograd, outputs: object) -> None:
         """The batch began too soon if its first calls do not feed its first backward pass."""
-        repeats, self.repeats = self.repeats, []
+        repeats = list(self.repeats)
+        self.repeats.clear()
         if self.passes or len(repeats) <= self._most_repeats:
             return
         node = autograd.first_node(outputs, 0) or 0

@@ -1,5 +1,6 @@
 """What is known of each module that a loop calls, and of the optimizers that update them."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -60,6 +61,8 @@ class Models:
 
     def are_on_host(self) -> bool:
         """Whether nothing that has been seen is on a device."""
+        if sys.modules["torch"].cuda.is_initialized():  # weights may be offloaded between uses
+            return False
         models = [model for _, model in list(self._known.values()) if model is not None]
         weights = [each for model in models for each in model.parameters()[:1]]
         for optimizer in list(self.optimizers.values()):
