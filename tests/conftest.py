@@ -31,6 +31,10 @@ INHERITED_NAMES = ("JOB_NAME", "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
 SLOWEST_FIRST = (
     "test_keras",
     "test_abort",
+    "test_stacks",
+    "test_saves",
+    "test_real_causes",
+    "test_abort",
     "test_injection",
     "test_collectives",
     "test_auto_frameworks",

@@ -62,7 +62,7 @@ def test_a_rank_beside_a_rival_waits_about_as_long_as_it_runs_and_a_sleeper_does
 
 def test_a_quota_is_given_in_cores_with_the_time_that_it_took(reader):
     try:
-        with cgroup("cpu", 10_000) as prefix, spinning(prefix) as rank:
+        with cgroup("cpu", 0.1) as group, spinning(group.prefix) as rank:
             began = time.monotonic()
             values = once(reader(rank.pid), "rank_cpu_throttled", 0.2)
             assert values["rank_cpu_throttled"] < time.monotonic() - began + 0.1

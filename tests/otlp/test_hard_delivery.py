@@ -72,7 +72,7 @@ def test_without_a_collector_the_exit_is_prompt_and_its_advice_works(protocol, t
         result = run_script(script, env=collector.environ, code=3)
         assert time.monotonic() - float(result.stdout) < 0.5 + 1
         (warning,) = result.stderr.splitlines()
-        assert warning.startswith("stepring: 22 events were unsent")
+        assert warning.startswith("stepring: 23 events were unsent")  # with the exit's exception
 
         wait_until(lambda: not helpers(tmp_path))
         collector.default = Accept()

@@ -170,6 +170,11 @@ class StepMachine(SpanStack):
         if self.recorder is not None:
             self.recorder._record("STEP_INFERRED", step, None, OK, since_ns)
 
+    def mark(self, event: str, since_ns: int = 0) -> None:
+        """A single event, which tells the reader what was inferred."""
+        if self.recorder is not None:
+            self.recorder._record(event, since_ns=since_ns)
+
     def begin_epoch(self, epoch: int, *, earlier: int = ABORTED) -> None:
         """Unless it is open already. Another that is open ends with the status `earlier`."""
         if epoch != self._epoch:

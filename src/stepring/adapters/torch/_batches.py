@@ -61,10 +61,10 @@ class Batches:
         if renewed:
             self._began_at, self._optimizers = self.count, set()
         # A loop that makes a model or an optimizer at every turn is one training.
-        if renewed and age >= _SETTLED and steps.recorder is not None:
-            steps.recorder._record(NEW_TRAINING, since_ns=since)
+        if renewed and age >= _SETTLED:
+            steps.mark(NEW_TRAINING, since)
         if not self.count and steps.recorder is not None and self._models.are_on_host():
-            steps.recorder._record(HOST_LOOP, since_ns=since)
+            steps.mark(HOST_LOOP, since)
         self.count += 1
 
     def end(self, status: int | None = None) -> None:
@@ -105,7 +105,7 @@ class Batches:
         last, returned, called, start = self.last, self.returned, self.called, unused[-1].start
         self.last = self.returned = unused[-1].returned
         self.end(SKIPPED)
-        self._steps.recorder._record(UNUSED_FORWARD, since_ns=self.last)
+        self._steps.mark(UNUSED_FORWARD, self.last)
         self.begin(start, self.source, None)
         self.call(start, start)
         self.last, self.returned, self.called = last, returned, called

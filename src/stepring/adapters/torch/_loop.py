@@ -160,9 +160,9 @@ class Loop:
         alive = any(each.ident == self._thread for each in threading.enumerate())
         if not (lately and alive) and self._take_over():
             return True
-        if not self._shared and self._connect() and self._steps.recorder is not None:
+        if not self._shared and self._connect():
             self._shared = True
-            self._steps.recorder._record(UNFOLLOWED_THREAD)
+            self._steps.mark(UNFOLLOWED_THREAD)
         return False
 
     # The wait for input.

@@ -226,8 +226,8 @@ class Undecided:
         if name is not None and name in steps:
             end = latest.end if latest else 0
             steps.end(name, OK, end)
-            if name == "VALIDATION" and loader is None and steps.recorder is not None:
-                steps.recorder._record(UNSURE_VALIDATION, since_ns=end)
+            if name == "VALIDATION" and loader is None:
+                steps.mark(UNSURE_VALIDATION, end)
 
 
 def record_wait(steps: StepMachine, fetch: Fetch) -> None:
