@@ -11,6 +11,7 @@ SCORE = """
 
     scoring.TOLERANCE = 0.15  # a busy machine may stop a loop between its clock and our hook
     plans = [habits.draw(0, each) for each in range(18)]
+    plans += [habits.draw(100, each) for each in (185, 372)]  # a fetch between backward passes
     # A fetched batch that is split in two is a known miss: see docs/performance.md.
     scores = running.score_all([each for each in plans if each.step != "micro_batches"], jobs=6)
     print(json.dumps([[each.outcome, str(each.plan), *each.misses] for each in scores]))

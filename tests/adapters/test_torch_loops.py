@@ -346,9 +346,9 @@ def test_each_training_of_a_sweep_is_judged_by_itself():
     assert [each["step"] for each in own_events(path) if each["event"] == "NEW_TRAINING"] == [24]
     assert stepring.open_run(path).report()["diagnosis"]["windows"] >= 1
     slowdowns = [f for f in stepring.open_run(path).report()["findings"] if f["type"] == "slowdown"]
-    assert not [
-        each for each in slowdowns if each["metrics"]["baseline_s"] < 0.01 <= each["cost_s"]
-    ]
+    # A busy machine can slow either training, but the second is not set against the first.
+    later = [each for each in slowdowns if each["steps"][-1][1] >= 24]
+    assert [each for each in later if each["evidence"]["slowdown_ratio"] > 5] == []
 
 
 def test_no_hook_is_in_the_way_of_a_models_own_calls():

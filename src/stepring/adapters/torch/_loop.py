@@ -220,6 +220,11 @@ class Loop:
             evaluates = any(each.trains_in and not each.is_training() for each in batches.called)
             inside = source.feeds or (grad and not evaluates)
         elif batches.stepped:
+            calls = (each for each in self._undecided.acts if type(each) is Call and each.grad)
+            if (models := [c.model for c in calls if c.model]) and batches.awaits_optimizer(
+                *models
+            ):
+                return False  # their backward pass will tell
             other = source is not batches.source and not source.began and batches.source
             inside = live and bool(other) and batches.awaits_optimizer()
         else:
@@ -362,7 +367,9 @@ class Loop:
             if calls or undecided.aside:
                 undecided.settle()
             return True
-        if steps.in_batch and batches.called and not (calls or batches.stepped or undecided.aside):
+        again = batches.called and not (calls or batches.stepped or undecided.aside)
+        if again and (steps.in_batch or (batches.passes and undecided.source is not None)):
+            self._fetches_before_step |= not steps.in_batch
             return True  # another loss of the same forward pass
         head = undecided.first_to_feed(self._autograd, outputs)
         first = undecided.acts[head] if head < len(undecided.acts) else None
