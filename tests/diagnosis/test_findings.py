@@ -30,6 +30,7 @@ def test_a_healthy_job_is_only_bound_by_its_computation(tmp_path):
         "dead_ranks": [],
         "unseen_ranks": [],
         "device_time": False,
+        "gaps_productive": True,
         "notes": [],
     }
 
