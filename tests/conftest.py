@@ -85,7 +85,8 @@ def shm_dir(tmp_path, monkeypatch):
     if left_open is not None:
         left_open._release(None, everyone=True)
     deadline = time.monotonic() + 12
-    while (running := helpers(tmp_path)) and time.monotonic() < deadline:
+    # A helper that is only just starting cannot be found yet, but its file can.
+    while ((running := helpers(tmp_path)) or os.listdir(directory)) and time.monotonic() < deadline:
         time.sleep(0.02)
     for process in running:
         process.kill()

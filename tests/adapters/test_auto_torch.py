@@ -165,7 +165,7 @@ def on_signal():
 
 def test_a_signal_handler_can_save_while_an_event_is_being_recorded(monkeypatch, on_signal):
     def is_initialized():
-        if sys._getframe(1).f_globals["__name__"].startswith("stepring"):  # the device timer
+        if sys._getframe(1).f_globals["__name__"].endswith("._device_timer"):
             signal.raise_signal(signal.SIGUSR1)
         return False
 

@@ -124,6 +124,9 @@ def cluster():
         yield url, dict(line.split("=") for line in lines if not line.startswith("#"))
 
 
+OF_A_HANG = "Causes and frames"  # a rank that only sleeps has neither
+
+
 class Screen:
     """The dashboards, over the last two minutes."""
 
@@ -139,7 +142,8 @@ class Screen:
         return {legend: values[-1] for legend, values in self.viewer(*hosts).lines(panel).items()}
 
     def wait_for_data_from_every_query(self):
-        waiting = [(panel["title"], query) for panel in PANELS for query in panel["targets"]]
+        panels = (panel for panel in PANELS if panel["title"] != OF_A_HANG)
+        waiting = [(panel["title"], query) for panel in panels for query in panel["targets"]]
 
         def done():
             while waiting and self.viewer().series(waiting[0][1]):
@@ -154,6 +158,7 @@ class Screen:
             assert not empty, f"no data in: {', '.join(empty)}"
 
 
+@pytest.mark.usefixtures("stacks")
 def test_every_panel_shows_a_live_job_and_its_nodes_through_the_generated_agents(tmp_path):
     gpus = StandInGpus(tmp_path)
     gpus.set(1, temperature=91, reasons=THERMAL_SLOWDOWN)
@@ -166,6 +171,10 @@ def test_every_panel_shows_a_live_job_and_its_nodes_through_the_generated_agents
             check_the_job(screen)
             check_the_nodes(screen)
             check_the_variables(screen)
+            job.hang()
+            (query,) = next(panel for panel in PANELS if panel["title"] == OF_A_HANG)["targets"]
+            wait_until(lambda: time.sleep(0.2) or screen.viewer().series(query), 90)
+            job.resume()
             job.finish()
 
 

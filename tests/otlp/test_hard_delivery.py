@@ -81,7 +81,7 @@ def test_without_a_collector_the_exit_is_prompt_and_its_advice_works(protocol, t
         program, *arguments = shlex.split(warning.partition("sends them: ")[2])
         assert program == "stepring"
         run_stepring(*arguments)
-        assert (len(collector.logs), len(collector.spans)) == (22, 10)
+        assert (len(collector.logs), len(collector.spans)) == (23, 10)
 
 
 def test_a_deleted_directory_does_not_hide_what_is_unsent(capfd):
