@@ -20,7 +20,7 @@ THREADS = "Several threads trained."
 @pytest.mark.timeout(1200)
 def test_500_loops_are_right_or_say_that_they_may_not_be(show):
     # In a new process, since each loop is a fork, and must find no recorder and no thread.
-    command = [sys.executable, "-m", "benchmarks.loops", "--seed", "100", "--count", "500"]
+    command = [sys.executable, "-m", "benchmarks.loops", "--seed", "101", "--count", "500"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     show(*done.stdout.splitlines())
     assert done.returncode == 0, done.stdout[-300:] + done.stderr
