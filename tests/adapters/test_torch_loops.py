@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import threading
 import time
@@ -25,6 +26,7 @@ LOOPS = []
 
 
 def record(loop):
+    gc.collect()  # or the first batches would wait for an earlier test's optimizer to step too
     with stepring.start(auto_instrument=True) as recorder:
         loop(*learner())
     return recorder.path

@@ -1,6 +1,7 @@
 """What a signal handler or another thread raises inside our code is the program's."""
 
 import _thread
+import contextlib
 import ctypes
 import functools
 import operator
@@ -11,7 +12,7 @@ import pytest
 
 import stepring
 from stepring.recording import guarded
-from support.processes import warnings_in
+from support.processes import helpers, warnings_in
 
 
 class Timeout(Exception):
@@ -111,13 +112,23 @@ def test_a_hooks_own_error_is_still_absorbed_while_a_handler_is_installed(hook, 
     assert len(warnings_in(capsys.readouterr().err)) == 1
 
 
+@contextlib.contextmanager
+def suspended(helper):
+    """Or it may answer so soon that there is no wait."""
+    helper.suspend()
+    try:
+        yield
+    finally:
+        helper.resume()
+
+
 @pytest.mark.parametrize("during", ["start", "close"])
-def test_what_a_handler_raises_during_a_wait_is_the_programs(monkeypatch, during):
-    def interrupt_waits():
+def test_what_a_handler_raises_during_a_wait_is_the_programs(monkeypatch, tmp_path, during):
+    def interrupt_waits(*_):
         monkeypatch.setattr("select.select", lambda *_: signal.raise_signal(signal.SIGUSR1))
 
     signal.signal(signal.SIGUSR1, resets_its_signal)
     if during == "start":
         interrupt_waits()
-    with pytest.raises(Timeout), stepring.start(sample_interval=0):
-        interrupt_waits()
+    with contextlib.ExitStack() as stack, pytest.raises(Timeout), stepring.start(sample_interval=0):
+        interrupt_waits(*(stack.enter_context(suspended(each)) for each in helpers(tmp_path)))
