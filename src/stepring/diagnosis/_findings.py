@@ -81,8 +81,8 @@ class FindingBuilder:
             return False
         if not subject.scope.by_culprit:
             return True
-        causes = {each.explanation.evident_cause for each in (fact, self.worst)}
-        if subject.scope.one_off and len(causes) > 1:
+        own, other = self.worst.explanation, fact.explanation
+        if subject.scope.one_off and own.evident_cause != other.evident_cause:
             return False
         culprits = subject.ranks if subject.rank is None else [subject.rank]
         same = any(rank in self.blame for rank in culprits) if self.blame else not culprits
