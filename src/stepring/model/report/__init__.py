@@ -35,6 +35,7 @@ from stepring.model.report._report import (
     State,
     unattributed,
 )
+from stepring.model.report._work import Logged, Stretch, Throughput
 
 __all__ = [
     "BUCKETS",
@@ -52,6 +53,7 @@ __all__ = [
     "FoldedPeriod",
     "Gpu",
     "Link",
+    "Logged",
     "Origin",
     "Parallelism",
     "Raised",
@@ -62,6 +64,8 @@ __all__ = [
     "SpanTotal",
     "StackGroup",
     "State",
+    "Stretch",
+    "Throughput",
     "awaits_work",
     "cause_words",
     "commonest_place",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepring.model.report._json import NOT_IN_JSON, UNLESS_NONE
+from stepring.model.report._work import Logged, Throughput
 
 RECOVERY = ("detection", "downtime", "restart", "reprocessing")
 BUCKETS = (
@@ -257,6 +258,8 @@ class Report:
     findings: tuple[Finding, ...]
     diagnosis: Coverage
     parallelism: Parallelism | None
+    throughput: Throughput = field(default_factory=Throughput)
+    readings: Mapping[str, Logged] = field(default_factory=dict)
     checkpoint_advice: CheckpointAdvice
     devices: tuple[Gpu, ...]
     links: tuple[Link, ...]
