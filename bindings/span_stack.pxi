@@ -22,6 +22,7 @@ cdef class SpanStack:
     cdef vector[NameId] open
     cdef void* track  # not NULL if these spans nest apart from the program's
     cdef bint spoiled  # the open batch may have missed its end
+    cdef list waiting  # for the next span, or None
     cdef readonly unsigned long thread
 
     def record_to(self, Tracer tracer, bint apart=False):
@@ -59,7 +60,11 @@ cdef class SpanStack:
                 or "BATCH" in names or "FORWARD" in names or "BACKWARD" in names
                 or "OPTIMIZER" in names)
 
+    def before_next_span(self, action):
+        self.waiting = [*(self.waiting or ()), action]
+
     def begin(self, name, int64_t since_ns=0, step=None, dict attributes=None):
+        announce(self, name, since_ns)
         if self.tracer is None:
             return False
         cdef NameId number = number_of(self, name)
@@ -68,11 +73,13 @@ cdef class SpanStack:
         return find(self, number) < 0 and push(self, number, step, None, attributes, since_ns)
 
     def begin_fetch(self, step=None, global_step=None, int64_t since_ns=0):
+        announce(self, "DATA", since_ns)
         if not self.open.empty():
             end(self, native.kBatch if self.spoiled else native.kData, ABORTED, 0, None)
         push(self, native.kData, step, global_step, None, since_ns)
 
     def begin_batch(self, step=None, global_step=None, int64_t since_ns=0, dict attributes=None):
+        announce(self, "BATCH", since_ns)
         end(self, native.kData, OK, 0, None)
         end(self, native.kBatch, SKIPPED, 0, None)
         push(self, native.kBatch, step, global_step, attributes, since_ns)
@@ -113,6 +120,14 @@ def with_fast_spans(type cls not None):
             setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls,
                                                  (<PyMethodDescrObject*>method).d_method))
     return cls
+
+
+cdef inline int announce(SpanStack stack, object name, int64_t since_ns) except -1:
+    if stack.waiting is not None:
+        actions, stack.waiting = stack.waiting, None
+        for action in actions:
+            action(name, since_ns)
+    return 0
 
 
 cdef NameId number_of(SpanStack stack, object name) except? 0:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import stepring
-from stepring.adapters.torch._modules import Models
+from stepring.adapters.torch.loop._modules import Models
 from support.journal import own_events, spans
 
 pytestmark = pytest.mark.usefixtures("pauses")

@@ -1,23 +1,19 @@
 """The step machine: an adapter says what its framework is doing, and this records it as spans."""
 
-import contextlib
-import os
 from collections.abc import Callable
-from functools import partial
 from threading import get_ident
 from typing import Any, ClassVar
 
 from stepring.config import placed
-from stepring.model import ABORTED, OK, SKIPPED, checkpoint_note_path
+from stepring.model import ABORTED, OK, SKIPPED
 from stepring.recording._attachment import Attachment
 from stepring.recording._barrier import machines
 from stepring.recording._checkpoint import await_background
+from stepring.recording._checkpoint_disk import CheckpointDisk
 from stepring.recording._recorder import Recorder
 from stepring.recording._writer import SpanStack, with_fast_spans
 
 _Closer = Callable[[BaseException | None], None]
-# The calls that begin a span outside a batch: its name, and the place of the argument `since_ns`.
-_BEGINNINGS = {"begin": (None, 1), "begin_fetch": ("DATA", 2), "begin_batch": ("BATCH", 2)}
 
 
 class _Save(SpanStack):
@@ -42,10 +38,9 @@ class StepMachine(SpanStack):
         self.recorder: Recorder | None = None
         self._on_recovery = on_recovery
         self._attachment: Attachment | None = None
-        self._checkpoint_disk: int | None = None
+        self._disk = CheckpointDisk()
         self._saves: dict[int, _Save] = {}  # by thread
         self._epoch: int | None = None
-        self._waiting: list[Callable[[str, int], object]] = []
         machines.add(self)
 
     @staticmethod
@@ -98,23 +93,6 @@ class StepMachine(SpanStack):
         """Whether the program has no hold on the recorder, and so no spans of its own."""
         return self.recorder is not None and self.recorder._programs_holds == 0
 
-    def before_next_span(self, action: Callable[[str, int], object]) -> None:
-        """Call `action` once, with that span's name and `since_ns`. Later spans pay nothing."""
-        self._waiting.append(action)
-        for call in _BEGINNINGS:
-            setattr(self, call, partial(self._begin_awaited, call))
-
-    def _begin_awaited(self, call: str, *args: Any, **kwargs: Any) -> Any:
-        name, place = _BEGINNINGS[call]
-        since_ns = args[place] if len(args) > place else kwargs.get("since_ns", 0)
-        for each in _BEGINNINGS:
-            with contextlib.suppress(AttributeError):
-                delattr(self, each)
-        actions, self._waiting = self._waiting, []
-        for action in actions:
-            action(name or args[0], since_ns)
-        return getattr(SpanStack, call)(self, *args, **kwargs)
-
     def finish(self, status: int) -> None:
         """End all that is open. From now on, only checkpoints are recorded."""
         self.end_all(status)
@@ -164,16 +142,10 @@ class StepMachine(SpanStack):
         if self.recorder is not None:
             self.recorder.step = step
 
-    def resume_from_checkpoint(self, step: int, since_ns: int) -> None:
-        """As `resume`, for a number that the program did not give, and other ranks may not know."""
-        self.resume(step)
-        if self.recorder is not None:
-            self.recorder._record("STEP_INFERRED", step, None, OK, since_ns)
-
-    def mark(self, event: str, since_ns: int = 0) -> None:
+    def mark(self, event: str, since_ns: int = 0, step: int | None = None) -> None:
         """A single event, which tells the reader what was inferred."""
         if self.recorder is not None:
-            self.recorder._record(event, since_ns=since_ns)
+            self.recorder._record(event, step, since_ns=since_ns)
 
     def begin_epoch(self, epoch: int, *, earlier: int = ABORTED) -> None:
         """Unless it is open already. Another that is open ends with the status `earlier`."""
@@ -199,16 +171,8 @@ class StepMachine(SpanStack):
         return save.begin("CHECKPOINT", step=save.step, attributes=marks or None)
 
     def saves_to(self, path: object) -> None:
-        """Has the sampler watch the free space there, if that is a local path."""
-        if self.recorder is None or not isinstance(path, str | os.PathLike):
-            return
-        with contextlib.suppress(OSError, ValueError):  # as when nothing is sampled
-            name = os.fsencode(path)
-            folder = os.path.dirname(os.path.abspath(name))
-            if name and (disk := os.stat(folder).st_dev) != self._checkpoint_disk:
-                with open(checkpoint_note_path(str(self.recorder.path)), "wb") as note:
-                    note.write(folder)
-                self._checkpoint_disk = disk
+        if self.recorder is not None:
+            self._disk.watch(str(self.recorder.path), path)
 
     def end_checkpoint(
         self,

@@ -117,6 +117,8 @@ class SpanStack:
     def program_records(self, name: str) -> bool:
         """Whether the program has made a span of this name itself."""
     def program_records_batches(self) -> bool: ...
+    def before_next_span(self, action: Callable[[str, int], object]) -> None:
+        """Call `action` once, with that span's name and `since_ns`. A phase does not count."""
     def begin(
         self,
         name: str,

@@ -13,10 +13,9 @@ from typing import Any
 from stepring._warn import warn_once
 from stepring.adapters._patches import Patches
 from stepring.adapters.torch import _pipeline
-from stepring.adapters.torch._autograd import Autograd
-from stepring.adapters.torch._loop import Loop
-from stepring.adapters.torch._outermost import Outermost
+from stepring.adapters.torch._collectives import record_collectives
 from stepring.adapters.torch._saves import Saves
+from stepring.adapters.torch.loop import Autograd, Loop, Outermost
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
@@ -26,7 +25,7 @@ class Hooks:
     """All of them are installed, or none: half would give spans that never were."""
 
     def __init__(self, find_recorder: Callable[[], Recorder | None]) -> None:
-        self.loop = Loop(find_recorder)
+        self.loop = Loop(find_recorder, record_collectives)
         self._patches = Patches()
         self._undo = ExitStack()
         self._installed = False

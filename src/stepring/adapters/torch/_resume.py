@@ -60,7 +60,8 @@ class Resume:
             self.awaited, self._notes = False, _notes_of(steps, distributed_rank() or 0)
             step = None if steps.next_step else self._find_step(steps)  # the program knows best
             if step is not None:
-                steps.resume_from_checkpoint(step, since_ns)
+                steps.resume(step)
+                steps.mark("STEP_INFERRED", since_ns, step)  # other ranks may not know it
             else:
                 with contextlib.suppress(OSError):
                     os.unlink(self._notes)

@@ -14,9 +14,9 @@ from typing import Any
 
 from stepring.adapters._patches import Patches
 from stepring.adapters._writes import leaves_saving_to_others
-from stepring.adapters.torch._loop import Loop
 from stepring.adapters.torch._resume import Resume
 from stepring.adapters.torch._saved import Holds, holds, path_of
+from stepring.adapters.torch.loop import Loop
 from stepring.model import OK, SKIPPED
 from stepring.recording import Around, Flag, StepMachine, after_import, guarded
 

@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass
 
-from stepring.adapters.torch._modules import Model
+from stepring.adapters.torch.loop._modules import Model
 
 
 class Pass:

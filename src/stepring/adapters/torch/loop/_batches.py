@@ -3,9 +3,9 @@
 from collections import deque
 from typing import NamedTuple
 
-from stepring.adapters.torch._acts import Pass
-from stepring.adapters.torch._autograd import Autograd
-from stepring.adapters.torch._modules import Model, Models
+from stepring.adapters.torch.loop._acts import Pass
+from stepring.adapters.torch.loop._autograd import Autograd
+from stepring.adapters.torch.loop._modules import Model, Models
 from stepring.model import HOST_LOOP, NEW_TRAINING, OK, SKIPPED, UNUSED_FORWARD
 from stepring.recording import StepMachine
 

@@ -7,9 +7,9 @@ All other calls of models are set aside, as VALIDATION or INFERENCE.
 from collections.abc import Callable
 from typing import Any
 
-from stepring.adapters.torch._acts import Act, Call, Fetch, Pass, Streak
-from stepring.adapters.torch._autograd import Autograd
-from stepring.adapters.torch._modules import Model, Models
+from stepring.adapters.torch.loop._acts import Act, Call, Fetch, Pass, Streak
+from stepring.adapters.torch.loop._autograd import Autograd
+from stepring.adapters.torch.loop._modules import Model, Models
 from stepring.model import INFERENCE, OK, UNSURE_VALIDATION
 from stepring.recording import StepMachine
 
