@@ -37,12 +37,13 @@ RIVALS = """
         for step in range(160):
             if step == 120:
                 loop = f"while kill -0 {os.getpid()}; do :; done"
-                rivals = [subprocess.Popen(["sh", "-c", loop]) for _ in range(6)]
+                rivals = [subprocess.Popen(["sh", "-c", loop]) for _ in range(12)]
             with recorder.span("BATCH"):
-                end = time.thread_time() + 0.01
+                # The slack hides the machine's other load, but not the rivals.
+                end, due = time.thread_time() + 0.01, time.monotonic() + 0.05
                 while time.thread_time() < end:
                     pass
-                time.sleep(0.01)
+                time.sleep(max(due - time.monotonic(), 0))
     for rival in rivals:
         rival.kill()
         rival.wait()

@@ -11,7 +11,7 @@ import pytest
 import stepring
 from support.collector import Collector, Hang
 from support.journal import events, own_events
-from support.processes import helpers, run_script, start_script, wait_until
+from support.processes import helpers, run_script, start_script, suspend, wait_until
 
 RUN = "stepring-runs/job"
 # For each line of input it records that many numbered events, and answers.
@@ -70,7 +70,7 @@ def steps(run=RUN, rank=0):
 def kill_everything_with_events_unwritten(tmp_path):
     with writing() as writers:
         helper = only_helper(tmp_path)
-        helper.suspend()
+        suspend(helper)
         tell(writers, 100)
         writers[0].kill()
         writers[0].wait()

@@ -9,7 +9,7 @@ import pytest
 import stepring
 from support.collector import PROTOCOLS, Collector
 from support.journal import events, own_events, spans
-from support.processes import helpers, run_script, start_script, wait_until
+from support.processes import helpers, run_script, start_script, suspend, wait_until
 
 RUN = "stepring-runs/job"
 DEATHS = {
@@ -34,9 +34,13 @@ def dying_in_step_7(death):
     """
 
 
+def is_over(report):
+    return report["attempts"] and report["state"] != "running"  # an empty journal has no attempt
+
+
 def report_once_over():
     run = stepring.open_run(RUN)
-    return wait_until(lambda: (report := run.report())["state"] != "running" and report)
+    return wait_until(lambda: is_over(report := run.report()) and report)
 
 
 @pytest.mark.parametrize("death", DEATHS)
@@ -126,7 +130,7 @@ def test_a_death_that_the_flusher_saw_late_still_comes_before_what_it_caused(tmp
     victim.stdout.readline()
     culprit.stdout.readline()
     (helper,) = helpers(tmp_path)
-    helper.suspend()
+    suspend(helper)
     try:
         culprit.kill()
         culprit.communicate()

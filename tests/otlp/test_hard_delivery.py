@@ -19,6 +19,7 @@ from support.processes import (
     helpers,
     run_script,
     run_stepring,
+    suspend,
     wait_until,
     warnings_in,
 )
@@ -102,7 +103,7 @@ def test_every_event_of_an_overfilled_ring_is_delivered_dropped_or_rejected(prot
             assert recorder.flush(60)
             collector.script(Accept(rejected=10), signal="logs")
             (helper,) = helpers(tmp_path)
-            helper.suspend()
+            suspend(helper)
             try:
                 with recorder.span("BATCH"):
                     for _ in range(20_000):

@@ -12,7 +12,7 @@ import pytest
 
 import stepring
 from stepring.recording import guarded
-from support.processes import helpers, warnings_in
+from support.processes import helpers, suspend, warnings_in
 
 
 class Timeout(Exception):
@@ -115,7 +115,7 @@ def test_a_hooks_own_error_is_still_absorbed_while_a_handler_is_installed(hook, 
 @contextlib.contextmanager
 def suspended(helper):
     """Or it may answer so soon that there is no wait."""
-    helper.suspend()
+    suspend(helper)
     try:
         yield
     finally:

@@ -5,7 +5,7 @@ import pytest
 import stepring
 from support.collector import Collector
 from support.journal import own_events
-from support.processes import helpers, run_script, warnings_in
+from support.processes import helpers, run_script, suspend, warnings_in
 
 CYCLES = """
     import gc, multiprocessing.util, sys, time, psutil, stepring
@@ -89,7 +89,7 @@ def test_a_closed_recorder_takes_every_call_and_spares_the_next(capsys):
 def test_a_dropped_start_is_awaited_until_many_of_its_name_have_passed(name, forgotten, tmp_path):
     with stepring.start(ring_mb=1) as recorder:
         (helper,) = helpers(tmp_path)
-        helper.suspend()
+        suspend(helper)
         try:
             for _ in range(100_000):
                 recorder.emit("FILLER")

@@ -5,6 +5,7 @@ Each kind is a run of its own, with one slow rank. Every rank prints its results
 
 import contextlib
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -150,11 +151,14 @@ def outcome_of(case, recorded):
     Slow.seconds = DELAY_S * recorded
     with contextlib.ExitStack() as stack:
         outcome = case(functools.partial(start, auto_instrument=case in KINDS))
-    dist.barrier()
-    dist.destroy_process_group()
     if case in KINDS:
         weights = [getattr(p, "_local_tensor", p).tolist() for p in outcome.parameters()]
-        return hashlib.sha256(repr(weights).encode()).hexdigest()
+        outcome = hashlib.sha256(repr(weights).encode()).hexdigest()
+        # A DDP model that outlives its group joins gloo's threads while it holds the GIL, and
+        # PyTorch deadlocks if one of them needs the GIL just then.
+        gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()
     return outcome
 
 

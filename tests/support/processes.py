@@ -1,5 +1,6 @@
 """Real processes for tests: running scripts, waiting on conditions, finding helpers."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -99,3 +100,15 @@ def require_program(name):
 
 def missing(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def suspend(process):
+    """Stop it, and wait for each thread: they run on until one of them has taken the signal."""
+
+    def stopped(thread):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(thread.id).status() == psutil.STATUS_STOPPED
+        return True
+
+    process.suspend()
+    wait_until(lambda: all(map(stopped, process.threads())), what="the process to stop")
