@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stepring.diagnosis._claims import Claimer, Claims, Lead, merged
 from stepring.diagnosis._facts import Fact, apply_rules
 from stepring.diagnosis._findings import FindingBuilder, FindingSet
 from stepring.diagnosis._parallelism import ReplayTotals
@@ -15,8 +16,8 @@ from stepring.diagnosis._unattributed import with_samples
 from stepring.diagnosis.causes import CAUSE_SIGNALS, Investigator
 from stepring.diagnosis.detectors import DETECTORS, WINDOW, Detector, Present, Scope, Surroundings
 from stepring.diagnosis.rules import RuleSet
-from stepring.model import SECOND
-from stepring.model.report import Finding
+from stepring.model import HOST_LOOP, SECOND
+from stepring.model.report import Claim, Finding
 from stepring.run import Attempt, Process, Samples, tell
 from stepring.steps import (
     COMM,
@@ -64,11 +65,14 @@ class _History:
     findings: FindingSet = field(default_factory=FindingSet)
     memory: Memory = field(default_factory=Memory)
     replayed: ReplayTotals = field(default_factory=ReplayTotals)
+    claimer: Claimer = field(default_factory=Claimer)
+    claims: Claims = field(default_factory=dict)  # those that belong to no finding
 
     def branch(self) -> "_History":
-        detectors, memory = copy.deepcopy((self.detectors, self.memory))
+        detectors, memory, claimer = copy.deepcopy((self.detectors, self.memory, self.claimer))
+        investigator, findings = copy.copy(self.investigator), self.findings.copy()
         return _History(
-            detectors, copy.copy(self.investigator), self.findings.copy(), memory, self.replayed
+            detectors, investigator, findings, memory, self.replayed, claimer, self.claims
         )
 
 
@@ -85,6 +89,7 @@ class AttemptDiagnosis:
         self.blind_spots: dict[tuple[Scope, ...], str | None] = {}
         self.device_time = False
         self.replayed = ReplayTotals()
+        self.claims: list[Claim] = []
         self.unplayed: str | None = None  # why the latest window had no replay
         self.file_calls = FileCalls(settings.run_path)
         self._settings = settings
@@ -142,6 +147,12 @@ class AttemptDiagnosis:
             with_samples(with_stacks(finding, each.worst.subject, now), each.samples)
             for finding, (each, _) in zip(findings, builders, strict=True)
         ]
+        self.claims = [each._replace(attempt=self._number) for each in history.claims.values()]
+        self.claims += [
+            claim._replace(attempt=self._number, finding=finding.id)
+            for finding, (each, _) in zip(findings, builders, strict=True)
+            for claim in each.claims.values()
+        ]
         self._at_rest = None if running else (state, findings)
         return findings
 
@@ -180,6 +191,10 @@ class AttemptDiagnosis:
         facts = [with_symptoms(fact, samples, ranks) for fact in apply_rules(rules, subjects)]
         history.investigator.enter(window)
         facts = [_explained(fact, window, history.investigator, ranks) for fact in facts]
+        on_host = HOST_LOOP in ranks[int(table.ranks[0])].facts["single_events"]
+        lead = Lead(window, gaps_productive=not on_host)
+        facts = history.claimer.share_out(lead, facts)
+        history.claims = merged(history.claims, lead.waits_aside())
         history.findings.add(facts, table.index, len(table.steps))
         self.blind_spots = {each.scopes: each.blind_spot(window) for each in history.detectors}
         if observer is not None:

@@ -15,7 +15,7 @@ from stepring.model import (
     UNSURE_VALIDATION,
     UNUSED_FORWARD,
 )
-from stepring.model.report import HANG, Coverage, Finding, Parallelism
+from stepring.model.report import HANG, Claim, Coverage, Finding, Parallelism
 from stepring.run import Use, clock_notes, import_doubts, reading_journal, stack_notes
 
 MOST_FINDINGS = 100
@@ -38,6 +38,7 @@ class Diagnosed(NamedTuple):
     coverage: Coverage
     activity: Mapping[int, Activity]  # by running rank
     parallelism: Parallelism | None
+    claims: tuple[Claim, ...]  # of all findings, even those that are left out
 
     @property
     def calm_s(self) -> float:
@@ -95,7 +96,9 @@ class Diagnosis:
             gaps_productive=not as_other,
         )
         activity = dict(attempts[-1].activity()) if attempts else {}
-        return Diagnosed(tuple(findings[:MOST_FINDINGS]), coverage, activity, self._parallelism())
+        claims = tuple(claim for each in attempts for claim in each.claims)
+        kept = tuple(findings[:MOST_FINDINGS])
+        return Diagnosed(kept, coverage, activity, self._parallelism(), claims)
 
     def standings(self) -> Mapping[int, Standing]:
         """Of the latest attempt's ranks, as of the last update."""

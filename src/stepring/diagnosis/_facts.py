@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stepring.diagnosis.causes import Explanation
 from stepring.diagnosis.detectors import WINDOW, Scope, Subject, is_of_steps
 from stepring.diagnosis.rules import Rule, RuleSet
+from stepring.model.report import Claim
 
 
 class Symptom(NamedTuple):
@@ -30,6 +31,7 @@ class Fact(NamedTuple):
     metrics: Mapping[str, float]  # all that the rule could see
     symptoms: tuple[Symptom, ...] = ()
     explanation: Explanation = Explanation()
+    claims: tuple[Claim, ...] = ()
 
     @property
     def wait(self) -> str | None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from stepring._words import ranges
+from stepring.diagnosis._claims import merged
 from stepring.diagnosis._facts import Fact
 from stepring.diagnosis.detectors import FAINT, HANG, CollectiveHang
 from stepring.model import SECOND
@@ -30,6 +31,7 @@ class FindingBuilder:
         self._symptom_weights = Counter(dict.fromkeys(self.symptoms, weight))
         self._explanation = fact.explanation
         self.cost_s = fact.cost_s
+        self.claims = merged({}, fact.claims)
         self.window_steps = steps
         self.last_window = window
         self.start_ns, self.end_ns = subject.start_ns, subject.end_ns
@@ -62,6 +64,7 @@ class FindingBuilder:
         self._explanation += other._explanation
         self.count += other.count
         self.cost_s += other.cost_s
+        self.claims = merged(self.claims, other.claims.values())
         self.window_steps += other.window_steps
         self.last_window = max(self.last_window, other.last_window)
         self.blame, self.phases = self.blame + other.blame, self.phases + other.phases

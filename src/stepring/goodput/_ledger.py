@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stepring import _core
 from stepring.goodput._one_rank import BUCKET_OF, rank_that_does, take_over
-from stepring.model.report import BUCKETS, AttemptTime
+from stepring.model.report import BUCKETS
 from stepring.run import Attempt, Process, tell
 
 FOREVER = (1 << 63) - 1
@@ -27,10 +27,10 @@ class Entry:
     lost_optimizer_steps: int | None = None
     uncounted: bool = False  # a later attempt resumed, and nothing shows where
 
-    def summary(self) -> AttemptTime:
+    @property
+    def work_end_ns(self) -> int:
         fault, shift_ns = self.attempt.fault, self.attempt.lead.shift_ns
-        work_end_ns = fault.time_ns if fault else self.timelines[-1].completed.time_ns + shift_ns
-        return AttemptTime(self.start_ns, work_end_ns, self.time)
+        return fault.time_ns if fault else self.timelines[-1].completed.time_ns + shift_ns
 
 
 @dataclass
@@ -40,6 +40,15 @@ class Ledger:
 
     def total(self, bucket: str) -> int:
         return sum(entry.time[bucket] for entry in self.entries)
+
+    def until(self, end_ns: int) -> Ledger:
+        """With the time from the last record to `end_ns`, in which the job was seen to hang."""
+        if not self.entries or (ns := end_ns - self.entries[0].start_ns - self.wall_ns) <= 0:
+            return self
+        *earlier, last = self.entries
+        bucket = "detection" if last.attempt.fault else "other"
+        last = replace(last, time=last.time | {bucket: last.time[bucket] + ns})
+        return Ledger([*earlier, last], self.steps_known)
 
     def leads(self, span: str) -> list[Process]:
         """Those whose spans of that name are the job's."""

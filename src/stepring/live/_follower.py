@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from stepring.goodput import Ledger, Timelines, make_ledger
+from stepring.goodput import Ledger, Timelines, count_losses, make_ledger
 from stepring.model.report import Report
 from stepring.run import Rings, RunError, RunReader, RunState, Samples, Use, count_events, find_run
 
@@ -103,8 +103,9 @@ class Follower:
         events = count_events(self.path, state)
         events["missing"] += self._rings.unsaved([each.stream for each in processes])
         diagnosed = self.diagnose(state.use, observe)
-        devices = self._devices.report(ledger, processes)
-        return build_report(state, ledger, events, diagnosed, devices, self.samples)
+        losses = count_losses(ledger, diagnosed.findings, diagnosed.claims)
+        devices = self._devices.report(losses.ledger, processes)
+        return build_report(state, losses, events, diagnosed, devices, self.samples)
 
     def close(self, timeout: float) -> None:
         """Read no more, let a read that is under way end, and let go of the readers' memory."""

@@ -6,7 +6,15 @@ from operator import itemgetter
 
 from stepring import _core
 from stepring.diagnosis import Activity, Diagnosed
-from stepring.goodput import Ledger, bill_faults, checkpoint_advice, explain_faults, job_metrics
+from stepring.goodput import (
+    Ledger,
+    Losses,
+    bill_faults,
+    checkpoint_advice,
+    explain_faults,
+    job_metrics,
+    rank_fixes,
+)
 from stepring.model import ABORTED, FAILED, SECOND, SKIPPED
 from stepring.model.report import BUCKETS, FoldedPeriod, Rank, Report, SpanTotal
 from stepring.report._devices import DeviceReport
@@ -15,7 +23,7 @@ from stepring.run import GAPS, Attempt, Process, RunState, Samples, ending_of, h
 
 def build_report(
     state: RunState,
-    ledger: Ledger,
+    losses: Losses,
     events: Mapping[str, int],
     diagnosed: Diagnosed,
     devices: DeviceReport,
@@ -23,6 +31,9 @@ def build_report(
 ) -> Report:
     use, attempts = state.use, state.use.attempts
     spans = tuple(_span_totals(use.processes))
+    ledger, findings = losses.ledger, diagnosed.findings
+    faults = tuple(explain_faults(bill_faults(ledger, findings), attempts, samples))
+    advice, device_time = checkpoint_advice(ledger), diagnosed.coverage.device_time
     return Report(
         run=state.name,
         use=state.number,
@@ -31,22 +42,25 @@ def build_report(
         ranks=tuple(sorted({rank for attempt in attempts for rank in attempt.ranks})),
         attempts=len(attempts),
         wall_s=ledger.wall_ns / SECOND if attempts else None,
+        net_goodput=losses.net_goodput,
+        loss_s=losses.loss_s,
+        fixes=rank_fixes(losses, findings, faults, advice, device_time=device_time),
         goodput=ledger.goodput,
         time_s={bucket: ledger.total(bucket) / SECOND for bucket in BUCKETS},
         metrics=job_metrics(ledger),
         per_rank=tuple(_per_rank(attempts, spans, diagnosed.activity)),
         spans=spans,
-        faults=tuple(explain_faults(bill_faults(ledger, diagnosed.findings), attempts, samples)),
-        findings=diagnosed.findings,
+        faults=faults,
+        findings=findings,
         diagnosis=diagnosed.coverage,
         parallelism=diagnosed.parallelism,
-        checkpoint_advice=checkpoint_advice(ledger),
+        checkpoint_advice=advice,
         **devices._asdict(),
         clock_offsets_s=host_offsets(use),
         folded=_folded(use.processes, ledger),
         events=events,
         complete=not any(events[kind] for kind in GAPS),
-        timeline=tuple(entry.summary() for entry in ledger.entries),
+        timeline=tuple(losses.timeline()),
     )
 
 

@@ -40,6 +40,9 @@ class Scope:
     size: str = ""  # a metric: a finding leaves out the steps in which it is FAINT
     # Metrics that are the host's wait in a phase, which queued device work can swell.
     waits: Mapping[str, str] = field(default_factory=dict)
+    # Which other costs in a window may be the same seconds as its own: other waits for the last
+    # rank, those that have grown since the attempt's best window, none, or any.
+    overlaps: Literal["waits", "growth", "nothing", "anything"] = "anything"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Subject:
     phase: str | None = None
     step: int | None = None
     samples: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # of its stacks
+    by_phase: Mapping[str, float] = field(default_factory=dict)  # shares, if `phase` has not all
 
 
 class Present(NamedTuple):

@@ -30,6 +30,7 @@ INPUT = Scope(
     },
     by_culprit=True,
     loss=_loss,
+    overlaps="waits",
 )
 
 

@@ -16,6 +16,7 @@ LINK = Scope(
         "link_cost_s": "What the window would have saved with those transfers like the others",
     },
     by_culprit=True,
+    overlaps="nothing",
     symptoms=True,
 )
 

@@ -1,6 +1,7 @@
 """Compares a window's steps with its training's best so far."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +25,7 @@ SLOWDOWN = Scope(
         "slowdown_data_share": "How much of the growth is in the wait for input",
     },
     loss=_loss,
+    overlaps="growth",
 )
 
 _BASELINE_STEPS = 16
@@ -67,4 +69,5 @@ class Slowdown(Detector):
             "slowdown_data_share": min(max(growth.get(DATA, 0) / (mean_s - baseline_s), 0), 1),
         }
         phase = max(window.phases, key=lambda each: growth[each.number]).name
-        yield subject_over(window, SLOWDOWN, metrics, phase=phase)
+        grown = {each.name: growth[each.number] / (mean_s - baseline_s) for each in window.phases}
+        yield replace(subject_over(window, SLOWDOWN, metrics, phase=phase), by_phase=grown)

@@ -15,6 +15,7 @@ STAGE = Scope(
         "stage_cost_s": "What the window would have saved with the stages even",
     },
     by_culprit=True,
+    overlaps="nothing",
 )
 
 

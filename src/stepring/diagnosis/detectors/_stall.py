@@ -31,6 +31,7 @@ STALL = Scope(
     one_off=True,
     symptoms=True,
     loss=_loss,
+    overlaps="waits",
 )
 
 

@@ -35,6 +35,7 @@ STRAGGLER = Scope(
     by_culprit=True,
     symptoms=True,
     size="delay_s",
+    overlaps="waits",
     loss=lambda w, subject: loss_on(w, subject, w.late_s * (straggling(w)[1] > 0)[:, None]),
 )
 

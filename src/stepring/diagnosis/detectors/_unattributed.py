@@ -47,6 +47,7 @@ GAPS = Scope(
         "gap_on_device": "1 if the time may be a wait for a device, whose own times are unknown",
     },
     waits={"gap_cost_s": "BETWEEN"},
+    overlaps="nothing",
 )
 
 

@@ -14,6 +14,7 @@ WORK = Scope(
         "work_share": "`work_cost_s` over the window's time",
         "work_cost_s": "What the window would have saved with all batches of one size",
     },
+    overlaps="waits",
 )
 
 

@@ -11,6 +11,7 @@ from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._comparison import ComparedRun, Comparison
 from stepring.model.report._frames import awaits_work, commonest_place, is_own, own_frame, waits_on
 from stepring.model.report._json import to_json
+from stepring.model.report._losses import Claim, Fix, loss_words
 from stepring.model.report._report import (
     BUCKETS,
     HANG,
@@ -43,6 +44,7 @@ __all__ = [
     "RECOVERY",
     "AttemptTime",
     "CheckpointAdvice",
+    "Claim",
     "ComparedRun",
     "Comparison",
     "Coverage",
@@ -50,6 +52,7 @@ __all__ = [
     "Fault",
     "Finding",
     "FindingChange",
+    "Fix",
     "FoldedPeriod",
     "Gpu",
     "Link",
@@ -71,6 +74,7 @@ __all__ = [
     "commonest_place",
     "group_title",
     "is_own",
+    "loss_words",
     "own_frame",
     "stack_groups",
     "stack_lines",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepring.model.report._json import NOT_IN_JSON, UNLESS_NONE
+from stepring.model.report._losses import Fix
 from stepring.model.report._work import Logged, Throughput
 
 RECOVERY = ("detection", "downtime", "restart", "reprocessing")
@@ -134,6 +135,8 @@ class AttemptTime:
     start_ns: int
     work_end_ns: int  # its fault, or else the end of its last batch, validation or checkpoint
     buckets_ns: Mapping[str, int]
+    net_s: float
+    loss_s: Mapping[str, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +252,9 @@ class Report:
     ranks: tuple[int, ...]
     attempts: int
     wall_s: float | None
+    net_goodput: float | None
+    loss_s: Mapping[str, float]
+    fixes: tuple[Fix, ...]
     goodput: float | None
     time_s: Mapping[str, float]
     metrics: Mapping[str, float | None]
@@ -270,6 +276,10 @@ class Report:
     events: Mapping[str, int]
     complete: bool
     timeline: tuple[AttemptTime, ...] = field(metadata=NOT_IN_JSON)
+
+    @property
+    def net_s(self) -> float:
+        return (self.net_goodput or 0) * (self.wall_s or 0)
 
     @property
     def batches(self) -> int:
