@@ -202,6 +202,7 @@ def test_a_shell_example_succeeds_with_no_warning(block, monkeypatch):
     if not lines:
         pytest.skip(next(why for pattern, why in NOT_RUN.items() if matches([pattern], block.code)))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     write_named_files(block.code)
     Path("counters.csv").write_text(next(each.code for each in BLOCKS if each.language == "csv"))
     with Collector("http/protobuf") as collector, contextlib.ExitStack() as servers:

@@ -120,6 +120,25 @@ def compare(
 
 
 @app.command()
+def runs(
+    directory: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR]", help="A folder of runs.", show_default="the `dir` option"),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as one offline page.")
+    ] = None,
+    rules: RulesOption = None,
+    window: WindowOption = None,
+) -> None:
+    """List the runs in a folder, and the hosts that keep failing or straggling."""
+    from stepring.cli._runs import print_runs
+
+    print_runs(directory, rules, window, as_json=as_json, html=html)
+
+
+@app.command()
 def export(
     run: RunArgument = None,
     form: Annotated[

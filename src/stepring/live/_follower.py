@@ -27,7 +27,8 @@ class Follower:
 
     One that is `live` watches for as long as the job runs: it keeps to one thread, leaves rings to
     their flusher, and judges a window only once it is over. With a `prefix`, it reads only the
-    streams of one flusher. With no `rules`, the built-in ones apply.
+    streams of one flusher. With no `rules`, the built-in ones apply. Unless it `saves`, it
+    leaves what is in rings unsaved, and so writes nothing.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Follower:
         use: int | None = None,
         prefix: str = "",
         live: bool = False,
+        saves: bool = True,
     ) -> None:
         self.path = path
         self.rules = rules
@@ -46,7 +48,7 @@ class Follower:
         self._live = live
         threads = 1 if live else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         self._reader = RunReader(path, threads)
-        self._rings = Rings(path)
+        self._rings = Rings(path, saves=saves)
         self._timelines = Timelines(path)
         self._diagnosis: Diagnosis | None = None
         self._reading = threading.Lock()
@@ -55,6 +57,10 @@ class Follower:
     @cached_property
     def samples(self) -> Samples:
         return Samples(self.path)
+
+    def choose(self, use: int) -> None:
+        """Go on with another use of the run's name."""
+        self._use, self._diagnosis = use, None
 
     def read(self) -> RunState:
         with self._reading:

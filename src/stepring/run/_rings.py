@@ -14,7 +14,8 @@ _NOTE = r"(?P<stream>[0-9a-f]+)\.(?P<count>[0-9]{1,19})\.unsaved(?P<directory>%.
 
 
 class Rings:
-    def __init__(self, run_path: str) -> None:
+    def __init__(self, run_path: str, *, saves: bool = True) -> None:
+        self._sweep = _sweep if saves else lambda directories: None
         self._path = run_path
         self._directories: set[str] = set()  # of processes that had not ended
         self._unsaved: dict[str, int] = {}  # by stream
@@ -26,14 +27,14 @@ class Rings:
         """Read the journal once it has all that can be saved from here."""
         named = {(note["directory"] or "").replace("%", "/") for note in self._notes(())}
         directories = self._directories | named | _own_directories()
-        _sweep(directories)
+        self._sweep(directories)
         notes = list(self._notes(directories))  # first, so that none is newer than the journal
         snapshots = read_journal()
         self._directories = {
             facts["about"].get(".shm_dir", "") for facts in snapshots.values() if not facts["ended"]
         }
         if others := self._directories - directories - {""}:
-            _sweep(others)
+            self._sweep(others)
             notes += self._notes(others)
             snapshots = read_journal()
 
