@@ -1,15 +1,19 @@
 """What a callback has while it records one fit: a step machine, and patches on the framework."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stepring.adapters._patches import Patches
 from stepring.recording import StepMachine, after_import
+
+if TYPE_CHECKING:
+    from stepring.recording.loggers import LoggerFeed
 
 
 class Fit:
     def __init__(self) -> None:
         self.steps = StepMachine()
         self.patches = Patches()
+        self.feed: LoggerFeed | None = None  # on the first rank, with `to_logger`
         self.is_new = True  # or its set-up failed half way, and will be tried again
         self._tries = 0
 
@@ -41,6 +45,9 @@ class Fit:
         self.is_new = False
         self.patches.undo()
         self.steps.close(error)
+        if self.feed is not None:
+            feed, self.feed = self.feed, None
+            feed.end(error)
 
 
 def _record_collectives() -> None:

@@ -48,6 +48,7 @@ class GivenOptions(TypedDict, total=False):
     collectives: bool | None
     pauses: bool | None
     stacks: bool | None
+    to_logger: bool | None
     auto_instrument: bool | None
     disabled: bool | None
 
@@ -79,6 +80,7 @@ class Options(NamedTuple):
     collectives: bool = True
     pauses: bool = True
     stacks: bool = True
+    to_logger: bool = False
     auto_instrument: bool = False
     disabled: bool = False
 

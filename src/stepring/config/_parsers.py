@@ -150,6 +150,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "collectives": parse_boolean,
     "pauses": parse_boolean,
     "stacks": parse_boolean,
+    "to_logger": parse_boolean,
     "auto_instrument": parse_boolean,
     "disabled": parse_boolean,
 }

@@ -60,6 +60,12 @@ class Attachment:
             return self._path
         return self._path_of_workers() or self._path
 
+    @property
+    def to_logger(self) -> bool:
+        """Whether the fit that has the recorder is to send figures to its loggers."""
+        given = self._recorder is not None and self._recorder._config.options.to_logger
+        return bool(self._options.get("to_logger", given))
+
     def open(
         self,
         *,
@@ -101,8 +107,10 @@ class Attachment:
             recorder._release(error)
 
     def _start(self, rank: int | None, **known: Any) -> Recorder:
+        # `to_logger` is the callback's own, so it need not agree with a recorder that is open.
+        options = {name: value for name, value in self._options.items() if name != "to_logger"}
         try:
-            return start_for_framework(self._options, rank=rank, **known)
+            return start_for_framework(options, rank=rank, **known)
         except ValueError as error:
             if current_recorder() is None:
                 raise

@@ -89,6 +89,10 @@ class StepMachine(SpanStack):
         closers += [listener(self) for listener in self.join_listeners]
 
     @property
+    def to_logger(self) -> bool:
+        return self._attachment is not None and self._attachment.to_logger
+
+    @property
     def records_alone(self) -> bool:
         """Whether the program has no hold on the recorder, and so no spans of its own."""
         return self.recorder is not None and self.recorder._programs_holds == 0

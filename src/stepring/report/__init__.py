@@ -4,5 +4,6 @@ from stepring.report._charts import Charts, Table
 from stepring.report._compare import compare_runs
 from stepring.report._devices import DeviceFigures
 from stepring.report._report import build_report
+from stepring.report._tables import table_of
 
-__all__ = ["Charts", "DeviceFigures", "Table", "build_report", "compare_runs"]
+__all__ = ["Charts", "DeviceFigures", "Table", "build_report", "compare_runs", "table_of"]

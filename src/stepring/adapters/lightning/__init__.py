@@ -120,6 +120,8 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._fit.steps.end_batch()
+        if self._fit.feed is not None:
+            self._fit.feed.after_batch()
 
     @guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:

@@ -55,6 +55,10 @@ class LightningFit(Fit):
             patches.watch(trainer, "_run_stage", self.fail)
         else:
             self._awaits_teardown = patches.wrap(trainer, "_teardown", self._tear_down)
+        if self.steps.to_logger and trainer.is_global_zero:
+            from stepring.adapters.lightning._loggers import feed_loggers
+
+            feed_loggers(self, trainer)
         patches.warn_of_missing("lightning", "Lightning", "some of each step is not recorded")
 
     # The ways in which a fit ends.

@@ -77,6 +77,8 @@ class StepringCallback(TrainerCallback):  # type: ignore[misc]
     @guarded
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fit.steps.end_batch()
+        if self._fit.feed is not None:
+            self._fit.feed.after_batch()
 
     on_step_end = on_substep_end
 

@@ -57,6 +57,10 @@ class TrainerFit(Fit):
             patches.wrap(trainer, stage, self._run_stage)
         for callback in other_callbacks:  # those after us have yet to begin
             patches.wrap(callback, "on_train_begin", self._run_stage)
+        if self.steps.to_logger and trainer.args.process_index == 0:
+            from stepring.adapters.transformers._loggers import feed_loggers
+
+            feed_loggers(self, trainer, self.end_training)
         patches.warn_of_missing("transformers", "Transformers", "some of training is not recorded")
         self.steps.begin("TRAINING")
 

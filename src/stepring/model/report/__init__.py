@@ -10,7 +10,7 @@ from stepring.model.report._brief import (
 from stepring.model.report._changes import FindingChange, Origin
 from stepring.model.report._comparison import ComparedRun, Comparison
 from stepring.model.report._frames import awaits_work, commonest_place, is_own, own_frame, waits_on
-from stepring.model.report._json import to_json
+from stepring.model.report._json import json_keys, to_json
 from stepring.model.report._losses import Claim, Fix, loss_words
 from stepring.model.report._report import (
     BUCKETS,
@@ -74,6 +74,7 @@ __all__ = [
     "commonest_place",
     "group_title",
     "is_own",
+    "json_keys",
     "loss_words",
     "own_frame",
     "stack_groups",

@@ -25,3 +25,7 @@ def to_json(value: Any) -> Any:
 def _keys(kind: type) -> list[tuple[str, bool]]:
     fields = (each for each in dataclasses.fields(kind) if each.metadata != NOT_IN_JSON)
     return [(each.name, each.metadata != UNLESS_NONE) for each in fields]
+
+
+def json_keys(kind: type) -> list[str]:
+    return [name for name, _ in _keys(kind)]

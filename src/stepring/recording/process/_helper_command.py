@@ -15,24 +15,30 @@ _RETIREMENT_S = 0.75
 
 _BOOT = """import os, sys
 sys.path += [p for p in os.environ["_STEPRING_PATH"].split(":") if p not in sys.path]
-from stepring.flusher._helper import main
+from {} import main
 main()"""
 
 
-def helper_command(config: FlusherConfig) -> tuple[list[bytes], list[bytes]] | None:
-    """The helper's arguments and environment, or None if there is no interpreter to run it."""
+def python_command(module: str, *arguments: str) -> tuple[list[str], dict[str, str]] | None:
+    """The arguments and environment that run `module`'s `main`, or None with no interpreter."""
     name = os.path.basename(sys.executable or "")
     # In a frozen or embedding program, sys.executable would start the training over again.
     if getattr(sys, "frozen", False) or "python" not in name.lower():
         return None
-    environment = {
+    return [sys.executable, "-P", "-c", _BOOT.format(module), *arguments], {
         **os.environ,
-        FLUSHER_VARIABLE: json.dumps(config),
         "_STEPRING_PATH": ":".join(absolute(p) for p in sys.path if isinstance(p, str)),
         "STEPRING_DISABLED": "true",  # for start-up hooks that instrument every interpreter
-        _LAUNCHER_ADOPTS: "1" if _launcher_adopts() else "0",
     }
-    arguments = [sys.executable, "-P", "-c", _BOOT, "stepring-flusher", config.run_path]
+
+
+def helper_command(config: FlusherConfig) -> tuple[list[bytes], list[bytes]] | None:
+    command = python_command("stepring.flusher._helper", "stepring-flusher", config.run_path)
+    if command is None:
+        return None
+    arguments, environment = command
+    environment[FLUSHER_VARIABLE] = json.dumps(config)
+    environment[_LAUNCHER_ADOPTS] = "1" if _launcher_adopts() else "0"
     return (
         [os.fsencode(argument) for argument in arguments],
         [os.fsencode(f"{key}={value}") for key, value in environment.items()],
