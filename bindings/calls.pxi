@@ -229,7 +229,7 @@ bind("__exit__", False, _exit_span)
 
 
 def with_fast_calls(type cls not None):
-    """Gives a subclass of Tracer emit() and span().
+    """Gives a subclass of Tracer emit(), span() and log().
 
     The interpreter takes its quickest way to a C method only on the very class that defines it.
     """
@@ -237,4 +237,5 @@ def with_fast_calls(type cls not None):
         raise TypeError("not a Tracer")
     cls.emit = PyDescr_NewMethod(<PyTypeObject*>cls, &EMIT)
     cls.span = PyDescr_NewMethod(<PyTypeObject*>cls, &SPAN)
+    cls.log = PyDescr_NewMethod(<PyTypeObject*>cls, &LOG)
     return cls

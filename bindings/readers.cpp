@@ -32,6 +32,23 @@ py::dict to_dict(const spans::Moment& moment, const Names& names) {
                   "open_spans"_a = open_spans);
 }
 
+py::dict to_dict(const spans::Metrics& metrics, const Names& names) {
+  py::list series;
+  for (const spans::Series& each : metrics.series) {
+    const py::bytes stretches(reinterpret_cast<const char*>(each.stretches.data()),
+                              each.stretches.size() * sizeof(spans::Stretch));
+    spans::Stretch whole = each.stretches.front();
+    for (const spans::Stretch& later : std::span(each.stretches).subspan(1)) whole.extend(later);
+    const py::bytes packed_whole(reinterpret_cast<const char*>(&whole), sizeof whole);
+    series.append(py::make_tuple(names[each.key], each.inferred, stretches, packed_whole,
+                                 each.first, each.last, each.first_nonfinite_step, each.streak,
+                                 each.streak_step, each.streak_ns));
+  }
+  return py::dict("series"_a = series, "omitted"_a = metrics.omitted,
+                  "layout"_a = to_dict(metrics.layout, names),
+                  "training_ns"_a = metrics.training_ns);
+}
+
 py::dict losses_of(const spans::Summary& summary) {
   const spans::Pass<spans::Summary>& pass = summary.pass();
   const journal::Reader& reader = pass.reader();
@@ -84,8 +101,8 @@ py::dict snapshot(const spans::Summary& summary) {
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
       "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary),
       "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
-      "stacks"_a = stacks, "ended"_a = summary.pass().ended(),
-      "last"_a = to_dict(summary.last(), names));
+      "metrics"_a = to_dict(summary.metrics(), names), "stacks"_a = stacks,
+      "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
 }
 
 py::tuple read_table(const py::str& run_path, const std::string& stream) {

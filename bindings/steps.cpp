@@ -35,7 +35,8 @@ py::tuple gather(StepReader& self, const std::vector<int64_t>& keys, bool consum
     return self.gather(keys, consume, static_cast<size_t>(buffer.shape[0]),
                        static_cast<float*>(buffer.ptr));
   });
-  return py::make_tuple(to_bytes(operations.rows), to_bytes(operations.attributes));
+  return py::make_tuple(to_bytes(operations.rows), to_bytes(operations.attributes),
+                        to_bytes(operations.sizes));
 }
 
 template <typename Row>

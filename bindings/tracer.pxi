@@ -14,6 +14,7 @@ cdef class _Name:
     cdef NameId event
     cdef Kind event_kind
     cdef NameId key
+    cdef bint logged  # by the program, so that no adapter need
     cdef Span span  # handed out again whenever nobody else holds it
 
     def __cinit__(self):
@@ -35,6 +36,9 @@ cdef class Tracer:
     cdef bint shut  # for good, so that _on_closed() need not be asked again
     cdef uint32_t warned  # a bit for each Loss
     cdef public object _timer  # told of each start and end of a standard span
+    cdef public object _values  # reads what is logged and is no plain number; made on first use
+    cdef bint values_waiting
+    cdef public bint _infers  # whether adapters log sizes and losses
     cdef int64_t latest_stack_step  # of a SpanStack's batch; any other batch is the program's own
     cdef unsigned long batch_thread  # the one that trains, or 0 before the first batch
     cdef object poll  # see Pauses.poll_with

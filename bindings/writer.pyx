@@ -2,6 +2,8 @@
 # cython: cdivision=True, optimize.unpack_method_calls=False
 """The per-event calls."""
 
+import sys
+
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.float cimport PyFloat_AS_DOUBLE
@@ -42,6 +44,8 @@ include "convert.pxi"
 include "calls.pxi"
 include "iterate.pxi"
 include "span_stack.pxi"
+include "batch_size.pxi"
+include "log.pxi"
 include "hook.pxi"
 include "collective.pxi"
 include "pauses.pxi"

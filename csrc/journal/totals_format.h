@@ -94,6 +94,29 @@ enum class Summary {
   kLatestCheckpointNs = 20,  // how long it took, with all its files so far
   kFirstGlobalStep = 21,     // absent unless a batch gave one
   kNextGlobalStep = 22,      // the latest batch's, plus the optimizer steps since
+  kMetrics = 30,             // Metrics; absent with no METRICS or RANK_LAYOUT
+};
+
+enum class Metrics {
+  kSeries = 1,      // Series[]
+  kOmitted = 2,     // whether there were more names than series
+  kLayout = 3,      // bytes: the attributes of the latest RANK_LAYOUT
+  kTrainingNs = 4,  // of the latest TRAINING_START or NEW_TRAINING
+};
+
+// The values of one attribute of METRICS. A float is given as its IEEE 754 bits.
+enum class Series {
+  kKey = 1,
+  kInferred = 2,
+  kWidth = 3,  // the steps in a full stretch
+  // []: ten numbers for each stretch. Its first and last step, and their times; its counts of
+  // steps, finite values and other values; and the finite ones' sum, least and most, as floats.
+  kStretches = 4,
+  kEnds = 5,                // []: the first and the last value, as floats
+  kFirstNonfiniteStep = 6,  // absent if all were finite
+  kStreak = 7,              // how many values have come since the last finite one
+  kStreakStep = 8,          // of the first of those
+  kStreakNs = 9,
 };
 
 enum class NameTotals {

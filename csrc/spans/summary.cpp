@@ -53,7 +53,10 @@ void Summary::transfer(Archive& archive) {
   archive(kDeviceSteps, device_steps_, kDeviceTime, device_time_);
   archive(kLatestCheckpointNs, latest_checkpoint_ns_, kFirstGlobalStep, first_global_step_);
   archive(kNextGlobalStep, next_global_step_);
+  if (!metrics_.empty() || archive.loading()) archive(kMetrics, metrics_);
   const Names& names = pass_.names();
+  for (const Series& each : metrics_.series) archive.require(names.knows(each.key));
+  archive.require(valid_attributes(metrics_.layout, names));
   const auto check = [&](const Moment& moment) {
     archive.require(names.knows(moment.name) && valid_attributes(moment.attributes, names));
     for (const NameId name : moment.open_spans) archive.require(names.knows(name));
@@ -85,7 +88,7 @@ void Summary::note_global_step(std::string_view attributes) {
   if (!first_global_step_) first_global_step_ = given->integer;
 }
 
-inline void Summary::on_event(const Event& event, const Span*) {
+inline void Summary::on_event(const Event& event, const Span* span) {
   if (is_stack(event) && first_ns_) [[unlikely]] {
     return keep_stack(Event(event));
   }
@@ -97,11 +100,16 @@ inline void Summary::on_event(const Event& event, const Span*) {
       latest_batch_ns_ = event.time_ns;
       if (first_step_ == kNoStep) first_step_ = event.step;
       if (!event.attributes.empty()) note_global_step(event.attributes);
+    } else if (event.kind == Kind::kStart && event.name == name::kTraining) {
+      metrics_.training_ns = event.time_ns;
     }
     return;
   }
   if (event.name == name::kCheckpointSaved && continues(event.attributes)) return;
   ++totals_of(event.name).single_events;
+  if (event.name >= name::kFirstUser) {
+    metrics_.add(event, span, pass_.names(), pass_.reader().state().rank);
+  }
   if (const auto time = device_time_of(event, pass_.names())) {
     ++device_steps_;
     for (size_t i = 0; i < time->size(); ++i) {

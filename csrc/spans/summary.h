@@ -3,6 +3,7 @@
 
 #include "spans/device_time.h"
 #include "spans/durations.h"
+#include "spans/metrics.h"
 #include "spans/pass.h"
 #include "spans/totals.h"
 
@@ -66,6 +67,7 @@ class Summary {
   const std::deque<Moment>& stacks() const { return stacks_; }
   uint64_t device_steps() const { return device_steps_; }
   const DeviceTime& device_time() const { return device_time_; }  // of all those steps
+  const Metrics& metrics() const { return metrics_; }
   const std::optional<Extent>& folded() const { return folded_; }
   // Those of the segments, and of totals that cannot be read.
   uint64_t skipped_bytes() const { return pass_.reader().skipped_bytes() + unreadable_bytes_; }
@@ -100,6 +102,7 @@ class Summary {
   uint64_t unreadable_bytes_ = 0;
   uint64_t device_steps_ = 0;
   DeviceTime device_time_{};
+  Metrics metrics_;
 };
 
 }  // namespace stepring::spans

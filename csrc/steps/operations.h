@@ -34,6 +34,7 @@ struct OperationAttribute {
 struct Operations {
   std::vector<Operation> rows;
   std::vector<OperationAttribute> attributes;
+  std::vector<float> sizes;  // by step: the greatest of the ranks' StepRow::size
 };
 
 // One for all the ranks of an attempt, so that a text has the same number in each.

@@ -68,6 +68,7 @@ class StepReader {
     const size_t stride = timers_.size() * keys.size();
     std::vector<decltype(StepRow::seconds)> steps(keys.size());
     Operations operations;
+    operations.sizes.resize(keys.size());
     int32_t place = 0;
     for (const auto& timer : timers_) {
       auto row = timer->rows().begin();
@@ -80,6 +81,7 @@ class StepReader {
         }
         if (row != timer->rows().end() && row->mark.key == keys[i] && row->whole) {
           steps[i] = row->seconds;
+          operations.sizes[i] = std::max(operations.sizes[i], row->size);
           if (row->rejoins) continue;
           timer->operations().copy_step(keys[i], place, static_cast<int32_t>(i), operations);
         } else {

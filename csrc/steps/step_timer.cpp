@@ -11,6 +11,7 @@ constexpr uint64_t kWarmUpSteps = 3;
 constexpr size_t kPatience = 20;  // steps
 constexpr size_t kMostRows = 1 << 20;
 constexpr int64_t kPauseNs = kSecond;
+constexpr ptrdiff_t kLatestRows = 64;
 constexpr size_t kMostSamplesHeld = 1024;
 
 bool is_training_batch(const Span& span) {
@@ -204,6 +205,29 @@ void StepTimer::take_device_time(int64_t step, const DeviceTime& time) {
   awaiting_.erase(awaiting_.begin(), row + 1);
 }
 
+// It may be logged in its batch, after it, or steps later, when a device has counted it.
+void StepTimer::take_size(Event event) {
+  for_each_metric(event, pass_.names(), [&](NameId key, double value, bool inferred) {
+    const std::string_view text = pass_.names()[key];
+    const int merit = (text == "tokens"  ? 6
+                       : text == "flops" ? 4
+                                         : 2 * (text == "samples")) -
+                      inferred;
+    if (merit < size_merit_ || !(value > 0 && value < 1e30)) return;
+    const auto find = [&](auto& rows) -> float* {
+      for (auto row = rows.rbegin(); row != rows.rend() && row - rows.rbegin() < kLatestRows;
+           ++row) {
+        if (row->mark.step == event.step) return &row->size;
+      }
+      return nullptr;
+    };
+    float* size = batch_ && event.step == now_.step ? &size_ : find(awaiting_);
+    if (size == nullptr) size = find(rows_);
+    const bool better = std::exchange(size_merit_, merit) < merit;
+    if (size != nullptr) *size = (better ? 0 : *size) + static_cast<float>(value);
+  });
+}
+
 void StepTimer::note_failure(int64_t time_ns) {
   if (!failed_at_) failed_at_.emplace(now_).until_ns = time_ns;
 }
@@ -251,6 +275,7 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
     }
     trainings_ += event.name >= name::kFirstUser && pass_.names()[event.name] == "NEW_TRAINING";
     if (event.name == name::kStepInferred) loaded_step_ = std::max<int64_t>(event.step, 0);
+    if (event.name >= name::kFirstUser && !is_in_validation(span)) take_size(event);
     if (const auto time = device_time_of(event, pass_.names())) take_device_time(event.step, *time);
   }
 }
@@ -348,6 +373,7 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
     learn_silences();
     ++completed_;
     StepRow row{{now_.key, span.step, now_.moved_ns, epochs_, trainings_}, whole_, {}};
+    row.size = size_ / static_cast<float>(shares);
     for (size_t i = 0, count = phases_.columns().size(); i < count; ++i)
       row.seconds[i] = static_cast<float>(spent_[i]) * 1e-9f;
     if (shares > 1 && completed_ > kWarmUpSteps && rows_.size() < kMostRows) [[unlikely]] {
@@ -364,6 +390,7 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
     operations_.end_step(now_.key, false);
   }
   spent_ = quiet_ = {};
+  size_ = 0;
   whole_ = true;
   batch_.reset();
   open_.clear();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spans/device_time.h"
+#include "spans/metrics.h"
 #include "spans/pass.h"
 #include "steps/operations.h"
 
@@ -20,6 +21,7 @@ struct StepRow {
   bool whole;  // false if events may be missing from it
   std::array<float, kPhaseLimit> seconds;
   bool rejoins = false;  // after steps that it sat out, whose collectives it may have shadowed
+  float size = 0;        // its tokens, or else flops or samples; 0 if unknown
 };
 
 // A step before whose batch the input ran out, an epoch began, or the ranks met more than usual.
@@ -99,6 +101,7 @@ class StepTimer {
   void learn_silences();
   void release_shares(StepRow row, int64_t shares);
   void take_device_time(int64_t step, const DeviceTime& time);
+  void take_size(Event event);
   void note_edge();
   void release(const StepRow& row);
   void begin(const Span& span);
@@ -136,6 +139,8 @@ class StepTimer {
   int64_t ended_ns_ = 0, last_step_ns_ = 0;      // of its last completed step
   uint64_t meetings_ = 0, meetings_before_ = 0;  // collectives outside the batch: now, and then
   int64_t trainings_ = 0;
+  float size_ = 0;      // of the open batch
+  int size_merit_ = 1;  // of the best measure of it that has been logged
   uint64_t completed_ = 0;
   uint64_t absent_ = 0;             // events, from the journal
   std::optional<uint64_t> spoilt_;  // how many steps were complete when events last went missing

@@ -108,6 +108,15 @@ class Folded(TypedDict):
     until_step: int | None
 
 @type_check_only
+class Metrics(TypedDict):
+    """See csrc/spans/metrics.h. run/_metrics.py names the parts of a series."""
+
+    series: list[tuple[str, bool, bytes, bytes, float, float, int | None, int, int, int]]
+    omitted: bool
+    layout: dict[str, object]
+    training_ns: int
+
+@type_check_only
 class Snapshot(TypedDict):
     folded: Folded | None
     process: str
@@ -134,6 +143,7 @@ class Snapshot(TypedDict):
     device_time: dict[str, int]  # of those steps, by the keys of DEVICE_TIME
     exceptions: list[Moment]
     stacks: list[Moment]
+    metrics: Metrics
     ended: bool
     last: Moment
 
@@ -216,8 +226,10 @@ class StepReader:
         """Gives one key to steps done together. True if any moved. See uneven_inputs.h."""
     def marks(self, place: int, count: int) -> bytes:
         """The StepMark of each of one rank's first rows."""
-    def gather(self, keys: list[int], consume: bool, out: memoryview[Any]) -> tuple[bytes, bytes]:
-        """Fills float32 [phase, place, key], and gives the operations and their attributes."""
+    def gather(
+        self, keys: list[int], consume: bool, out: memoryview[Any]
+    ) -> tuple[bytes, bytes, bytes]:
+        """Fills float32 [phase, place, key]. Gives operations, attributes and the steps' sizes."""
     def latest(self) -> tuple[bytes, bytes]:
         """The same, of each rank's last completed step and since. See `copy_latest`."""
     def texts(self) -> list[str]: ...

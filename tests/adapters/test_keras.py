@@ -221,3 +221,12 @@ def test_the_example_runs(case):
 def test_without_keras_the_import_says_what_to_install():
     source = "import sys; sys.modules['keras'] = None; import stepring.adapters.keras"
     assert "pip install 'keras>=3'" in run_script(source, code=1).stderr
+
+
+def test_samples_and_the_loss_need_no_code(case):
+    result = case("whole_fit")
+    logged = [each["attributes"] for each in named(result, "METRICS")]
+    assert [each["samples"] for each in logged if "samples" in each] == [4] * 10
+    losses = [each["loss"] for each in logged if "loss" in each]
+    assert len(losses) == 10
+    assert losses[4::5] == pytest.approx(result["history"])

@@ -99,6 +99,7 @@ def test_the_events_are_those_of_lightning(accumulation):
 
     def record(path):
         lines = [(e["event"], e.get("step"), e["attributes"]) for e in own_events(path)]
+        lines = [line for line in lines if line[0] != "METRICS"]
         # Trainer fetches all the batches of an optimizer step first.
         return sorted(lines, key=lambda line: accumulation > 1 and line[0].startswith("DATA"))
 

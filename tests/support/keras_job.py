@@ -107,6 +107,7 @@ def whole_fit():
     result = record(model, keras.callbacks.ModelCheckpoint("{epoch}.keras"), **options)
     return result | {
         "weights": [weights(each) for each in (plain, model, keras.saving.load_model("2.keras"))],
+        "history": model.history.history["loss"],
         "left_on_model": sorted(vars(model).keys() - vars(plain).keys()),
     }
 

@@ -45,6 +45,7 @@ class GivenOptions(TypedDict, total=False):
     dcgm_url: str | None
     dcgm_counters: str | os.PathLike[str] | None
     device_timing: bool | None
+    peak_flops: float | None
     collectives: bool | None
     pauses: bool | None
     stacks: bool | None
@@ -77,6 +78,7 @@ class Options(NamedTuple):
     dcgm_url: str | None = None
     dcgm_counters: str | None = None
     device_timing: bool = False
+    peak_flops: float | None = None
     collectives: bool = True
     pauses: bool = True
     stacks: bool = True

@@ -112,6 +112,12 @@ def _sample_interval(value: object) -> float:
     raise ValueError("must be a number of seconds from 0.05 to 3,600, or 0 for no samples")
 
 
+def _peak_flops(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        return _number(1, 1e30)(value)
+    raise ValueError("must be one device's floating-point operations a second, such as 989e12")
+
+
 def _exporter_url(value: object) -> str:
     from urllib.parse import urlsplit
 
@@ -147,6 +153,7 @@ PARSERS: dict[str, Callable[[Any], object]] = {
     "dcgm_url": _exporter_url,
     "dcgm_counters": lambda value: _path(value, "a CSV file"),
     "device_timing": parse_boolean,
+    "peak_flops": _peak_flops,
     "collectives": parse_boolean,
     "pauses": parse_boolean,
     "stacks": parse_boolean,

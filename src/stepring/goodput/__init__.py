@@ -7,6 +7,7 @@ from stepring.goodput._fixes import rank_fixes
 from stepring.goodput._ledger import Entry, Ledger, Timelines, make_ledger
 from stepring.goodput._losses import Losses, count_losses
 from stepring.goodput._metrics import job_metrics
+from stepring.goodput._throughput import job_throughput
 
 __all__ = [
     "Entry",
@@ -18,6 +19,7 @@ __all__ = [
     "count_losses",
     "explain_faults",
     "job_metrics",
+    "job_throughput",
     "make_ledger",
     "rank_fixes",
 ]

@@ -25,6 +25,7 @@ class Entry:
     lost_steps: int | None = None  # None until a later attempt shows where it resumed
     doers: dict[str, Process] = field(default_factory=dict)  # by span, where that is not the lead
     lost_optimizer_steps: int | None = None
+    done_before: int = -1  # the highest step that earlier attempts did
     uncounted: bool = False  # a later attempt resumed, and nothing shows where
 
     @property
@@ -112,6 +113,7 @@ def make_ledger(attempts: list[Attempt], timelines: Timelines) -> Ledger:
         entry = Entry(attempt, start_ns)
         if attempt in adrift:
             done_before = -1
+        entry.done_before = done_before
         opening = "restart" if entries else "startup"
         for program in attempt.lead.programs:
             last = program is attempt.lead

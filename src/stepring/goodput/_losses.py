@@ -53,6 +53,12 @@ def count_losses(ledger: Ledger, findings: Sequence[Finding], claims: Iterable[C
                 left[bucket] -= taken
                 lost["other" if claim.kind == "productive" else claim.kind] += taken
                 losses.findings[claim.kind, claim.finding] += taken
+        for each in findings:
+            if each.type == "diverged" and each.attempt == number:
+                taken = round(left["productive"] * _spoilt_share(entry, each))
+                left["productive"] -= taken
+                lost[each.type] += taken
+                losses.findings[each.type, each.id] += taken
         losses.attempts.append(left + lost)
     return losses
 
@@ -67,6 +73,14 @@ def _new_work(entry: Entry, claims: list[Claim]) -> Iterator[Claim]:
             share = 1
         if share > 0 and claim.kind not in taken_over:
             yield claim._replace(seconds=claim.seconds * share)
+
+
+def _spoilt_share(entry: Entry, diverged: Finding) -> float:
+    """Of the attempt's training. Steps that a later one redid are `reprocessing` already."""
+    first, last = diverged.steps[0][0], diverged.steps[-1][1]
+    kept = max(1 - (entry.lost_steps or 0) / (last - first + 1), 0)
+    training_ns = sum(each.completed.time_ns - each.redone.time_ns for each in entry.timelines)
+    return min(kept * diverged.cost_s * SECOND / max(training_ns, 1), 1)
 
 
 def _hung(entry: Entry, hang: Finding) -> Iterator[Claim]:

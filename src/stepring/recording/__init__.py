@@ -18,6 +18,8 @@ from stepring.recording._writer import (
     Group,
     Span,
     Transfer,
+    log_batch,
+    size_of_batch,
     uses_cycle_counter,
 )
 
@@ -50,5 +52,5 @@ __all__ = [  # noqa: RUF022
     "StepMachine", "Attachment", "export_token", "after_import", "hide_hooks",
     "Checkpoint", "Recorder", "Span", "current_options", "current_recorder", "uses_cycle_counter",
     "make_way_for_hyperpod", "start_for_framework", "start_until_exit",
-    "Collective", "Collectives", "Group", "Transfer", "absorb",
+    "Collective", "Collectives", "Group", "Transfer", "absorb", "log_batch", "size_of_batch",
 ]  # fmt: skip

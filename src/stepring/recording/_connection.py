@@ -253,6 +253,8 @@ class Connection:
             about["stepring.parent"] = self._identity.parent
         if self._no_stacks is not None:
             about["stepring.no_stacks"] = self._no_stacks
+        if self._config.options.peak_flops is not None:
+            about["stepring.peak_flops"] = repr(self._config.options.peak_flops)
         return about
 
     def _await_flusher(self) -> bool:

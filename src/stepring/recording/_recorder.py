@@ -71,6 +71,7 @@ class Recorder(Tracer):
         hide_from_torch_compile(Recorder)
         self._config = config
         self._identity = config.identity
+        self._infers = config.hyperpod_ranks is None  # its agent knows no such event
         self._holders = 1
         self._kept = False  # one of the holders is auto-instrumentation, until exit
         self._before_close: Callable[[BaseException | None], None] | None = None
@@ -225,7 +226,7 @@ class Recorder(Tracer):
                 warn_once("close", f"could not close cleanly: {failure!r}")
             finally:
                 self._final_stats = self.stats()
-                self._connection = self._timer = None
+                self._connection = self._timer = self._values = None
                 self._close()
                 if current is self:
                     current = None
@@ -235,6 +236,8 @@ class Recorder(Tracer):
         self._on_first_batch()
         if self._timer is not None:
             self._timer.finish()
+        if self._values is not None:
+            self._values.finish()
         error = None if error is None else cause_of(error)
         outcome = outcome_of(error)
         attributes: dict[str, object] = {
@@ -256,6 +259,9 @@ class Recorder(Tracer):
         """The child gets a ring of its own if it ever records anything."""
         if self._timer is not None:
             self._timer.abandon()
+        if self._values is not None:
+            self._values.abandon()
+            self._values = None
         if self._connection is not None:
             self._identity = self._identity._replace(child=True, parent=self._connection.process)
             self._forked_from, self._connection = self._connection, None

@@ -71,6 +71,7 @@ def _register(recorder_class: Any) -> None:
     stand_ins: list[tuple[Any, Any]] = [
         (recorder_class.span, _no_span),
         (recorder_class.emit, _no_event),
+        (recorder_class.log, _no_event),
         (recorder_class._record, _no_event),  # these two are all that checkpoint() needs
         (recorder_class._step_or_latest, _no_event),
         (timed, _untimed),

@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
 from stepring.recording._device_timer import DeviceTimer
+from stepring.recording._values import ValueReader
 
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -42,6 +43,8 @@ class Span:
 
 class Tracer:
     _timer: DeviceTimer | None
+    _values: ValueReader | None
+    _infers: bool
     step: int
     """The number of the next batch. Assign to it when resuming."""
 
@@ -49,6 +52,11 @@ class Tracer:
         """Record one event. `X_START` and `X_END` pair into a span `X`."""
     def span(self, name: str, /, step: SupportsIndex | None = None, **attributes: object) -> Span:
         """A context manager and decorator that records a span. It can be kept and shared."""
+    def log(self, /, step: SupportsIndex | None = None, **values: object) -> None:
+        """Record numbers for the latest batch, and never wait for a device.
+
+        `samples`, `tokens` and `flops` are this rank's work, and add up. The rest are readings.
+        """
     def _status_after(self, error: BaseException | None) -> int:
         """A subclass gives this: the status of a span that `error` leaves."""
     def _record(
@@ -95,6 +103,14 @@ class TimedIterator(Generic[_T]):
     def __new__(cls, tracer: Tracer, iterable: Iterable[_T]) -> Self: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> _T: ...
+
+def size_of_batch(batch: object, batch_size: int = 0, /) -> tuple[int, int]:
+    """Its samples and tokens, or 0 where shapes leave a doubt. `batch_size` is the loader's."""
+
+def log_batch(
+    stack: SpanStack, size: tuple[int, int] | None, loss: object = None, scale: float = 1, /
+) -> None:
+    """Log the open batch's size, and `loss` times `scale`, as far as the program does not."""
 
 class SpanStack:
     """Nested spans, each name at most once. The phases are FORWARD, BACKWARD and OPTIMIZER."""

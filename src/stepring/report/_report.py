@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from operator import itemgetter
 
 from stepring import _core
@@ -13,11 +14,13 @@ from stepring.goodput import (
     checkpoint_advice,
     explain_faults,
     job_metrics,
+    job_throughput,
     rank_fixes,
 )
 from stepring.model import ABORTED, FAILED, SECOND, SKIPPED
-from stepring.model.report import BUCKETS, FoldedPeriod, Rank, Report, SpanTotal
+from stepring.model.report import BUCKETS, FoldedPeriod, Rank, Report, SpanTotal, Throughput
 from stepring.report._devices import DeviceReport
+from stepring.report._readings import fewer, job_readings
 from stepring.run import GAPS, Attempt, Process, RunState, Samples, ending_of, host_offsets
 
 
@@ -54,6 +57,8 @@ def build_report(
         findings=findings,
         diagnosis=diagnosed.coverage,
         parallelism=diagnosed.parallelism,
+        throughput=_throughput(ledger, devices),
+        readings=job_readings(attempts),
         checkpoint_advice=advice,
         **devices._asdict(),
         clock_offsets_s=host_offsets(use),
@@ -62,6 +67,15 @@ def build_report(
         complete=not any(events[kind] for kind in GAPS),
         timeline=tuple(losses.timeline()),
     )
+
+
+def _throughput(ledger: Ledger, devices: DeviceReport) -> Throughput:
+    gpus = defaultdict(list)
+    for gpu in devices.devices:
+        for rank in gpu.ranks:
+            gpus[rank].append(gpu)
+    whole = job_throughput(ledger, gpus, series=True)
+    return replace(whole, series={name: fewer(each) for name, each in whole.series.items()})
 
 
 def _folded(processes: list[Process], ledger: Ledger) -> FoldedPeriod | None:

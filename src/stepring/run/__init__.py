@@ -14,6 +14,7 @@ from stepring.run._directory import find_run, is_run
 from stepring.run._endings import Ending, ending_of
 from stepring.run._exits import note_failed_command
 from stepring.run._lags import written_ns
+from stepring.run._metrics import WORK, Part, Series, logged_by
 from stepring.run._processes import NUMBERED, UNNUMBERED, Process
 from stepring.run._progress import listening, tell
 from stepring.run._reader import RunError, RunReader, RunState, reading_journal
@@ -29,16 +30,19 @@ __all__ = [
     "IMPORT_NOTES",
     "NUMBERED",
     "UNNUMBERED",
+    "WORK",
     "Attempt",
     "Ending",
     "Folded",
     "Labels",
+    "Part",
     "Process",
     "Rings",
     "RunError",
     "RunReader",
     "RunState",
     "Samples",
+    "Series",
     "TakenStack",
     "Tally",
     "Use",
@@ -53,6 +57,7 @@ __all__ = [
     "import_notes",
     "is_run",
     "listening",
+    "logged_by",
     "note_failed_command",
     "reading_journal",
     "span_columns",

@@ -182,7 +182,8 @@ class WindowReader:
     def _take(self, marks: Records, *, consume: bool) -> StepTable | None:
         phases = self.phases()
         spent = np.empty((len(phases), len(self.processes), len(marks)), np.float32)
-        operations = self._gather(marks, consume, spent)
+        *gathered, sizes = self.native.gather(marks["key"].tolist(), consume, spent.data)
+        operations = self._operations(*gathered)
         before, step_before, start_ns = self._before, self._step_before, self._start_ns
         present = ~np.isnan(spent[0])
         warming_up = self._began_ns is None and self._windowing.warmup > 0
@@ -243,11 +244,9 @@ class WindowReader:
             before=before,
             columns={s.column: operations.column(s, shape) for s in self._signals},
             operations=operations,
+            sizes=np.frombuffer(sizes, np.float32)[kept],
             training=self._training,
         )
-
-    def _gather(self, marks: Records, consume: bool, spent: Seconds) -> Operations:
-        return self._operations(*self.native.gather(marks["key"].tolist(), consume, spent.data))
 
     def latest(self) -> Operations:
         """Each process's, of its last completed step, as step 0, and since, as step 1.

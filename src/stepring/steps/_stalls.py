@@ -49,8 +49,10 @@ def find_stalls(
         if len(own) >= _ENOUGH_STEPS or kind not in usual_steps:
             usual_steps[kind] = float(own[(len(own) - 1) // 2])
         usual[kinds == kind] = usual_steps[kind]
-    excess = work_s - usual
-    long = excess > np.maximum(usual, _LEAST_S)
+    # A larger batch takes longer: in proportion or, with attention, up to the square.
+    larger = _over_usual(table.sizes)
+    excess = work_s - usual * larger
+    long = excess > np.maximum(usual * larger * np.maximum(larger - 1, 1), _LEAST_S)
     if long.any() and len(work_s) >= _ENOUGH_STEPS:
         long &= excess > 10 * np.median(np.abs(excess))
 
@@ -69,3 +71,13 @@ def find_stalls(
     counts = Counter(stall.phase for stall in stalls)
     least = max(_RECURRING_STEPS, _RECURRING_SHARE * len(work_s))
     return [stall._replace(recurring=counts[stall.phase] >= least) for stall in stalls]
+
+
+def _over_usual(sizes: Seconds) -> Seconds:
+    """At least 1. A device may still be working on one batch during the next step."""
+    known = np.sort(sizes[sizes > 0])
+    if not len(known):
+        return np.ones_like(sizes)
+    larger: Seconds = np.clip(sizes / known[(len(known) - 1) // 2], 1, 1e6)
+    larger[1:] = np.maximum(larger[1:], larger[:-1])
+    return larger

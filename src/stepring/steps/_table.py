@@ -130,6 +130,7 @@ class StepTable:
     before: Seconds  # [phase, rank], of the step before the first
     columns: Mapping[str, Values]  # those that signals asked for
     operations: Operations  # and their events, on the run's timeline
+    sizes: Seconds  # each step's tokens, or else other work, on its busiest rank; 0 if unknown
     training: int = 0  # how many others came before it in the process, as in a sweep
 
     def phase(self, name: str) -> int | None:

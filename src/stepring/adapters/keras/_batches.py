@@ -13,7 +13,7 @@ from stepring._warn import warn_once
 from stepring.adapters._fit import Fit
 from stepring.adapters.keras._steps import batches_before, batches_left
 from stepring.model import SKIPPED
-from stepring.recording import Around, around, on_error
+from stepring.recording import Around, around, log_batch, on_error, size_of_batch
 
 _STACKING_MODULE = "keras.src.trainers.data_adapters.data_adapter_utils"
 
@@ -36,6 +36,7 @@ class Batches:
         self._due = False  # the next call is the fit's, and not a callback's `train_on_batch`
         self._numbered: bool | None = None
         self._size = 1
+        self._work: tuple[int, int] | None = None  # the open batch's samples and tokens
         self._epoch_is_new = False
         self._loader_start_ns = 0
 
@@ -106,12 +107,15 @@ class Batches:
         if not self._due:
             return
         self._due, self._size = False, 1
-        _, error = yield self._before_call(args)
+        result, error = yield self._before_call(args)
+        work, self._work = self._work, None
         if error is not None:
             self._interrupt(error)
             return
         if "DATA" in self._steps:
             self._missed_fetch()
+        logs = result[0] if type(result) is tuple and result else result  # JAX adds its state
+        log_batch(self._steps, work, logs.get("loss") if isinstance(logs, dict) else None)
         self._steps.end_batch()
         if self._size > 1 and self._steps.recording:
             self._steps.resume(self._steps.next_step + self._size - 1)
@@ -166,6 +170,7 @@ class _JaxBatches(Batches):
 
     def hook(self, callbacks: object) -> None:
         self._timed_next = around(next, self._fetch)
+        self._alone = sys.modules["jax"].process_count() == 1  # or a shape is of all ranks' batch
         super().hook(callbacks)
 
     def _before_call(self, args: tuple[Any, ...]) -> Any:
@@ -178,6 +183,8 @@ class _JaxBatches(Batches):
         fetched, error = yield None
         if error is None and "DATA" in self._steps:
             self._begin_batch(1 if self._per_call == 1 else self._count(fetched))
+            if self._per_call == 1 and self._alone:
+                self._work = size_of_batch(fetched)
 
     def _count(self, fetched: Any) -> int:
         """Keras fetches the batches of a call as one stack, or as a list if they do not stack."""
@@ -225,9 +232,10 @@ class _TensorFlowBatches(Batches):
         return SimpleNamespace(has_value=optional.has_value, get_value=get_value)
 
     def _take(self) -> Around:
-        _, error = yield None
+        fetched, error = yield None
         if error is None and "DATA" in self._steps:
             self._begin_batch(1)
+            self._work = size_of_batch(fetched)
 
     def _missed_fetch(self) -> None:
         self._fetches_eagerly = False
@@ -266,6 +274,8 @@ class _TorchBatches(Batches):
 
     def _before_call(self, args: tuple[Any, ...]) -> Any:
         self._begin_batch(len(args[0]) if isinstance(args[0], list) else self._per_call)
+        if self._per_call == 1 and isinstance(args[0], list) and args[0]:
+            self._work = size_of_batch(args[0][0])
         if self._has_phases and self._model.optimizer is self._optimizer:
             self._steps.begin_phase("FORWARD")
 

@@ -119,7 +119,7 @@ class StepringCallback(_Callback):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._fit.steps.end_batch()
+        self._fit.end_batch(trainer, outputs, batch)
         if self._fit.feed is not None:
             self._fit.feed.after_batch()
 

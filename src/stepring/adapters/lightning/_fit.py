@@ -7,9 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from stepring.adapters._fit import Fit
+from stepring.adapters._loaders import loader_rows
 from stepring.adapters._writes import Writes
 from stepring.model import SKIPPED
-from stepring.recording import Around, Flag
+from stepring.recording import Around, Flag, log_batch, size_of_batch
 
 
 class LightningFit(Fit):
@@ -19,6 +20,7 @@ class LightningFit(Fit):
         super().__init__()
         self._manual_since = 0  # in a manual training_step, when the last phase ended
         self._timing_input = False
+        self._rows: int | None = 0  # the loader's batch size, or None if there are several loaders
         self._starting_loader = Flag()
         self._prefetched = False
         self._loader_start_ns = 0
@@ -88,6 +90,8 @@ class LightningFit(Fit):
         if self._batches.processed is not None:
             self.steps.resume(self._batches.processed)
         self.steps.begin("TRAINING")
+        loader = self._trainer.train_dataloader if self.steps.recording else None
+        self._rows = None if isinstance(loader, dict | list | tuple) else loader_rows(loader)
 
     def end(self, name: str) -> None:
         if name in self.steps:
@@ -147,6 +151,13 @@ class LightningFit(Fit):
         if global_step is None:
             global_step = trainer.global_step
         self.steps.begin_batch(self._batches.processed, global_step)
+
+    def end_batch(self, trainer: Any, outputs: object, batch: object) -> None:
+        """Lightning has divided the loss by the batches that it accumulates."""
+        size = None if self._rows is None else size_of_batch(batch, self._rows)
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        log_batch(self.steps, size, loss, trainer.accumulate_grad_batches)
+        self.steps.end_batch()
 
     def begin_backward(self) -> None:
         if self._manual_since and self.steps.phase is None:

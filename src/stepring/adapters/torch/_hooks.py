@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from stepring._warn import warn_once
@@ -19,6 +20,10 @@ from stepring.adapters.torch.loop import Autograd, Loop, Outermost
 from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
+_DIVIDE_LOSSES = {
+    "accelerate.accelerator": "Accelerator.backward",
+    "deepspeed.runtime.engine": "DeepSpeedEngine.backward",
+}
 
 
 class Hooks:
@@ -35,6 +40,8 @@ class Hooks:
         """Hook each module now, or once it is imported."""
         after_import("torch", self._install)
         self._saves.attach()  # not later: one of its modules may be what is importing PyTorch
+        for module, method in _DIVIDE_LOSSES.items():
+            after_import(module, partial(self._hook_wrapper, module, method))
 
     def _install(self) -> None:
         torch: Any = sys.modules["torch"]
@@ -80,6 +87,7 @@ class Hooks:
         wrap(torch, "utils.data.dataloader.DataLoader.__iter__", loop.start_pass)
         wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", loop.fetch)
         wrap(torch, "optim.Optimizer.__init__", loop.add_optimizer)
+        wrap(torch, "amp.GradScaler.scale", loop.work.scale)
         # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
         built_ins = torch.jit._builtins._get_builtin_table()
         for name, hook in (("backward", loop.backward), ("grad", loop.grad)):
@@ -90,6 +98,12 @@ class Hooks:
 
     def _pipeline_step(self, training: bool) -> Around | None:
         return self.loop.pipeline_step(training) if self._installed else None
+
+    def _hook_wrapper(self, module: str, method: str) -> None:
+        if self._installed:  # with patches of its own, as the others can do without it
+            patches = Patches()
+            self._undo.callback(patches.undo)
+            patches.wrap(sys.modules[module], method, self.loop.work.wrapped_backward)
 
     def _hook_compiler(self) -> None:
         if self._installed:

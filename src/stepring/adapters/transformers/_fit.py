@@ -10,9 +10,10 @@ from itertools import repeat
 from typing import Any
 
 from stepring.adapters._fit import Fit
+from stepring.adapters._loaders import loader_rows
 from stepring.adapters._writes import leaves_saving_to_others
 from stepring.model import OK
-from stepring.recording import Around, Flag, around
+from stepring.recording import Around, Flag, around, log_batch, size_of_batch
 
 # Trainer has no exception hook, and is already in `train` when it first calls us. These are the
 # calls in which it spends the rest of it. Before version 5.3, the loop is all one method.
@@ -34,10 +35,12 @@ class TrainerFit(Fit):
         self._exhausted = False
         self._source: object = None
         self._timed: object = None
+        self._size: tuple[int, int] | None = None  # of the open batch, until it is logged
 
     def _hook(self, *parts: Any) -> None:
         trainer, loader, other_callbacks = parts
         self._trainer, self._state, patches = trainer, trainer.state, self.patches
+        self._rows = loader_rows(loader)
         # Counted here too, as the program's own BATCH spans would move the recorder's count.
         self._next_epoch, self._next_step = _position(trainer, loader)
         self.steps.resume(self._next_step)
@@ -162,11 +165,12 @@ class TrainerFit(Fit):
 
     # A batch and its phases.
 
-    def _training_step(self) -> Flag:
+    def _training_step(self, /, *args: Any, **kwargs: Any) -> Flag:
         if not self._in_step:
             self.steps.end_batch()
             self.steps.begin_batch(self._next_step, self._state.global_step)
             self._next_step += 1
+            self._size = size_of_batch(args[1] if args[1:] else kwargs.get("inputs"), self._rows)
         return self._in_step
 
     def _forward(self) -> Around:
@@ -174,10 +178,17 @@ class TrainerFit(Fit):
             _, error = yield None
             self.steps.end("FORWARD", OK if error is None else self.steps.status_after(error))
 
-    def _backward(self) -> Around:
+    def _backward(self, /, *args: Any, **kwargs: Any) -> Around:
         if self._in_step and self.steps.begin("BACKWARD"):
+            size, self._size = self._size, None
+            log_batch(self.steps, size, args[0] if args else None, self._loss_divisor())
             _, error = yield None
             self.steps.end("BACKWARD", OK if error is None else self.steps.status_after(error))
+
+    def _loss_divisor(self) -> float:
+        """The loss comes as its share of an optimizer step's. An epoch's last may have fewer."""
+        known = vars(self._trainer).get("current_gradient_accumulation_steps")
+        return known or self._trainer.args.gradient_accumulation_steps  # type: ignore[no-any-return]
 
     def _clip(self) -> None:
         """Clipping comes before `on_pre_optimizer_step`."""

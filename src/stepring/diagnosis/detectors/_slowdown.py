@@ -7,7 +7,7 @@ import numpy as np
 
 from stepring.diagnosis.detectors._detector import Detector, Loss, Scope, Subject, subject_over
 from stepring.diagnosis.detectors._straggler import straggling
-from stepring.steps import DATA, Window
+from stepring.steps import DATA, Seconds, Window
 
 
 def _loss(window: Window, subject: Subject) -> Loss:
@@ -29,6 +29,8 @@ SLOWDOWN = Scope(
 )
 
 _BASELINE_STEPS = 16
+_SUPERLINEAR = 1.5  # the power of a batch's size that its time may grow by, as with attention
+_OTHER_SIZE = 1.2
 
 
 class Slowdown(Detector):
@@ -37,13 +39,14 @@ class Slowdown(Detector):
     def __init__(self) -> None:
         self._baseline_s: float | None = None
         self._baseline_phases: dict[int, float] = {}
+        self._baseline_size = 0.0
         self._training = 0
 
     def detect(self, window: Window) -> Iterator[Subject]:
         if window.table.training != self._training:
             self._training, self._baseline_s = window.table.training, None
         clean = (window.step_s - straggling(window)[1])[window.ordinary]
-        usual = window.usual_s[:, window.ordinary]
+        usual, sizes = window.usual_s[:, window.ordinary], window.table.sizes[window.ordinary]
 
         def phases(count: int) -> dict[int, float]:
             numbers = (each.number for each in window.phases)
@@ -54,14 +57,18 @@ class Slowdown(Detector):
                 return
             self._baseline_s = float(clean[:_BASELINE_STEPS].mean())
             self._baseline_phases = phases(_BASELINE_STEPS)
-        baseline_s, mean_s, now = self._baseline_s, float(clean.mean()), phases(len(clean))
-        if mean_s <= baseline_s or not baseline_s:
-            if len(clean) >= _BASELINE_STEPS:
-                self._baseline_s, self._baseline_phases = mean_s, now
+            self._baseline_size = _mean_size(sizes[:_BASELINE_STEPS])
+        mean_s, now, size = float(clean.mean()), phases(len(clean)), _mean_size(sizes)
+        change = size / self._baseline_size if size and self._baseline_size else 1
+        larger = max(change, 1)
+        baseline_s = self._baseline_s * larger
+        if mean_s <= self._baseline_s * larger**_SUPERLINEAR or not baseline_s:
+            resized = not 1 / _OTHER_SIZE < change < _OTHER_SIZE
+            better = mean_s <= self._baseline_s * change or not baseline_s
+            if len(clean) >= _BASELINE_STEPS and (better or resized):
+                self._baseline_s, self._baseline_phases, self._baseline_size = mean_s, now, size
             return
-        growth = {
-            number: each - self._baseline_phases.get(number, 0) for number, each in now.items()
-        }
+        growth = {n: each - self._baseline_phases.get(n, 0) * larger for n, each in now.items()}
         metrics = {
             "baseline_s": baseline_s,
             "slowdown_ratio": mean_s / baseline_s,
@@ -71,3 +78,8 @@ class Slowdown(Detector):
         phase = max(window.phases, key=lambda each: growth[each.number]).name
         grown = {each.name: growth[each.number] / (mean_s - baseline_s) for each in window.phases}
         yield replace(subject_over(window, SLOWDOWN, metrics, phase=phase), by_phase=grown)
+
+
+def _mean_size(sizes: Seconds) -> float:
+    known = sizes[sizes > 0]
+    return float(known.mean(dtype=float)) if len(known) else 0.0

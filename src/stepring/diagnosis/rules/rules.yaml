@@ -42,6 +42,40 @@ rules:
       Start with the rank that is named, since the others only wait for it: its Python stack
       shows where it stopped. If all are at the same place, look at the network and the devices.
 
+  - id: diverged
+    scope: nonfinite
+    priority: 97
+    when: nonfinite_values >= 5 or (nonfinite_values >= 2 and nonfinite_steps >= 20) or cut_short
+    severity_score: 1
+    confidence: 0.95 if nonfinite_values >= 5 else 0.7
+    cost_s: nonfinite_s
+    suppresses_tags: [diverged_upwards]
+    summary: "The loss has been NaN or infinite since step {step}."
+    advice: >-
+      Go back to a checkpoint from before step {step}. Look at the batches around it, clip the
+      gradients, lower the learning rate, or use bfloat16 in place of float16.
+
+  - id: diverged_upwards
+    fact_type: diverged
+    scope: blow_up
+    priority: 96
+    derived_metrics:
+      # Losses of adversarial and reinforcement learning are noisy, and may drift up.
+      calm: noise_share <= 0.5
+      unlearnt: >-
+        loss_before <= 0.8 * loss_at_first and loss_since >= 0.6 * loss_at_first
+        and (calm or loss_since >= 5 * loss_before)
+      leapt: calm and loss_since >= 5 * loss_at_first
+      exploded: loss_since >= 1000 * max(loss_at_first, loss_before)
+    when: high_values >= 20 and trend_ratio >= 0.9 and (exploded or (rise_share <= 0.3 and (unlearnt or leapt)))
+    severity_score: 1
+    confidence: 0.9 if exploded else 0.7
+    cost_s: high_s
+    summary: "The loss rose from under {loss_before} to over {loss_since} after step {step}, and stayed there."
+    advice: >-
+      Unless the data or the objective changed there, go back to a checkpoint from before step
+      {step}. Skip the batches around it, clip the gradients, or lower the learning rate.
+
   - id: memory_growth
     scope: memory
     priority: 95

@@ -14,6 +14,7 @@ from stepring.adapters.torch.loop._batches import Batches
 from stepring.adapters.torch.loop._modules import Models
 from stepring.adapters.torch.loop._outermost import Outermost
 from stepring.adapters.torch.loop._undecided import Undecided
+from stepring.adapters.torch.loop._work import Work
 from stepring.model import ABORTED, SECOND, SKIPPED, UNFOLLOWED_THREAD
 from stepring.recording import Flag, Recorder, StepMachine, guarded, guarded_and_retried
 
@@ -27,6 +28,7 @@ class Follower:
         self.resting = Flag()  # a framework's adapter is recording its fit
         self._find_recorder, self._on_connect = find_recorder, on_connect
         self._models = Models()
+        self.work = Work(self.resting)
         self._at_thread_end = threading.local()
         self._calls = Outermost({}, int)
         self.see_with(self._calls, Autograd())
@@ -40,6 +42,7 @@ class Follower:
         """Start afresh: the recorder is closing, or this is a forked child."""
         self._calls.leave()
         self._calls.unwatch()
+        self.work.forget()
         self._steps = StepMachine(self._recover)
         self._batches = Batches(self._steps, self._models)
         self._end_forward_on_return = self._calls.and_then(self._steps.end_phase)

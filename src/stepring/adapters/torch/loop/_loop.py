@@ -70,9 +70,10 @@ class Loop(Inference):
         start = 0 if live else source.began or monotonic_ns()
         if live and not steps.program_records("DATA"):
             steps.begin_fetch()
-        _, error = yield self._busy
+        item, error = yield self._busy
         if error is None:
             steps.end("DATA")
+            self.work.fetched(source, iterator, item)
             undecided.source, undecided.item = source, undecided.item + 1
             source.in_step, source.batch = source.batch != self._batches.count, self._batches.count
             source.items += 1
@@ -91,12 +92,16 @@ class Loop(Inference):
     def forward(self, module: Any, args: object = None) -> None:
         if self._busy or self.resting or self._step_frame or get_ident() != self._thread:
             return
+        if self.work.needs_calls and self._autograd.is_on():
+            self.work.called(module, args or sys._getframe(1).f_locals.get("kwargs"))
         self._calls.enter(sys._getframe(1), self._begin_call(module))
 
     def call_compiled(self, module: object, /, *args: object, **kwargs: object) -> Around:
         """A compiled module warns if it finds a global hook, so we stop watching meanwhile."""
         if not self._is_idle() or self._calls.unwatch() is None:
             return
+        if self.work.needs_calls and self._autograd.is_on():
+            self.work.called(module, args or kwargs)
         on_return = self._begin_call(module)
         self._calls.returned[0] = 0
         _, error = yield None
@@ -108,6 +113,7 @@ class Loop(Inference):
         if self._begin_learning("BACKWARD", args[0] if args else kwargs.get("tensors")):
             batches = self._batches
             steps_before = len(batches.stepped)
+            self.work.learn(self._steps, batches.count, len(self._models.optimizers), args)
             _, error = yield self._busy
             if error is None:
                 self._steps.end("BACKWARD")
@@ -146,6 +152,7 @@ class Loop(Inference):
             batches.end_forward(monotonic_ns())
             batches.passes += 1
             self._in_forward = undecided.first_batch = False
+            self.work.learn(self._steps, batches.count, 1, ())
         else:
             return
         self._calls.unwatch()
