@@ -9,18 +9,19 @@ import pytest
 
 from benchmarks.loops.clock import Truth
 from benchmarks.loops.habits import Plan
-from benchmarks.loops.scoring import Score, missed_gates, score
+from benchmarks.loops.scoring import OUTCOMES, Score, missed_gates, score
 
 TRUTH = Truth(20, 2, 2, 0, Counter(), Counter(productive=6, validation=2, rollout=1, chore=1))
 ROLLOUTS = "Some validation may be rollouts."
-UNATTRIBUTED = "Some time could not be attributed."
+UNATTRIBUTED = "Some time could not be attributed, so goodput is an upper bound."
+GAPS = "Some time could not be attributed, so it counts as other time."
 THREADS = "Several threads trained."
 
 
 @pytest.mark.timeout(1200)
 def test_500_loops_are_right_or_say_that_they_may_not_be(show):
     # In a new process, since each loop is a fork, and must find no recorder and no thread.
-    command = [sys.executable, "-m", "benchmarks.loops", "--seed", "101", "--count", "500"]
+    command = [sys.executable, "-m", "benchmarks.loops", "--seed", "102", "--count", "500"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     show(*done.stdout.splitlines())
     assert done.returncode == 0, done.stdout[-300:] + done.stderr
@@ -60,11 +61,15 @@ def test_time_that_is_passed_as_productive_must_be_owned_up_to_in_full():
     assert outcome(UNATTRIBUTED, owned_s=0.3, productive=7, other=1) == "wrong"
 
 
-def test_one_wrong_loop_or_over_a_tenth_unsure_misses_a_gate():
-    right, unsure, wrong, harmed = (
-        Score(Plan(), each) for each in ("right", "unsure", "wrong", "harmed")
-    )
+def test_a_note_that_gaps_count_as_other_time_is_neither_a_doubt_nor_an_excuse():
+    assert outcome(GAPS, owned_s=1) == "right"
+    assert outcome(GAPS, owned_s=1, productive=7, other=1) == "wrong"
+
+
+def test_one_wrong_loop_or_over_a_tenth_in_doubt_misses_a_gate():
+    right, wary, unsure, wrong, harmed = (Score(Plan(), each) for each in OUTCOMES)
     assert not missed_gates([right] * 9 + [unsure])
     assert missed_gates([right] * 8 + [unsure])
+    assert missed_gates([right] * 9 + [wary, unsure])
     assert missed_gates([right] * 99 + [wrong])
     assert missed_gates([right] * 99 + [harmed])

@@ -10,6 +10,7 @@ class Habit(NamedTuple):
     weight: float
     code: str = ""
     setup: str = ""
+    fetches: bool = True  # a source's loop reads a DataLoader itself
 
 
 _TRAINING = "training = loader(STEPS, FETCH)"
@@ -31,9 +32,12 @@ SOURCES = {
         2,
         "clock.fed(prefetched(training), 'unhooked input')",
         "training = loader(STEPS, 3 * FETCH)",
+        fetches=False,
     ),
-    "get_batch": Habit(2, "(get_batch(i, FETCH) for i in range(STEPS))"),
-    "in_memory": Habit(1, "iter(training)", "training = [Items(0, 0)[i] for i in range(STEPS)]"),
+    "get_batch": Habit(2, "(get_batch(i, FETCH) for i in range(STEPS))", fetches=False),
+    "in_memory": Habit(
+        1, "iter(training)", "training = [Items(0, 0)[i] for i in range(STEPS)]", fetches=False
+    ),
 }
 
 # A step may fetch the next batch where it has AHEAD.
@@ -50,10 +54,11 @@ STEPS = {
         "if step % 3 == 2:\n    optimizer.step()\n    optimizer.zero_grad()",
         _OPTIMIZER,
     ),
+    # A batch is what one fetch gives. With no fetch, this is accumulation, and each pass is one.
     "micro_batches": Habit(
         1,
-        "model(x[:1]).sum().backward()\nclock.truth.batches += 1\nloss = model(x[1:]).sum()\n"
-        + _UPDATE,
+        "model(x[:1]).sum().backward()\nclock.truth.batches += not FETCHES\n"
+        "loss = model(x[1:]).sum()\n" + _UPDATE,
         _OPTIMIZER,
     ),
     "gan": Habit(
@@ -292,7 +297,7 @@ def program(plan):
     return "\n".join(
         [
             _IMPORTS,
-            f"STEPS, HELD_OUT = {plan.steps}, {plan.held_out}",
+            f"STEPS, HELD_OUT, FETCHES = {plan.steps}, {plan.held_out}, {source.fetches}",
             f"FETCH, SAVE = {plan.fetch_ms / 1000}, {plan.save_ms / 1000}",
             "results = []",
             _block(

@@ -24,10 +24,15 @@ _BUCKETS = {
 # A note excuses only what it is about: these kinds of work may then be in this bucket.
 _EXCUSES = {
     r"validation.* may be rollouts": ({"rollout", "generation"}, "validation"),
-    r"train mode.* if it is validation": ({"validation in train mode"}, "other"),
-    r"could not be attributed": ({"unhooked input", "chore", "rollout"}, "productive"),
+    r"train mode.* if they are validation": ({"validation in train mode"}, "other"),
+    r"could not be attributed.* upper bound": (
+        {"unhooked input", "chore", "rollout"},
+        "productive",
+    ),
 }
 _ABOUT_THREADS = r"several threads"
+# Neither a doubt nor an excuse: it says where the time was put, and that must be right.
+_ABOUT_GAPS = r"could not be attributed.* counts as other"
 
 
 @dataclass
@@ -104,7 +109,8 @@ def _missed_times(truth, outside_s, report, excuses):
 
 def missed_gates(scores):
     counts = Counter(each.outcome for each in scores)
-    limits = {"harmed": 0, "wrong": 0, "unsure": int(MOST_UNSURE * len(scores))}
+    counts["wary or unsure"] = counts["wary"] + counts["unsure"]
+    limits = {"harmed": 0, "wrong": 0, "wary or unsure": int(MOST_UNSURE * len(scores))}
     return [
         f"{counts[outcome]} of {len(scores)} loops are {outcome}; at most {limit} may be"
         for outcome, limit in limits.items()
@@ -119,8 +125,9 @@ def table(scores):
         for name, habits in TABLES.items()
         for habit in habits
     }
-    rows = [("habit", *OUTCOMES)]
+    rows = [("habit", *OUTCOMES, "told of gaps")]
     for name, group in (groups | {"ALL": scores}).items():
         counts = Counter(each.outcome for each in group)
-        rows.append((name, *(str(counts[outcome]) for outcome in OUTCOMES)))
-    return aligned(rows, "<>>>>>")
+        gaps = sum(bool(re.search(_ABOUT_GAPS, "\n".join(each.notes))) for each in group)
+        rows.append((name, *(str(counts[outcome]) for outcome in OUTCOMES), str(gaps)))
+    return aligned(rows, "<>>>>>>")

@@ -122,6 +122,52 @@ def accumulation_that_is_flushed_at_the_end(model, optimizer):
     optimizer.step()
 
 
+def halves(model, optimizer, x):
+    for half in x.chunk(2):
+        model(half).sum().backward()
+    optimizer.step()
+
+
+@gives("d|bbo" * 3)
+def a_fetch_that_is_cut_in_two(model, optimizer):
+    for _ in range(3):
+        halves(model, optimizer, next(iter(DataLoader(ROWS, 4))))
+
+
+@gives("dd|bbod|bbod|bbo|bbo" * 2)
+def the_same_from_a_loader_that_looks_ahead(model, optimizer):
+    for _ in range(2):
+        for x in ahead(DataLoader(ROWS, 2)):
+            halves(lambda half: model(input=half), optimizer, x)
+
+
+@gives("dd|bd|bod|b|bo" * 2)
+def accumulation_from_a_loader_that_looks_ahead(model, optimizer):
+    for _ in range(2):
+        for index, x in enumerate(ahead(DataLoader(ROWS, 2))):
+            model(x[:, :]).sum().backward()
+            if index % 2:
+                optimizer.step()
+
+
+@gives("dd|b|bo" * 4)
+def accumulation_whose_fetches_all_come_first(model, optimizer):
+    for _ in range(2):
+        for pair in zip(*[iter(DataLoader(ROWS, 2))] * 2, strict=True):
+            for x in pair:
+                model(x).sum().backward()
+            optimizer.step()
+
+
+@gives("d|od|oV" * 2)
+def a_closure_and_evaluation_with_gradients(model, optimizer):
+    for _ in range(2):
+        for x in loader(2):
+            optimizer.step(lambda x=x: model.train()(x).sum().backward())
+        for x in ahead(loader()):
+            model.eval()(x)
+
+
 @gives("|bo|b|bo")
 def a_step_that_is_skipped(model, optimizer):
     update(model, optimizer)
@@ -162,6 +208,14 @@ def a_gan_with_no_loader(*pair):
 @gives("d|boI" * 3, "INFERENCE")
 def samples_that_are_drawn_with_gradients_on(model, optimizer):
     for x in loader():
+        update(model, optimizer, x)
+        model(ROWS)
+
+
+@gives("d|boI" * 7, "INFERENCE")
+def the_same_beside_an_idle_optimizer(model, optimizer):
+    _idle = learner()
+    for x in loader(7):
         update(model, optimizer, x)
         model(ROWS)
 
@@ -225,6 +279,70 @@ def two_splits_with_no_loader_before_the_first_step(model, optimizer):
         update(model, optimizer)
 
 
+def between_updates(model, optimizer, inputs, *, training=False, updates=2):
+    for _ in range(2):
+        for x in inputs:
+            no_grad()(model.train(training))(x)
+        for _ in range(updates):
+            update(model.train(), optimizer, ROWS[:4])
+
+
+@gives("V|bo|bo" * 2)
+def held_out_batches_with_no_loader(*pair):
+    between_updates(*pair, [ROWS[:4]] * 8 + [ROWS[:2]])
+
+
+@gives("V|bo|bo" * 2)
+def a_held_out_set_in_one_call(*pair):
+    between_updates(*pair, [ROWS])
+
+
+@gives("V|bo|bo" * 2, "rollouts")
+def many_environments_at_once_in_eval_mode(*pair):
+    between_updates(*pair, [ROWS] * 8)
+
+
+@gives("V|bo|bo" * 2, "rollouts")
+def a_slow_environment_with_inputs_like_trainings(model, optimizer):
+    for _ in range(2):
+        for _ in range(3):
+            began = time.monotonic()
+            no_grad()(model.eval())(ROWS)
+            time.sleep(time.monotonic() - began + 0.002)
+        update(model.train(), optimizer)
+        update(model, optimizer)
+
+
+@gives("V|bo" * 2, "rollouts")
+def generation_for_each_step_in_eval_mode(*pair):
+    between_updates(*pair, [ROWS[:4]] * 8, updates=1)
+
+
+@gives("I|bo" * 2)
+def generation_for_each_step(*pair):
+    between_updates(*pair, [ROWS[:4]] * 8, training=True, updates=1)
+
+
+@gives("dI|bo" * 2)
+def generation_from_a_new_iterator_each_time(model, optimizer):
+    for _ in range(2):
+        x = next(iter(loader()))
+        for _ in range(3):
+            x = no_grad()(model)(x)
+        update(model, optimizer, x)
+
+
+@gives("I|bo|bo" * 2, "eval()")
+def held_out_batches_in_train_mode(*pair):
+    between_updates(*pair, [ROWS[:4]] * 8, training=True)
+
+
+@gives("|boI|bo|boI|bo|bo", "eval()")
+def held_out_examples_in_train_mode(*pair):
+    update(*pair)
+    between_updates(*pair, ROWS, training=True)
+
+
 @gives("d|bo" * 2 + "V" + "d|bo" * 2)
 def evaluation_with_gradients_in_train_mode(model, optimizer):
     for index, x in enumerate(loader(4)):
@@ -248,7 +366,7 @@ def an_episode_that_is_one_loss(model, optimizer):
         optimizer.step()
 
 
-@gives("I|bo|boV" * 2, "INFERENCE")
+@gives("I|bo|boV" * 2)
 def rollouts(model, optimizer):
     for _ in range(2):
         for x in ROWS:

@@ -10,7 +10,6 @@ from stepring.diagnosis._unattributed import unattributed_notes
 from stepring.diagnosis.detectors import SHORTEST_HANG_S, Standing, standings
 from stepring.model import (
     HOST_LOOP,
-    INFERENCE,
     UNFOLLOWED_THREAD,
     UNSURE_VALIDATION,
     UNUSED_FORWARD,
@@ -24,10 +23,8 @@ MOST_FINDINGS = 100
 _DOUBTS = {
     UNSURE_VALIDATION: "Some validation had no DataLoader of its own, so it may be rollouts or"
     " other inference. To be sure, put the real one in a VALIDATION span.",
-    INFERENCE: "INFERENCE is calls of a model in train mode that fed no backward pass, such as"
-    " rollouts. It counts as other time. If it is validation, call eval() first.",
-    UNUSED_FORWARD: "Some forward passes that looked like training fed no backward pass, and count"
-    " as other time. If they are validation, call eval() first.",
+    UNUSED_FORWARD: "Some calls of a model in train mode fed no backward pass. They count as other"
+    " time, as INFERENCE or a skipped batch. If they are validation, call eval() first.",
     UNFOLLOWED_THREAD: "Several threads trained at once, and one at a time is followed, so batches"
     " are missing and times may be wrong. Give each training a process of its own.",
 }
@@ -135,7 +132,6 @@ class Diagnosis:
         if any(process.left_by_exec for process in ranks):
             yield "A rank's record ends at an exec, so how its next program ended is unknown."
         seen = {name for each in ranks for name in each.facts["single_events"]}
-        seen.update(name for each in ranks for name in each.facts["spans"])
         yield from (note for name, note in _DOUBTS.items() if name in seen)
         yield from stack_notes(ranks)
         yield from clock_notes(use)

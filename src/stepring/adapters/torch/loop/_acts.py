@@ -17,11 +17,20 @@ class Pass:
         self.called_in = False  # a module has been called while it went on
         self.items = self.used = 0  # those fetched, and those that evaluation was seen to take
         self.last_used = -1
+        self.batches = 0  # that it has fed
         self.batch = -1  # how many batches had begun at its latest fetch
         self.in_step = True  # that was its only fetch since then
 
     def is_over(self) -> bool:
         return self.exhausted or self.iterator() is None
+
+    def is_glimpse(self) -> bool:
+        """As in `next(iter(loader))`, which may as well be training's own way to fetch."""
+        return self.items == 1 and not self.exhausted
+
+    def is_spent(self) -> bool:
+        """Whether it is over, and never fed training."""
+        return not self.feeds and self.is_over()
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +63,7 @@ class Call:
     item: int  # how many fetches there had been
     node: int  # the number of autograd's next node
     streak: Streak
+    size: int  # of its input
 
 
 Act = Fetch | Call

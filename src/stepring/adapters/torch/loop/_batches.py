@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from stepring.adapters.torch.loop._acts import Pass
 from stepring.adapters.torch.loop._autograd import Autograd
+from stepring.adapters.torch.loop._doubts import Doubts
+from stepring.adapters.torch.loop._inputs import is_later_slice
 from stepring.adapters.torch.loop._modules import Model, Models
 from stepring.model import HOST_LOOP, NEW_TRAINING, OK, SKIPPED, UNUSED_FORWARD
 from stepring.recording import StepMachine
@@ -29,12 +31,12 @@ class Repeat(NamedTuple):
 
 
 class Batches:
-    def __init__(self, steps: StepMachine, models: Models) -> None:
+    def __init__(self, steps: StepMachine, models: Models, doubts: Doubts) -> None:
         self.count = 0
         self.last = 0  # when training was last seen at work
         self.returned = 0  # when its latest call did, if no other phase has come since
         self.passes = 0  # the open batch's backward passes and optimizers' steps
-        self.fetched = False  # since it began
+        self.fetched = False  # or tried to, since it began
         self.stepped: list[int] = []
         self.called: list[Model] = []  # with gradients
         self.repeats: deque[Repeat] = deque(maxlen=_MOST_REPEATS)
@@ -42,7 +44,10 @@ class Batches:
         self.had_input = False  # a fetch came before it
         self.pauses = 0  # how many batches in a row had a long time after a call
         self.renewed = False  # the next batch is another training's
-        self._steps, self._models = steps, models
+        self._steps, self._models, self._doubts = steps, models, doubts
+        self._loader: Pass | None = None  # that fed the latest batch to have one
+        self._in_step = False  # it gave just one item since the batch before
+        self._splits = False  # the loop cuts what it fetches into several passes
         self._paused = False
         self._most_repeats = _FEW_REPEATS  # that were seen to be one batch's
         self._optimizers: set[int] = set()  # that have stepped in this training
@@ -60,6 +65,12 @@ class Batches:
         steps.begin_batch(None, None, since)
         if renewed:
             self._began_at, self._optimizers = self.count, set()
+            self._loader, self._splits = None, False
+        if source is not None and not source.is_spent():  # or it is the last evaluation's
+            self._loader = source
+        if (loader := self._loader) is not None:
+            loader.batches += 1
+            self._in_step = loader.in_step and loader.batch == self.count
         # A loop that makes a model or an optimizer at every turn is one training.
         if renewed and age >= _SETTLED:
             steps.mark(NEW_TRAINING, since)
@@ -74,6 +85,7 @@ class Batches:
             if status in (OK, SKIPPED):
                 self.end_forward(0)
             self._steps.end_batch(status, self.last if status in (OK, SKIPPED) else 0)
+            self._doubts.add_batch(updated=bool(self.stepped))
 
     def lose_track(self) -> None:
         """A hook failed, so the next forward pass after a backward pass is another batch's."""
@@ -125,7 +137,7 @@ class Batches:
 
     # Where a batch ends.
 
-    def goes_on_with(self, models: list[Model]) -> bool:
+    def goes_on_with(self, models: list[Model], inputs: object) -> bool:
         """Whether a forward pass that follows a backward pass is still the same batch's."""
         if self.renewed or self.passes > _MOST_PASSES or len(self.stepped) > _MOST_STEPS:
             return False
@@ -136,7 +148,21 @@ class Batches:
         owners = {self._models.owners(each) for each in self.called + models}
         if len(owners - {frozenset()}) > 1:  # models that train in turn, as in a GAN
             return True
-        return not self.fetched and self.source is not None and not self.source.is_over()
+        if not self.fetched:
+            self._splits = self._has_one_fetch(inputs)
+        return self._splits and not self.fetched
+
+    def _has_one_fetch(self, inputs: object) -> bool:
+        """Whether another pass can only be on more of the same item, as no other is in hand."""
+        loader = self._loader
+        if loader is None or loader.batches > loader.items:
+            return False
+        if self._in_step:
+            return True
+        # A loader that looks ahead fetches more for its first batch, and nothing for its last.
+        if loader.batches == 1:
+            return self._splits or is_later_slice(inputs)
+        return self._splits and loader.exhausted
 
     def awaits_optimizer(self, *models: Model) -> bool:
         """Whether a model has had a forward pass, and no update yet."""

@@ -11,6 +11,7 @@ from types import FrameType
 from stepring.adapters.torch.loop._acts import Call, Pass
 from stepring.adapters.torch.loop._autograd import Autograd
 from stepring.adapters.torch.loop._batches import Batches
+from stepring.adapters.torch.loop._doubts import Doubts
 from stepring.adapters.torch.loop._modules import Models
 from stepring.adapters.torch.loop._outermost import Outermost
 from stepring.adapters.torch.loop._undecided import Undecided
@@ -44,7 +45,8 @@ class Follower:
         self._calls.unwatch()
         self.work.forget()
         self._steps = StepMachine(self._recover)
-        self._batches = Batches(self._steps, self._models)
+        self._doubts = Doubts(self._steps)
+        self._batches = Batches(self._steps, self._models, self._doubts)
         self._end_forward_on_return = self._calls.and_then(self._steps.end_phase)
         self._thread, self._shared = get_ident(), False  # another thread trains too
         self._busy = Flag()  # inside a call whose own calls are not phases
@@ -55,7 +57,7 @@ class Follower:
 
     def _forget_calls(self) -> None:
         """Drop what is not yet recorded."""
-        self._undecided = Undecided(self._steps, self._models, self._make_way)
+        self._undecided = Undecided(self._steps, self._models, self._doubts, self._make_way)
         self._undecided.first_batch = not self._batches.count
         self._call: Call | Batches | None = None  # who is to hear when the latest call returned
         self._in_forward = False  # so a call is the open batch's
@@ -179,3 +181,4 @@ class Follower:
             self._see_return()
         self._end_batch()
         self._undecided.settle()
+        self._doubts.settle()

@@ -11,6 +11,7 @@ from typing import Any
 from stepring.adapters.torch.loop._acts import Act, Call, Fetch, Pass
 from stepring.adapters.torch.loop._batches import Repeat
 from stepring.adapters.torch.loop._follower import Follower
+from stepring.adapters.torch.loop._inputs import UNKNOWN, size_of
 from stepring.adapters.torch.loop._modules import Model
 from stepring.adapters.torch.loop._undecided import record_wait
 
@@ -41,11 +42,14 @@ class Inference(Follower):
         batches.fetched = source.feeds = True
         return True
 
-    def _begin_call(self, module: Any) -> Callable[[Any], object]:
+    def _begin_call(self, module: Any, inputs: object) -> Callable[[Any], object]:
         if self._call is not None:
             self._see_return()
         model, autograd, batches = self._models.of(module), self._autograd, self._batches
-        grad = autograd.is_on() or autograd.will_recompute()
+        grad = autograd.is_on()
+        if grad and self.work.needs_calls:
+            self.work.called(module, inputs)
+        grad = grad or autograd.will_recompute()
         if model is not None:
             grad = grad and model.trainable
         now = monotonic_ns()
@@ -53,11 +57,12 @@ class Inference(Follower):
             self._strays = 0 if grad and module.training else self._strays + (model is not None)
             if self._strays > _MOST_STRAYS and not batches.passes:  # its backward pass was left out
                 self._end_batch()
-        elif grad and model and model.trains_in is module.training and self._is_as_usual():
-            self._join_batch(len(self._undecided.acts), model)
+        elif grad and model and model.trains_in is module.training and self._is_as_usual(model):
+            self._join_batch(len(self._undecided.acts), model, 0, inputs)
         if not self._in_forward:
-            mode = bool(module.training)
-            self._call = self._undecided.add_call(now, model, grad, mode, autograd.next_node())
+            mode, node = bool(module.training), autograd.next_node()
+            size = UNKNOWN if model is None else size_of(inputs)
+            self._call = self._undecided.add_call(now, model, grad, mode, node, size)
             return self._calls.on_return
         if grad and model in batches.called:
             batches.repeats.append(Repeat(now, autograd.next_node(), batches.last))
@@ -69,13 +74,26 @@ class Inference(Follower):
         early = batches.ends_at_returns()
         return self._end_forward_on_return if early else self._calls.on_return
 
-    def _is_as_usual(self) -> bool:
-        """Whether a call like training's comes where one did: after a fetch, if there was one."""
-        undecided = self._undecided
-        has_input = undecided.source or not self._batches.had_input or self._steps.in_batch
-        return bool(has_input) and not undecided.in_doubt
+    def _see_call_in_step(self, module: Any, inputs: object) -> None:
+        """A closure's call is no phase, but it shows what training's calls are like."""
+        if (model := self._models.of(module)) is not None and self._autograd.is_on():
+            model.trains_in = bool(module.training)
+            self._doubts.add_training(size_of(inputs))
+            self._calls.unwatch()
 
-    def _join_batch(self, head: int, model: Model | None, since: int = 0) -> bool:
+    def _is_as_usual(self, model: Model) -> bool:
+        """Whether a call like training's comes where one did: after a fetch, if there was one."""
+        undecided, batches = self._undecided, self._batches
+        if undecided.in_doubt:
+            return False
+        if undecided.source or not batches.had_input:
+            return True
+        # After its step a batch may be open only because an idle optimizer has yet to take one.
+        return self._steps.in_batch and (not batches.stepped or batches.awaits_optimizer(model))
+
+    def _join_batch(
+        self, head: int, model: Model | None, since: int = 0, inputs: object = None
+    ) -> bool:
         """The undecided acts from `head` on train. Record them, in the open batch or a new one."""
         undecided, steps, batches = self._undecided, self._steps, self._batches
         if not self._is_ours():
@@ -86,7 +104,7 @@ class Inference(Follower):
             acts = undecided.take_batch(head, model)
         if steps.in_batch:
             models = [each.model for each in acts or () if type(each) is Call and each.grad]
-            if not batches.goes_on_with([each for each in (*models, model) if each is not None]):
+            if not batches.goes_on_with([each for each in (*models, model) if each], inputs):
                 self._end_batch()
         if acts:
             self._record_in_hindsight(acts, model)

@@ -90,19 +90,22 @@ class Loop(Inference):
     # Forward passes.
 
     def forward(self, module: Any, args: object = None) -> None:
-        if self._busy or self.resting or self._step_frame or get_ident() != self._thread:
+        if self._busy or self.resting or get_ident() != self._thread:
             return
-        if self.work.needs_calls and self._autograd.is_on():
-            self.work.called(module, args or sys._getframe(1).f_locals.get("kwargs"))
-        self._calls.enter(sys._getframe(1), self._begin_call(module))
+        frame = sys._getframe(1)
+        inputs = args or frame.f_locals.get("kwargs")
+        if self._step_frame:
+            self._see_call_in_step(module, inputs)
+        else:
+            self._calls.enter(frame, self._begin_call(module, inputs))
 
     def call_compiled(self, module: object, /, *args: object, **kwargs: object) -> Around:
         """A compiled module warns if it finds a global hook, so we stop watching meanwhile."""
+        if self._step_frame and get_ident() == self._thread:
+            self._calls.unwatch()
         if not self._is_idle() or self._calls.unwatch() is None:
             return
-        if self.work.needs_calls and self._autograd.is_on():
-            self.work.called(module, args or kwargs)
-        on_return = self._begin_call(module)
+        on_return = self._begin_call(module, args or kwargs)
         self._calls.returned[0] = 0
         _, error = yield None
         on_return(None) if error is None else self._calls.watch()
@@ -166,8 +169,11 @@ class Loop(Inference):
         self._calls.watch()
 
     def begin_step(self, optimizer: object, args: object, kwargs: object) -> None:
+        first = self._undecided.first_batch
         if self._begin_learning("OPTIMIZER"):
             self._step_frame = sys._getframe(1)
+            if first:  # no backward pass came before it, so it may have a closure
+                self._calls.watch()
 
     def end_step(self, optimizer: object, args: object, kwargs: object) -> None:
         if not self._step_frame:

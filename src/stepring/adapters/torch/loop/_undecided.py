@@ -9,8 +9,10 @@ from typing import Any
 
 from stepring.adapters.torch.loop._acts import Act, Call, Fetch, Pass, Streak
 from stepring.adapters.torch.loop._autograd import Autograd
+from stepring.adapters.torch.loop._doubts import Doubts, Evidence
+from stepring.adapters.torch.loop._inputs import UNKNOWN
 from stepring.adapters.torch.loop._modules import Model, Models
-from stepring.model import INFERENCE, OK, UNSURE_VALIDATION
+from stepring.model import INFERENCE, OK
 from stepring.recording import StepMachine
 
 _MOST_ACTS = 4096
@@ -19,7 +21,9 @@ _LEAD_UP, _TEACHERS_FIRST_LEAD_UP, _LOSSES_SUMMED = 2, 16, 16
 
 
 class Undecided:
-    def __init__(self, steps: StepMachine, models: Models, end_batch: Callable[[], bool]) -> None:
+    def __init__(
+        self, steps: StepMachine, models: Models, doubts: Doubts, end_batch: Callable[[], bool]
+    ) -> None:
         """`end_batch` makes way for a span that is no part of one, and says if any is recorded."""
         self.acts: list[Act] = []
         self.source: Pass | None = None
@@ -29,6 +33,7 @@ class Undecided:
         self.blind = False  # the last batch's calls were not seen, so evaluation's may not be
         self.aside: str | None = None  # the span that is open
         self._steps, self._models, self._end_batch = steps, models, end_batch
+        self._doubts, self._evidence = doubts, Evidence()
         self._streaks: dict[Model | None, Streak] = {}
         self.earlier: set[Model | None] = set()  # called, but little, before the last batch
         self._latest: Act | None = None  # in that span
@@ -53,7 +58,9 @@ class Undecided:
                 self.end_aside()
                 self.source = None
 
-    def add_call(self, start: int, model: Model | None, grad: bool, mode: bool, node: int) -> Call:
+    def add_call(
+        self, start: int, model: Model | None, grad: bool, mode: bool, node: int, size: int
+    ) -> Call:
         source, item = self.source, self.item
         if source is not None and source.iterator() is None and source.called_in:
             source = self.source = None  # the loop over it has been left
@@ -64,7 +71,7 @@ class Undecided:
             streak = self._streaks[model] = Streak(source, item)
         streak.count += 1
         streak.reads_on |= streak.item != item
-        call = Call(start, start, model, grad, mode, source, item, node, streak)
+        call = Call(start, start, model, grad, mode, source, item, node, streak, size)
         self.acts.append(call)
         if model is None:
             if self.aside and len(self.acts) == 1 and (source or not grad):  # a loss or a metric
@@ -91,7 +98,8 @@ class Undecided:
         calls = [(at, each) for at, each in calls if each.grad and each.model]
         node = autograd.first_node(outputs, calls[0][1].node) if len(calls) > 1 else None
         if node is None:
-            return next((at for at, each in calls if _may_train(each)), calls[-1][0])
+            last = len(self.acts) if outputs is None else calls[-1][0]
+            return next((at for at, each in calls if _may_train(each)), last)
         return max(at for at, each in calls if each.node <= node)
 
     def take_batch(self, head: int, model: Model | None) -> list[Act]:
@@ -99,10 +107,16 @@ class Undecided:
         self.first_batch |= model is not None and model.trains_in is None
         self._set_aside(self._start_of_batch(head))
         self.earlier = {model for model, each in self._streaks.items() if each.count <= _LEAD_UP}
+        if self.aside == INFERENCE and self.source is not None:  # generation began on its item
+            self.source.feeds |= self._latest is not None and self._latest.source is self.source
         self.end_aside()
         acts, self.acts, self.in_doubt = self.acts, [], False
         for each in acts:
-            if type(each) is Call and each.model is not None and not each.grad:
+            if type(each) is not Call or each.model is None:
+                continue
+            if each.grad:
+                self._doubts.add_training(each.size)
+            else:
                 each.model.helps = min(each.streak.count, _TEACHERS_FIRST_LEAD_UP)
         self._streaks.clear()
         return acts
@@ -121,7 +135,7 @@ class Undecided:
 
     def add_evaluation(self, start: int) -> Call:
         """A call that is known to be one."""
-        call = self.add_call(start, Model(self), False, False, 0)
+        call = self.add_call(start, Model(self), False, False, 0, UNKNOWN)
         call.streak.reads_on = True
         self._set_aside(len(self.acts))
         return call
@@ -147,7 +161,7 @@ class Undecided:
         for at in range(head - 1, -1, -1):
             act = acts[at]
             if type(act) is Fetch:
-                if act.source is not source and _is_spent(act.source):
+                if act.source is not source and act.source.is_spent():
                     break
                 start = at
             elif type(act) is Call and act.model is not None:
@@ -193,11 +207,13 @@ class Undecided:
         loaders = {each.source for each in acts if type(each) is Call and _has_own_loader(each)}
         if self.blind:
             passes = {each.source for each in acts if type(each) is Fetch}
-            loaders |= {each for each in passes if each.items > 1 and _is_spent(each)}
+            loaders |= {each for each in passes if each.items > 1 and each.is_spent()}
         for act in acts:
             if act.source is not None and (act.source in loaders or act.source is self._loader):
                 self._extend("VALIDATION", act, act.source)
             elif isinstance(act, Fetch):
+                if act.got and self._loader is not None and self._loader.is_over():
+                    self.end_aside()
                 if act.got and not self.aside and self._end_batch():
                     record_wait(self._steps, act)
             elif act.model is None or (self.aside and act.training and self._is_frozen(act.model)):
@@ -215,10 +231,12 @@ class Undecided:
         if name != self.aside or (earlier is not loader and earlier and earlier.is_over()):
             self.end_aside()
         if not self.aside:
-            self.aside = name
+            self.aside, self._evidence = name, Evidence()
             if self._end_batch() and not self._steps.program_records("VALIDATION"):
                 self._steps.begin(name, act.start)
         self._latest, self._loader = act, loader or self._loader
+        if type(act) is Call and act.model is not None:
+            self._evidence.add(act, frozen=self._is_frozen(act.model))
 
     def end_aside(self) -> None:
         name, latest, loader, steps = self.aside, self._latest, self._loader, self._steps
@@ -226,8 +244,8 @@ class Undecided:
         if name is not None and name in steps:
             end = latest.end if latest else 0
             steps.end(name, OK, end)
-            if name == "VALIDATION" and loader is None:
-                steps.mark(UNSURE_VALIDATION, end)
+            if loader is None or loader.is_glimpse():
+                self._doubts.add_span(name, self._evidence, end)
 
 
 def record_wait(steps: StepMachine, fetch: Fetch) -> None:
@@ -246,9 +264,6 @@ def _has_own_loader(call: Call) -> bool:
     source = call.source
     if source is None or call.model is None:
         return False
-    return call.streak.reads_on or _is_spent(source)
-
-
-def _is_spent(source: Pass) -> bool:
-    """Whether it is over, and never fed training."""
-    return not source.feeds and source.is_over()
+    return call.streak.reads_on or (
+        source.is_spent() and not (call.training and source.is_glimpse())
+    )
