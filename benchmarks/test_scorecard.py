@@ -88,6 +88,13 @@ def test_each_size_of_delay_has_its_own_gate(delay, least):
     assert missed_gates([right] * (least - 1) + [silent] * (101 - least))
 
 
+@pytest.mark.parametrize("error", [0.021, -0.021])
+def test_net_goodput_must_be_within_two_points_in_nineteen_runs_of_twenty(error):
+    near, far = (Score("run", TRUTH, [FOUND], 0, each) for each in (error * 0.9, error))
+    assert not missed_gates([near] * 19 + [far])
+    assert missed_gates([near] * 18 + [far])
+
+
 def test_sure_findings_must_be_right_nine_times_in_ten():
     sure = FOUND | {"confidence": 0.9}
     right = Score("run", TRUTH, [sure], dropped=0)

@@ -49,15 +49,19 @@ class Training:
                     with recorder.span("BATCH"):
                         self._learn(recorder, step, inputs, targets)
                     self.clock.batch_ends.append(time.monotonic())
-                    self._save(recorder, step)
+                    with self.clock.not_training():
+                        self._save(recorder, step)
                 if self.plan.epochs:
-                    with recorder.span("VALIDATION"), torch.no_grad():
+                    with recorder.span("VALIDATION"), torch.no_grad(), self.clock.not_training():
                         time.sleep(3 * STEP_S)
                         dist.all_reduce(self.model.module(inputs).mean())
 
     def _batches(self):
-        for batch in self.loader:
-            self._spend("DATA", len(self.clock.batch_ends))
+        batches = iter(self.loader)
+        for _ in range(len(self.loader)):
+            with self.clock.not_training():
+                batch = next(batches)
+                self._spend("DATA", len(self.clock.batch_ends))
             yield batch
 
     def _learn(self, recorder, step, inputs, targets) -> None:

@@ -102,7 +102,8 @@ class Training:
         return model, learn
 
     def _load(self, batch):
-        self._spend("DATA")
+        with self.clock.not_training():
+            self._spend("DATA")
         return batch
 
     def _spend(self, phase: str) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.scorecard.journals import write_hung_run, write_run
 from benchmarks.scorecard.mesh import AXES, COMPUTE, MeshJob, Mismatch, draw_mesh_work, play_mesh
 from benchmarks.scorecard.simulated import log_uniform
-from benchmarks.scorecard.timeline import Work, host_of
+from benchmarks.scorecard.timeline import Work, completed, host_of, training_s, without_asides
 from benchmarks.scorecard.truth import FIFTH, HEALTHY, TWENTIETH, Truth, make_missing
 
 # How many runs have a delay of a fifth of a step or more, and how many one of a twentieth.
@@ -89,8 +89,9 @@ def _simulate(cause: str, seed: int, number: int, run: Path) -> Truth:
     work = draw_mesh_work(job, rng)
     ready = rng.uniform(2, 20) + rng.uniform(0, 0.2, job.shape)
     if truth.healthy:
-        write_run(run, play_mesh(job, _harmless(job, work, cause, rng), ready), rng)
-        return truth
+        work = _harmless(job, work, cause, rng)
+        write_run(run, play_mesh(job, work, ready), rng)
+        return replace(truth, net_s=_net_s(job, work, ready, job.steps))
     if truth.type == "hang":
         return _hang(run, job, work, ready, truth, rng)
 
@@ -109,11 +110,16 @@ def _simulate(cause: str, seed: int, number: int, run: Path) -> Truth:
     faulty = fault(strength)
     write_run(run, play_mesh(job, faulty, ready), rng)
     truth = replace(truth, delay=delay, loss_s=delay * stretch_s)
+    truth = replace(truth, net_s=_net_s(job, work, ready, job.steps))
     if job.ranks == job.pp and _length(truth) == job.steps and cause in _SEEN_AS:
         other_type, undo = _SEEN_AS[cause]
         other_loss_s = healthy_s + truth.loss_s - wall_s(undo(work, faulty, truth.ranks[0]))
         truth = replace(truth, other_type=other_type, other_loss_s=other_loss_s)
     return truth
+
+
+def _net_s(job: MeshJob, work: Work, ready: np.ndarray, steps: int) -> float:
+    return training_s(play_mesh(job, without_asides(work), ready)[0], steps)
 
 
 def _at_the_others_pace(healthy: Work, faulty: Work, stage: int) -> Work:
@@ -290,7 +296,7 @@ def _hang(
     run: Path, job: MeshJob, work: Work, ready: np.ndarray, truth: Truth, rng: np.random.Generator
 ) -> Truth:
     (rank,), step = truth.ranks, truth.steps[0]
-    mismatch, rest_s = None, 0.0
+    mismatch, rest_s, healthy = None, 0.0, work
     if truth.cause == "mismatch":
         axes = [axis for axis, size in (("dp", job.dp), ("tp", job.tp)) if size > 2]
         mismatch = Mismatch(step, rank, str(rng.choice(axes)))
@@ -300,4 +306,5 @@ def _hang(
         rest_s, stuck[where] = stuck[where], np.inf
         work = work | {truth.phase: stuck}
     stages = play_mesh(job, work, ready, mismatch)
+    truth = replace(truth, net_s=_net_s(job, healthy, ready, completed(stages[0])))
     return write_hung_run(run, stages, truth, truth.delay * job.step_s, rest_s, rng)

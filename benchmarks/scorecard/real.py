@@ -122,7 +122,9 @@ def _await_journal(run: Path) -> None:
 def _truth_of(plan: Plan, seed: int, clocks: list[Clock], ended_at: float) -> Truth:
     loss_s, step_s = _loss_and_step_s(clocks)
     job = ", ".join([f"2 ranks, {STEPS} steps of {step_s * 1e3:.0f} ms", *plan.features()])
-    truth = Truth(plan.cause, seed, job, saves=bool(plan.long_checkpoint))
+    truth = Truth(
+        plan.cause, seed, job, net_s=_net_s(clocks, step_s), saves=bool(plan.long_checkpoint)
+    )
     if plan.cause == HEALTHY:
         return truth
     delay_s = plan.delay * STEP_S
@@ -143,6 +145,7 @@ def _truth_of(plan: Plan, seed: int, clocks: list[Clock], ended_at: float) -> Tr
 def _mesh_truth_of(plan: MeshPlan, seed: int, clocks: list[Clock]) -> Truth:
     loss_s, step_s = _loss_and_step_s(clocks)
     truth = Truth(plan.cause, seed, f"{plan}, {MESH_STEPS} steps of {step_s * 1e3:.0f} ms")
+    truth = replace(truth, net_s=_net_s(clocks, step_s))
     if plan.cause == HEALTHY:
         return truth
     truth = replace(truth, delay=plan.delay, loss_s=loss_s, ranks=[plan.rank], phase=plan.phase)
@@ -151,6 +154,20 @@ def _mesh_truth_of(plan: MeshPlan, seed: int, clocks: list[Clock]) -> Truth:
         other_type = "input_bound" if plan.phase == "DATA" else "stage_imbalance"
         return replace(truth, other_type=other_type, other_loss_s=loss_s)
     return truth
+
+
+def _net_s(clocks: list[Clock], step_s: float) -> float:
+    """Rank 0's steps, less what any rank slept or spent on other things, since all wait for that.
+
+    A second run without the fault would differ from this one by more than is being measured.
+    """
+    first, *_, last = clocks[0].batch_ends
+    net_s, counted_to = last - first + step_s, first
+    for began, ended in sorted(each for clock in clocks for each in clock.idle):
+        if (ended := min(ended, last)) > counted_to:
+            net_s -= ended - max(began, counted_to)
+            counted_to = ended
+    return net_s
 
 
 def _loss_and_step_s(clocks: list[Clock]) -> tuple[float, float]:

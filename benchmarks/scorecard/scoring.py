@@ -8,6 +8,8 @@ from benchmarks.scorecard.truth import FIFTH, HEALTHY, Truth, load_truth
 
 COST_TOLERANCE = 0.1
 LEAST_COSTED = 0.95  # the share of right findings whose cost must be within the tolerance
+NET_TOLERANCE = 0.02  # of the wall time
+LEAST_NET = 0.95  # the share of runs whose net_goodput must be within it
 SURE = 0.9  # a confidence, and the share of such findings that must be right
 
 # Every fault is in one group, and counts in the total.
@@ -28,6 +30,7 @@ class Score:
     truth: Truth
     findings: list[dict]  # the costliest first, and a hang before all
     dropped: int
+    net_error: float = 0.0  # net_goodput, less the truth
 
     @property
     def healthy(self) -> bool:
@@ -103,6 +106,10 @@ class Score:
         return self.cost_error is not None and abs(self.cost_error) > COST_TOLERANCE
 
     @property
+    def net_missed(self) -> bool:
+        return abs(self.net_error) > NET_TOLERANCE
+
+    @property
     def remarks(self) -> list[str]:
         """Flaws that are no mistake in the chief finding."""
         truth = self.truth
@@ -124,7 +131,9 @@ class Score:
 def score(run: Path) -> Score:
     report = stepring.open_run(run).report()
     findings = sorted(report["findings"], key=lambda f: (f["type"] != "hang", -f["cost_s"]))
-    return Score(run.name, load_truth(run), findings, report["events"]["dropped"])
+    truth = load_truth(run)
+    net_error = report["net_goodput"] - truth.net_s / report["wall_s"]
+    return Score(run.name, truth, findings, report["events"]["dropped"], net_error)
 
 
 def ranks_of(finding: dict) -> set[int]:
@@ -172,6 +181,10 @@ def missed_gates(scores: list[Score]) -> list[str]:
     shares[f"costs are within {COST_TOLERANCE:.0%}"] = (
         [not each.cost_missed for each in scores if each.gated and each.cost_error is not None],
         LEAST_COSTED,
+    )
+    shares[f"runs' net_goodput is within {NET_TOLERANCE * 100:.0f} points"] = (
+        [not each.net_missed for each in scores if each.gated],
+        LEAST_NET,
     )
     shares[f"findings with confidence {SURE} or more are right"] = (
         [right for each in scores for right in each.sure],

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from benchmarks.scorecard.scoring import (
     COST_TOLERANCE,
     GROUPS,
+    NET_TOLERANCE,
     OUTCOMES,
     SURE,
     Score,
@@ -14,7 +15,7 @@ from benchmarks.scorecard.scoring import (
 )
 from benchmarks.scorecard.truth import HEALTHY, TYPE_OF_CAUSE, Truth
 
-_ROW = "{:<28}{:>6}{:>7}{:>7}{:>7}{:>7}{:>13}{:>14}{:>13}{:>13}"
+_ROW = "{:<28}{:>6}{:>7}{:>7}{:>7}{:>7}{:>13}{:>14}{:>13}{:>13}{:>10}{:>11}"
 _MOST_FINDINGS = 3
 _MOST_RANKS = 8
 
@@ -29,7 +30,11 @@ def table(title: str, scores: list[Score]) -> Iterator[str]:
 
 def totals(title: str, scores: list[Score]) -> Iterator[str]:
     costs = f"cost in {COST_TOLERANCE:.0%}"
-    yield _ROW.format(title, "runs", *OUTCOMES, costs, "median error", "worst error", "sure, right")
+    errors, net = (
+        ("median error", "worst error"),
+        (f"net in {NET_TOLERANCE * 100:.0f}", "worst net"),
+    )
+    yield _ROW.format(title, "runs", *OUTCOMES, costs, *errors, "sure, right", *net)
     rows = []
     for group in GROUPS:
         members = [each for each in scores if each.group == group]
@@ -58,13 +63,17 @@ def _row(name: str, scores: list[Score]) -> str:
         costs = [within, f"{statistics.median(errors):+.1%}", f"{max(errors, key=abs):+.1%}"]
     outcomes = [sum(each.outcome == outcome for each in scores) for outcome in OUTCOMES]
     sure = [right for each in scores for right in each.sure]
-    return _ROW.format(name, len(scores), *outcomes, *costs, f"{sum(sure)} of {len(sure)}")
+    worst = max((each.net_error for each in scores), key=abs)
+    net = sum(not each.net_missed for each in scores), f"{worst * 100:+.1f}"
+    return _ROW.format(name, len(scores), *outcomes, *costs, f"{sum(sure)} of {len(sure)}", *net)
 
 
 def _miss(score: Score) -> Iterator[str]:
     flaws = score.mistakes + score.remarks
     if score.cost_missed:
         flaws.append(f"cost {score.cost_error:+.0%}")
+    if score.net_missed:
+        flaws.append(f"net_goodput {score.net_error * 100:+.1f} points")
     if score.dropped:
         flaws.append(f"{score.dropped} events dropped")
     if not flaws:

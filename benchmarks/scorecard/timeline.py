@@ -152,5 +152,25 @@ def play(job: Job, work: Work, ready: np.ndarray) -> Iterator[Event]:
     yield mark("PROCESS_END")
 
 
+def without_asides(work: Work) -> Work:
+    return work | {name: 0 * work[name] for name in ("CHECKPOINT", "VALIDATION") if name in work}
+
+
+def completed(events: list[Event]) -> int:
+    """Rank 0's batches."""
+    return sum(each.name == "BATCH_END" and bool(np.isfinite(each.times[0])) for each in events)
+
+
+def training_s(events: list[Event], steps: int) -> float:
+    """Rank 0's time over its first steps, less its waits for input, and with a warm first batch."""
+
+    def times(name: str) -> np.ndarray:
+        return np.array([each.times[0] for each in events if each.name == name][:steps])
+
+    ends = times("BATCH_END")
+    batches, waits = ends - times("BATCH_START"), times("DATA_END") - times("DATA_START")
+    return float(ends[-1] - ends[0] - waits[1:].sum() + min(batches[0], np.median(batches)))
+
+
 def host_of(rank: int) -> str:
     return f"node-{rank // RANKS_A_HOST:02}"
