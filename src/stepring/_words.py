@@ -55,3 +55,20 @@ def ranges(numbers: Sequence[int]) -> str:
         else:
             runs.append([number, number])
     return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+
+
+def in_unit(name: str, value: object) -> str:
+    """A value in the unit that the end of its name gives."""
+    if value is None or value != value:
+        return "unknown"
+    if not isinstance(value, int | float):
+        return str(value)
+    number = float(value)
+    sign, size = "-" if number < 0 else "", abs(number)
+    if size < 1e15 and name.endswith("_s") and not name.endswith("_per_s"):
+        return sign + duration(size)
+    if size < 1e15 and name.endswith("_share"):
+        return sign + percent(size)
+    if name.endswith("_ratio"):
+        return f"{number:.0f}x" if 10 <= size < 1e15 else f"{number:.{3 if size < 1.2 else 2}g}x"
+    return f"{number:.0f}" if 100 <= size < 1e15 else f"{number:.3g}"

@@ -15,7 +15,7 @@ def test_the_demo_trains_on_two_ranks_and_prints_its_report():
     assert fault.items() >= {"kind": "killed", "rank": 1, "step": 215, "lost_steps": 55}.items()
     slow = {(each["type"], each["rank"], each["phase"]) for each in report["findings"]}
     assert ("straggler", 1, "DATA") in slow
-    sections = [report["run"] + " ", "Goodput", "Why", "Next", "Where the time", "Faults", "Ranks"]
+    sections = [report["run"] + " ", "Net good", "Why", "Next", "Where the time", "Faults", "Ranks"]
     assert sorted(sections, key=output.index) == sections
     assert "too little evidence" in " ".join(output.split())
     assert "The record is complete" in output

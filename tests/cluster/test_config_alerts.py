@@ -64,12 +64,12 @@ CASES = {
                 "young": (0.25, 1, 600),
             }.items()
             for name, value in zip(
-                ("stepring_goodput_ratio", "stepring_running", "stepring_time_seconds"),
+                ("stepring_net_goodput_ratio", "stepring_running", "stepring_time_seconds"),
                 values,
                 strict=True,
             )
         },
-        [({"job_name": "a"}, "a has a goodput of 25%.")],
+        [({"job_name": "a"}, "a has a net goodput of 25%.")],
     ),
     "StepringEventsLost": (
         {

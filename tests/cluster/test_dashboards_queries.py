@@ -35,7 +35,12 @@ class History:
             "stepring_spans_total", lambda t: (t - since) / batch_s, *span, span="BATCH", **labels
         )
 
-    def figures(self, productive, downtime, *span, **labels):
+    def figures(self, productive, downtime, *span, straggler=0, partial=0, **labels):
+        net = (productive - straggler) / (productive + downtime)
+        self.add("stepring_net_goodput_ratio", net, *span, **labels)
+        self.add("stepring_net_goodput_partial", partial, *span, **labels)
+        self.add("stepring_loss_seconds", downtime, *span, kind="downtime", **labels)
+        self.add("stepring_loss_seconds", straggler, *span, kind="straggler", **labels)
         self.add("stepring_time_seconds", productive, *span, bucket="productive", **labels)
         self.add("stepring_time_seconds", downtime, *span, bucket="downtime", **labels)
         self.add("stepring_goodput_ratio", productive / (productive + downtime), *span, **labels)
@@ -74,6 +79,8 @@ def other_jobs(history):
         history.rank(4, *span, job_name="reset", rank=0, instance="a")
     history.figures(90, 10, 0, 300, job_name="ended", instance="a")
     history.rank(1, 0, 300, job_name="ended", rank=0, instance="a")
+    history.figures(95, 10, partial=1, job_name="served", instance="node")
+    history.figures(90, 10, straggler=40, job_name="served", instance="serve")
     for name, lost in ((ODD_NAME, 3), ("a.b", 5), ("axb", 9)):
         history.figures(1, 1, job_name=name, instance="a")
         history.add("training_lost_step_count", lost, job_name=name, instance="a")
@@ -179,12 +186,19 @@ def test_choosing_hosts_leaves_their_ranks(shown):
 
 
 def test_a_job_that_moved_is_shown_as_its_new_node_has_it(shown):
-    assert figure(shown("health", "Goodput", "stat", job="moved")) == 0.6
+    assert figure(shown("health", "Net goodput", job="moved")) == 0.6
     assert figure(shown("health", "Wall time", job="moved")) == 1000
     assert figure(shown("health", "Lost to restarts", job="moved")) == 400
     assert figure(shown("performance", "Step", "stat", job="moved")) == 80
     shares = last(shown("health", "Share of wall time so far", job="moved"))
     assert shares == {"productive": 0.6, "downtime": 0.4}
+
+
+def test_losses_come_from_a_source_that_compared_all_ranks_though_it_is_behind(shown):
+    assert figure(shown("performance", "Net goodput", job="served")) == 0.5
+    shares = last(shown("health", "Share of wall time lost so far", job="served"))
+    assert shares.keys() == {"straggler", "downtime"}
+    assert shares["straggler"] == pytest.approx(0.4, abs=0.02)
 
 
 def test_what_comes_by_two_routes_is_counted_once(shown):
@@ -204,7 +218,7 @@ def test_counters_that_start_again_make_no_spike(shown):
 
 
 def test_a_job_that_has_ended_keeps_its_figures_but_does_not_seem_to_run(shown):
-    assert figure(shown("health", "Goodput", "stat", job="ended")) == 0.9
+    assert figure(shown("health", "Net goodput", job="ended")) == 0.9
     assert shown("health", "Ranks running", job="ended") == {}
 
 

@@ -77,7 +77,7 @@ def test_samples_name_the_function_and_a_job_with_no_gaps_gets_none():
 
     report = follow("starved").report()
     assert any(f":{line('starves')} starve" in note for note in report.diagnosis.notes)
-    assert judge(report).headline.startswith("Goodput is at most")
+    assert judge(report).headline.endswith("more could not be attributed.")
     assert any("were in starve" in why for why in judge(report).why)
 
     assert not found("timed")
@@ -137,7 +137,7 @@ def test_stalls_in_a_gap_stay_stalls_and_their_samples_name_the_function():
     report = follow("run").report()
     assert {each.type for each in report.findings} == {"stall"}
     assert "get_batch, most often at train.py:4, waiting on a queue" in report.findings[0].summary
-    assert judge(report).headline.startswith("Goodput is at most")
+    assert judge(report).headline.endswith("more could not be attributed.")
 
 
 def test_a_sample_that_turns_out_to_be_in_a_span_names_nothing():

@@ -69,10 +69,10 @@ def _job_rules() -> list[_Rule]:
         ),
         _Rule(
             "StepringLowGoodput",
-            "max by (job_name) (stepring_goodput_ratio) < 0.5"
+            "max by (job_name) (stepring_net_goodput_ratio) < 0.5"
             " and on (job_name) stepring_running == 1"
             " and on (job_name) sum by (job_name, instance) (stepring_time_seconds) > 3600",
-            f"{_JOB} has a goodput of {{{{ $value | humanizePercentage }}}}.",
+            f"{_JOB} has a net goodput of {{{{ $value | humanizePercentage }}}}.",
             lasting="15m",
         ),
         _Rule(

@@ -48,6 +48,13 @@ def _figure(name: str) -> str:
     return _latest(f"{name}{{{JOB}}}")
 
 
+def _diagnosed(name: str, by: str = "") -> str:
+    """The same, but a source that has compared all ranks counts as twice as good."""
+    partial = f"max by (job, instance) (stepring_net_goodput_partial{{{JOB}}})"
+    source = f"topk(1, sum by (job, instance) ({_TIME}) * (2 - {partial}))"
+    return f"max by ({by}) ({name}{{{JOB}}} and on (job, instance) {source})"
+
+
 def _each(time_ms: str, count: str) -> str:
     return f"{_figure(time_ms)} / ({_figure(count)} > 0)"
 
@@ -86,6 +93,13 @@ _INPUT = _span_rate("stepring_span_seconds_total", "DATA")
 # A span counts when it ends, so one that lasts for hours would be a spike.
 _SHORT_SPANS = f'stepring_span_seconds_total{{{_RANKS}, span!~"TRAINING|EPOCH"}}'
 _PHASES = f"max by (rank, span) ({rate(_SHORT_SPANS)})"
+_NET = _diagnosed("stepring_net_goodput_ratio")
+_NET_GOODPUT = stat(
+    "Net goodput", "percentunit",
+    "The share of wall time that became training. For a job on several nodes it is an upper bound,"
+    " unless it comes from `stepring serve`.",
+    _NET, _GOODPUT,
+)  # fmt: skip
 _RUNNING_RANKS = stat(
     "Ranks running", "none", "Ranks that are running at the end of the time range.",
     f"sum(max by (rank) ({_RUNNING}))", now=True,
@@ -97,6 +111,7 @@ PERFORMANCE = Dashboard(
     "How fast one job trains, and which ranks and phases hold it back.", _VARIABLES,
     {
         "Now": [[
+            _NET_GOODPUT,
             stat("Step", "none", "The highest step of a running rank, when one last ran.",
                  f"max({_STEP})"),
             stat("Batches a second", "short", "Of the median running rank.",
@@ -105,8 +120,6 @@ PERFORMANCE = Dashboard(
                  f"quantile(0.5, {_BATCH_TIME})", now=True),
             stat("Waiting for data", "percentunit", "The share of time in DATA, of the worst rank.",
                  f"max({_INPUT})", {None: "green", 0.1: "orange", 0.3: "red"}, now=True),
-            stat("Goodput", "percentunit", "Productive time over wall time, for the whole job.",
-                 _figure("stepring_goodput_ratio"), _GOODPUT),
             _RUNNING_RANKS,
         ]],
         "Speed": [[
@@ -165,6 +178,7 @@ PERFORMANCE = Dashboard(
 # fmt: on
 
 _BY_BUCKET = _latest(_TIME, "bucket")
+_LOSSES = _diagnosed("stepring_loss_seconds", "kind")
 _WALL = f"sum({_BY_BUCKET})"
 _GAINED = _latest(f"delta({_TIME}[15m])", "bucket")
 _PRODUCTIVE = _latest(f'delta(stepring_time_seconds{{{JOB}, bucket="productive"}}[15m])')
@@ -184,8 +198,7 @@ HEALTH = Dashboard(
     "Where one job's wall time went, what went wrong, and whether its record is whole.", _VARIABLES,
     {
         "The job so far": [[
-            stat("Goodput", "percentunit", "Productive time over wall time, across all attempts.",
-                 _figure("stepring_goodput_ratio"), _GOODPUT),
+            _NET_GOODPUT,
             stat("Wall time", "s", "From the job's first record to its last.", _WALL),
             stat("Faults", "none", "Attempts that ended in a fault.",
                  _figure("training_fault_count"), ANY_IS_ODD),
@@ -199,6 +212,14 @@ HEALTH = Dashboard(
                  _total("stepring_events_lost_total"), ANY_IS_BAD, now=True),
             _RUNNING_RANKS,
         ]],
+        "What to fix first": [[
+            table("Time lost", "s", "What fixing each would win back. Each second counts once.",
+                  f"{_LOSSES} > 0", "lost", "none has been"),
+            graph("Share of wall time lost so far", "percentunit",
+                  "What is left above the stack is net goodput.",
+                  {"{{kind}}": f"({_LOSSES} > 0) / scalar({_WALL} > 0)"},
+                  stacked=True, colours=_BUCKETS),
+        ]],
         "Where the time went": [[
             bars("Wall time by bucket", "s", "Each instant of the job is in one bucket.",
                  _BY_BUCKET, "bucket", _BUCKETS),
@@ -208,8 +229,10 @@ HEALTH = Dashboard(
                   {"{{bucket}}": f"{_BY_BUCKET} / scalar({_WALL} > 0)"},
                   stacked=True, colours=_BUCKETS),
         ], [
-            graph("Goodput", "percentunit", "Since the job began, and of late.",
-                  {"whole job": _figure("stepring_goodput_ratio"),
+            graph("Goodput", "percentunit",
+                  "Since the job began, and of late. Only the net figure leaves out stragglers,"
+                  " stalls and slowdowns.",
+                  {"net": _NET, "whole job": _figure("stepring_goodput_ratio"),
                    "last 15 minutes": f"clamp({_PRODUCTIVE} / (sum({_GAINED}) > 0), 0, 1)"},
                   _GOODPUT),
             graph("Attempts and faults", "none", "An attempt with no fault follows a clean stop.",

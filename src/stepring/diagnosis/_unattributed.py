@@ -31,7 +31,7 @@ def unattributed_notes(findings: Sequence[Finding], *, as_other: bool) -> Iterat
         yield (
             f"{duration(sum(each.cost_s for each in found))} in no span could not be attributed"
             + (f", most often at {frame}" if frame else "")
-            + (", so it counts as other time." if as_other else ", so goodput is an upper bound.")
+            + (", so it counts as other time." if as_other else ", so net goodput leaves it out.")
             + " If it is a wait for input, time it with"
             " recorder.iterate() or a DATA span; give other work a span of its own."
         )

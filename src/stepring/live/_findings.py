@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from stepring._words import clause
 from stepring.live._changes import ChangeFilter
 from stepring.live._finding_series import FindingSeries, parallelism_points
+from stepring.live._loss_series import Seen
 from stepring.live._series import RunSeries
 from stepring.model import SECOND, Point
 from stepring.model.report import HANG, Finding, FindingChange, Origin
@@ -132,13 +133,15 @@ class LiveFindings:
         findings = [replace(f, ongoing=False) if over else f for f in diagnosed.findings]
         changes += self._filter.changes(findings, self._since_ns)
 
+        self._series.seen = Seen(use.attempts, findings, diagnosed.claims, origin.partial)
         current = {each.id for each in findings if not over and self._holds(each, use)}
         self._points = list(self._kinds.points(findings, current))
         # A node's own ranks are no layout of the job's.
         self._points += parallelism_points(None if origin.partial else diagnosed.parallelism)
         if changes and self._log is not None:
             self._log.add(origin, changes)
-        return Update(changes, any_found=bool(findings), over=over, calm_s=diagnosed.calm_s)
+        found = bool(findings or diagnosed.claims)
+        return Update(changes, any_found=found, over=over, calm_s=diagnosed.calm_s)
 
     def _origin(self, use: Use) -> Origin:
         ranks = use.attempts[-1].ranks

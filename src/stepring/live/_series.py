@@ -9,6 +9,7 @@ from stepring import _core
 from stepring.goodput import Ledger, job_metrics
 from stepring.live._follower import Follower
 from stepring.live._job_ledger import JobLedger
+from stepring.live._loss_series import LossSeries, Seen, losses_of
 from stepring.model import BOUNDS_S, RAY_METRICS, SECOND, Collection, Histogram, Metric, Point
 from stepring.model.report import BUCKETS
 from stepring.run import Process
@@ -34,9 +35,11 @@ class RunSeries:
     def __init__(self, follower: Follower) -> None:
         self.metric_failures: int | None = None  # set by whoever sends these over OTLP
         self.finding_points: list[Point] = []  # replaced by whoever diagnoses the run
+        self.seen = Seen()  # likewise
         self.samples: Callable[[], list[Sampled]] = list  # set by whoever samples the devices
         self.follower = follower
         self._job = JobLedger(follower.path, follower.prefix) if follower.prefix else None
+        self._losses = LossSeries()
         self._collecting = threading.Lock()
         self._closed = False
         self._exported: dict[str, tuple[int, int]] = {}
@@ -79,7 +82,10 @@ class RunSeries:
 
         points: list[Point] = []
         if ledger is not None:
-            points += _job_points(ledger)
+            seen = self.seen
+            losses = losses_of(ledger, seen)
+            points += self._losses.points(losses, partial=seen.partial)
+            points += _job_points(losses.ledger)
             points.append(Point("stepring_omitted_ranks", {}, len(ranks[MAX_RANKS:])))
         for rank in ranks[:MAX_RANKS]:
             for point in self._rank_points(by_rank[rank]):

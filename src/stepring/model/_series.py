@@ -15,6 +15,9 @@ RAY_METRICS = {
 Kind = Literal["gauge", "counter", "histogram"]
 
 _OURS: dict[str, tuple[Kind, str]] = {
+    "stepring_net_goodput_ratio": ("gauge", "The share of wall time that became training."),
+    "stepring_net_goodput_partial": ("gauge", "1 if some ranks' losses may be uncounted."),
+    "stepring_loss_seconds": ("gauge", "The rest of the wall time, by what it was lost to."),
     "stepring_goodput_ratio": ("gauge", "Productive time over wall time."),
     "stepring_time_seconds": ("gauge", "The job's wall time, by where it went."),
     "stepring_attempts": ("gauge", "How many times the job has started."),

@@ -12,6 +12,7 @@ from stepring.views._devices import (
     gpu_name,
     notable_gpus,
 )
+from stepring.views._evidence import EvidenceRow, evidence_rows
 from stepring.views._fleet import (
     began,
     fleet_headline,
@@ -42,9 +43,11 @@ __all__ = [
     "SEVERE",
     "TEMPERATURE",
     "THROTTLED",
+    "EvidenceRow",
     "began",
     "checkpoint_interval",
     "device_sentences",
+    "evidence_rows",
     "fault_lines",
     "fault_stacks",
     "figure",

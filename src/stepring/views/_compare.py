@@ -26,6 +26,7 @@ def render_comparison(comparison: Comparison) -> RenderableType:
         _title("B", b),
         "",
         _figures(a, b),
+        *_fix_first(b),
         *_findings("New in B", "red", comparison.findings_came),
         *_findings("Gone from B", "green", comparison.findings_went),
         *_gate(comparison),
@@ -70,19 +71,27 @@ def _figures(a: ComparedRun, b: ComparedRun) -> Table:
             table.add_row(Text(f"  and {len(names) - _MOST_PHASES:,} more: see --json", "dim"))
 
     for name, old, new, show, sense in (
+        ("Net goodput", a.net_goodput, b.net_goodput, percent, -1),
         ("Mean step", a.step_mean_s, b.step_mean_s, duration, 1),
         ("Median step", a.step_median_s, b.step_median_s, duration, 1),
         ("Steps a second, overall", a.steps_per_s, b.steps_per_s, rate, -1),
-        ("Goodput", a.goodput, b.goodput, percent, -1),
     ):
         row(name, old, new, show, sense * (new - old) / (old or 1))
-    section("Phases of a step", a.phase_s, b.phase_s, a.step_mean_s)
+    x, y = ({"training": side.net_goodput * side.wall_s, **side.loss_s} for side in (a, b))
     if a.batches == b.batches:
-        section("Where the time went", a.time_s, b.time_s, a.wall_s)
+        section("Where the time went", x, y, a.wall_s)
     else:
-        x, y = ({k: s / side.batches for k, s in side.time_s.items()} for side in (a, b))
+        x, y = ({k: s / n for k, s in z.items()} for z, n in ((x, a.batches), (y, b.batches)))
         section("Where the time went, per step", x, y, a.wall_s / a.batches)
+    section("Phases of a step", a.phase_s, b.phase_s, a.step_mean_s)
     return table
+
+
+def _fix_first(side: ComparedRun) -> Iterator[RenderableType]:
+    for fix in side.fixes[:1]:
+        yield Text("\nFix first in B", "bold")
+        line = f"{fix.kind}, {duration(fix.saving_s)} ({percent(fix.share)}). {fix.advice}"
+        yield Padding.indent(Text(plain(line)), 2)
 
 
 def _findings(title: str, style: str, findings: Sequence[Finding]) -> Iterator[RenderableType]:

@@ -11,6 +11,7 @@ from rich.text import Text
 from stepring._words import counted, duration, percent, plain
 from stepring.model import STANDARD_SPANS
 from stepring.model.report import (
+    HANG,
     RECOVERY,
     Fault,
     Report,
@@ -43,6 +44,8 @@ _MOST_FINDINGS = 6
 _MOST_STACKS = 3
 _FRAMES_OF_ODDEST, _FRAMES_OF_OTHERS = 6, 3
 _BAR_WIDTH = 40
+_LONGEST_KIND = 20
+_FAULTY = (*RECOVERY, HANG)
 
 
 def render_report(report: Report) -> RenderableType:
@@ -96,6 +99,8 @@ def _heading(report: Report) -> Iterator[Text]:
 def _verdict(report: Report) -> Iterator[RenderableType]:
     verdict = judge(report)
     yield Text(f"\n{verdict.headline}", "bold")
+    if verdict.error:
+        yield Text(plain(verdict.error), "red")
     if not report.complete:
         yield Text("The record is incomplete, so these figures cover only what was kept.", "red")
     yield _labelled(
@@ -111,14 +116,16 @@ def _time(report: Report) -> Iterator[RenderableType]:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for justify in ("left", "right", "right", "left"):
         table.add_column(justify=justify, no_wrap=True)
-    for bucket, seconds in sorted(report.time_s.items(), key=lambda item: -item[1]):
-        if seconds:
-            share = seconds / report.wall_s
-            style = "green" if bucket == "productive" else "red" if bucket in RECOVERY else "yellow"
-            bar = Text("#" * round(share * _BAR_WIDTH), style)
-            table.add_row(bucket, duration(seconds), percent(share), bar)
+    parts = [("training", report.net_s, "green")]
+    parts += [(k, s, "red" if k in _FAULTY else "yellow") for k, s in report.loss_s.items()]
+    for name, seconds, style in parts:
+        share = seconds / report.wall_s
+        bar = Text("#" * round(share * _BAR_WIDTH), style)
+        table.add_row(Text(plain(name[:_LONGEST_KIND])), duration(seconds), percent(share), bar)
     yield Text("\nWhere the time went", "bold")
     yield table
+    if (gross := percent(report.goodput or 0)) != percent(report.net_goodput or 0):
+        yield Text(f"  Goodput is {gross} if all time in completed steps counts.", "dim")
 
 
 def _parallelism(report: Report) -> Iterator[RenderableType]:
@@ -179,6 +186,8 @@ def _fault(fault: Fault) -> Text:
     text = Text(plain(lines.what))
     if lines.exception:
         text.append("\n" + plain(lines.exception), "red")
+        if fault.exception and fault.exception.stacktrace:
+            text.append("\n--json has its traceback.", "dim")
     if lines.cost:
         text.append("\n" + lines.cost)
     if fault.advice:
@@ -190,7 +199,7 @@ def _ranks(report: Report) -> Iterator[RenderableType]:
     rows = report.per_rank
     if not rows:
         return
-    table = _table("rank", "host", "state", "last step", "batches", "batch p50", "input")
+    table = _table("rank", "host", "state", "last step", "batches", "batch p50", "own input wait")
     # With many, those that did not finish and those that waited longest for input come first.
     by_priority = sorted(rows, key=lambda row: (row.state in ("finished", "running"), -row.input_s))
     for row in sorted(by_priority[:_MOST_RANKS], key=lambda row: row.rank):

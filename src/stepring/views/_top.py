@@ -15,6 +15,7 @@ from stepring.views._sentences import fault_lines, layout_words
 from stepring.views._styles import SEVERE, styled_state
 
 _HEALTHY = ("running", "finished", "stopped")
+_MOST_FIXES = 3
 _UNSEEN = "not seen"
 _HEADINGS = ("rank", "host", "step", "steps/s", "phase", "for", "heard", "")
 _TEXT_COLUMNS = (1, 4, 7)  # which are set to the left, and give way in a narrow terminal
@@ -108,14 +109,16 @@ def _heading(report: Report) -> Iterator[Text]:
         parts.append(Text(f"Step {median_low(steps):,}"))
     if rates := [row.steps_per_s for row in rows if row.steps_per_s is not None]:
         parts.append(Text(f"{rate(median(rates))} steps/s"))
-    if report.goodput is not None:
-        parts.append(Text(f"goodput {percent(report.goodput)}"))
+    if report.net_goodput is not None:
+        parts.append(Text(f"net goodput {percent(report.net_goodput)}"))
     if dropped := report.events["dropped"]:
         parts.append(Text(f"{counted(dropped, 'event')} dropped", "bold red"))
     else:
         whole = report.complete
         parts.append(Text("no events dropped") if whole else Text("record incomplete", "bold red"))
     yield Text("   ").join(parts)
+    if losses := [f"{plain(x.kind)} {percent(x.share)}" for x in report.fixes[:_MOST_FIXES]]:
+        yield Text(f"Fix first: {', '.join(losses)}")
     if (figures := report.parallelism) is not None:
         words = [layout_words(figures)]
         if figures.slowdown is not None:

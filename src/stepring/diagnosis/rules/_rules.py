@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from math import isfinite, nan
 from typing import NamedTuple
 
+from stepring._words import in_unit
 from stepring.diagnosis.detectors import SCOPES, Scope
 from stepring.diagnosis.rules._expression import Evaluate, holds
 from stepring.diagnosis.rules._fields import Fields, Vocabulary, unknown
-from stepring.diagnosis.rules._template import fill, shown
+from stepring.diagnosis.rules._template import fill
 from stepring.diagnosis.rules._yaml import Value, read_yaml
 from stepring.model.report import BUCKETS
 from stepring.steps import Windowing
@@ -96,7 +97,7 @@ class Rule:
         if self._summary:
             return fill(self._summary, values)
         names = [name for name in (*self.reads, *dict(self._derived)) if name in values]
-        evidence = ", ".join(f"{name} is {shown(name, values[name])}" for name in names)
+        evidence = ", ".join(f"{name} is {in_unit(name, values[name])}" for name in names)
         return f"{self.id}: {evidence or 'it holds'}."
 
     def advice(self, values: Mapping[str, object]) -> str:

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from numbers import Real
 
-from stepring._words import duration, percent
+from stepring._words import in_unit
 
 MAX_LENGTH = 1000
 _BRACES = re.compile(r"\{\{|\}\}|\{(\w+)\}|[{}]", re.ASCII)
@@ -29,23 +28,6 @@ def fill(template: str, values: Mapping[str, object]) -> str:
         if not match[1]:
             return match[0][0]
         name = match[1].lower()
-        return shown(name, values.get(name))
+        return in_unit(name, values.get(name))
 
     return _BRACES.sub(replacement, template)
-
-
-def shown(name: str, value: object) -> str:
-    """A value in the unit that the end of its name gives."""
-    if value is None or value != value:
-        return "unknown"
-    if not isinstance(value, Real):
-        return str(value)
-    number = float(value)
-    sign, size = "-" if number < 0 else "", abs(number)
-    if size < 1e15 and name.endswith("_s") and not name.endswith("_per_s"):
-        return sign + duration(size)
-    if size < 1e15 and name.endswith("_share"):
-        return sign + percent(size)
-    if name.endswith("_ratio"):
-        return f"{number:.0f}x" if 10 <= size < 1e15 else f"{number:.{3 if size < 1.2 else 2}g}x"
-    return f"{number:.0f}" if 100 <= size < 1e15 else f"{number:.3g}"

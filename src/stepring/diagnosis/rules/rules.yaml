@@ -100,7 +100,7 @@ rules:
     priority: 90
     derived_metrics:
       # A busy host delays any phase of any rank a little.
-      jitter: fillna0(scattered_share) > 0.3 and delay_s < step_s / 2
+      jitter: &jitter fillna0(scattered_share) > 0.3 and delay_s < step_s / 2
       chronic: held_share >= 0.3 and delay_share >= 0.05 and held_steps >= 10 and not jitter
       every_step: held_share >= 0.9 and delay_share >= 0.12 and held_steps >= 5
       now_and_then: >-
@@ -139,7 +139,7 @@ rules:
     scope: straggler
     priority: 89
     derived_metrics:
-      jitter: fillna0(scattered_share) > 0.3 and delay_s < step_s / 2
+      jitter: *jitter
       chronic: held_share >= 0.5 and delay_share >= 0.09 and held_steps >= 10 and not jitter
       now_and_then: >-
         delay_share >= 0.15 and delay_s >= step_s / 2 and held_steps >= (4 if delay_s > 0.1 else 9)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from stepring.model.report._losses import Fix
 from stepring.model.report._report import Finding, State
 
 
@@ -20,6 +21,9 @@ class ComparedRun:
     step_mean_s: float
     step_median_s: float
     steps_per_s: float
+    net_goodput: float
+    loss_s: Mapping[str, float]
+    fixes: tuple[Fix, ...]
     goodput: float
     time_s: Mapping[str, float]
     phase_s: Mapping[str, float]
