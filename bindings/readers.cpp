@@ -65,8 +65,10 @@ py::dict snapshot(const spans::Summary& summary) {
   const Names& names = reader.names();
   py::dict totals;
   py::dict single_events;
+  py::dict not_ok;
   for (NameId name = 0; name < summary.totals().size(); ++name) {
-    const auto& [ok, by_status, singles] = summary.totals()[name];
+    const auto& [ok, by_status, singles, not_ok_ns] = summary.totals()[name];
+    if (not_ok_ns > 0) not_ok[py::str(names[name])] = not_ok_ns;
     if (singles > 0) single_events[py::str(names[name])] = singles;
     if (by_status == decltype(by_status){}) continue;
     totals[py::str(names[name])] = py::make_tuple(by_status, spans::Durations(ok));
@@ -100,9 +102,10 @@ py::dict snapshot(const spans::Summary& summary) {
       "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
       "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
       "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary),
-      "spans"_a = totals, "single_events"_a = single_events, "exceptions"_a = exceptions,
-      "metrics"_a = to_dict(summary.metrics(), names), "stacks"_a = stacks,
-      "ended"_a = summary.pass().ended(), "last"_a = to_dict(summary.last(), names));
+      "spans"_a = totals, "not_ok_ns"_a = not_ok, "single_events"_a = single_events,
+      "exceptions"_a = exceptions, "metrics"_a = to_dict(summary.metrics(), names),
+      "stacks"_a = stacks, "ended"_a = summary.pass().ended(),
+      "last"_a = to_dict(summary.last(), names));
 }
 
 py::tuple read_table(const py::str& run_path, const std::string& stream) {

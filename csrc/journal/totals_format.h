@@ -123,6 +123,7 @@ enum class NameTotals {
   kOk = 1,        // Durations
   kByStatus = 2,  // []: counts of spans, by Status
   kSingleEvents = 3,
+  kNotOkNs = 4,  // the time of spans that did not end ok; absent if none
 };
 
 enum class Durations {

@@ -128,6 +128,8 @@ inline void Summary::on_span(const Span& span, const Ending& ending) {
   uint64_t& count = totals.by_status[static_cast<size_t>(ending.status)];
   if (ending.status != Status::kOk) {
     ++count;
+    const int64_t ns = std::max<int64_t>(wrapping_sub(ending.time_ns, span.start_ns), 0);
+    totals.not_ok_ns = wrapping_add(totals.not_ok_ns, ns);
     return;
   }
   const auto ns = static_cast<uint64_t>(wrapping_sub(ending.time_ns, span.start_ns));

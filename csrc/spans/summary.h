@@ -29,10 +29,12 @@ struct NameTotals {
   Durations ok;
   std::array<uint64_t, 4> by_status{};
   uint64_t single_events = 0;
+  int64_t not_ok_ns = 0;
 
   void transfer(Archive& archive) {
     using enum journal::field::NameTotals;
     archive(kOk, ok, kByStatus, by_status, kSingleEvents, single_events);
+    if (not_ok_ns != 0 || archive.loading()) archive(kNotOkNs, not_ok_ns);
   }
 };
 

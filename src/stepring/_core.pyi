@@ -138,6 +138,7 @@ class Snapshot(TypedDict):
     trailing_bytes: int
     losses: dict[str, int]
     spans: dict[str, tuple[list[int], Durations]]  # counts by status; those that ended ok
+    not_ok_ns: dict[str, int]  # the time of the other spans
     single_events: dict[str, int]
     device_steps: int
     device_time: dict[str, int]  # of those steps, by the keys of DEVICE_TIME

@@ -1,5 +1,7 @@
 """Slow jobs whose every time is known, and what the report makes of them."""
 
+import random
+
 import pytest
 
 import stepring
@@ -63,6 +65,28 @@ def test_small_delays_of_the_same_rank_do_not_stretch_its_steps(tmp_path):
     large, small = slow(1, "DATA", 0.08, range(90, 150)), slow(1, "DATA", 0.012, range(0, 300, 3))
     Job(tmp_path).train(range(300), lambda *at: large(*at) or small(*at)).finish()
     assert findings(tmp_path)[0]["steps"] == [[90, 149]]
+
+
+@pytest.mark.parametrize("strays", [[8], [8, 30, 31, 60], [45, 75], [150, 170]])
+def test_stray_delays_as_large_as_its_own_do_not_stretch_its_steps(tmp_path, strays):
+    delay = slow(1, "DATA", 0.08, [*strays, *range(80, 140)])
+    Job(tmp_path).train(range(80), delay).save(0.1).train(range(80, 200), delay).finish()
+    assert findings(tmp_path)[0]["steps"] == [[80, 139]]
+
+
+def test_a_straggler_that_comes_now_and_then_keeps_all_its_steps(tmp_path):
+    Job(tmp_path).train(range(300), slow(1, "DATA", 0.08, range(20, 281, 3))).finish()
+    assert findings(tmp_path)[0]["steps"] == [[20, 278]]
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(160, []), (600, ["slowdown"])])
+def test_steps_that_only_grow_uneven_are_no_slowdown_until_that_costs_much(
+    tmp_path, steps, expected
+):
+    rng = random.Random(0)
+    busy = [rng.choice([0, 0, 0.08]) * (step > 80) for step in range(steps)]
+    Job(tmp_path, 1).train(range(steps), lambda _, step, p: busy[step] * (p == "FORWARD")).finish()
+    assert [each["type"] for each in findings(tmp_path)] == expected
 
 
 def test_a_slow_rank_that_alternates_is_rotating(tmp_path):

@@ -194,7 +194,7 @@ class AttemptDiagnosis:
         on_host = HOST_LOOP in ranks[int(table.ranks[0])].facts["single_events"]
         lead = Lead(window, gaps_productive=not on_host)
         facts = history.claimer.share_out(lead, facts)
-        history.claims = merged(history.claims, lead.waits_aside())
+        history.claims = merged(history.claims, lead.unfound())
         history.findings.add(facts, table.index, len(table.steps))
         self.blind_spots = {each.scopes: each.blind_spot(window) for each in history.detectors}
         if observer is not None:

@@ -28,6 +28,7 @@ from stepring.steps import (
 _BUCKETS = {CHECKPOINT: "checkpoint", VALIDATION: "validation", DATA: "input"}
 _PERIODS = 16  # for each doubling of the time since the first claim
 _LEAST_WAIT = 0.25  # of a step
+_MEET_WITHIN = 8  # steps
 
 Claims = dict[tuple[str, str, int], Claim]  # by kind, bucket and period
 
@@ -86,7 +87,10 @@ class Claimer:
             if (total_s := sum(parts.values())) > overlap_s:
                 taken[group] += total_s - overlap_s
                 by_rule[group, rule] += total_s - overlap_s
+                taken["nothing"] += subject.hidden_s  # which a slowdown has not allowed for
                 kind, kept = rule.bucket or rule.type, 1 - overlap_s / total_s
+                if group in ("waits", "nothing") and not subject.scope.one_off and where[0]:
+                    kept *= lead.with_warmup
                 claims = (
                     Claim(kind, bucket, subject.start_ns, subject.end_ns, seconds * kept)
                     for bucket, seconds in parts.items()
@@ -104,6 +108,9 @@ class Lead:
     def __init__(self, window: Window, *, gaps_productive: bool) -> None:
         self.window = window
         self._gaps_productive = gaps_productive
+        # What has gone on from the first steps went on in the warm-up too, as a replay allows for.
+        warmup = window.table.warmup * isinstance(window, SyncedWindow)
+        self.with_warmup = 1 + min(warmup, _MEET_WITHIN) / len(window.ordinary)
         # What the job lost without the lead having to wait shows after its last batch.
         totals = window.seconds.sum(axis=(0, 1), dtype=float)
         behind_s = float(totals.max() - totals[0]) * isinstance(window, SyncedWindow)
@@ -125,7 +132,7 @@ class Lead:
         aside = any(each.aside and each.name == subject.phase for each in window.phases)
         if fact.rule.bucket or aside:
             return {}
-        left_s, parts = fact.cost_s, defaultdict[str, float](float)
+        left_s, parts = fact.cost_s + subject.hidden_s, defaultdict[str, float](float)
         for index, seconds in self._spent(fact, where):
             parts[self._bucket(window.phases[index])] += (seconds := min(max(seconds, 0), left_s))
             left_s -= seconds
@@ -136,15 +143,30 @@ class Lead:
         parts["productive"] += left_s
         return parts
 
-    def waits_aside(self) -> Iterator[Claim]:
+    def unfound(self) -> Iterator[Claim]:
+        """Losses that take no finding to show."""
+        yield from self._warming_up()
+        yield from self._waits_aside()
+
+    def _warming_up(self) -> Iterator[Claim]:
+        """The steps that no window has. The ledger sees to the very first."""
+        window, table = self.window, self.window.table
+        counted = [self._bucket(each) == "productive" for each in table.phases]
+        if table.warmup_s is not None and window.ordinary.any():
+            usual_s = table.seconds[counted, :, 0].sum(axis=0)[window.ordinary][:_MEET_WITHIN].max()
+            excess = table.warmup_s[counted, 1:].sum(axis=0) - usual_s
+            if (lost_s := float(excess[excess > _LEAST_WAIT * window.median_step_s].sum())) > 0:
+                yield Claim("warmup", "productive", table.start_ns - 1, table.start_ns, lost_s)
+
+    def _waits_aside(self) -> Iterator[Claim]:
         """For the ranks that took longer than the lead over a checkpoint or validation."""
         window, table = self.window, self.window.table
         counted = [self._bucket(each) == "productive" for each in table.phases]
         spent = table.seconds[counted, :, 0].sum(axis=0, dtype=float)
-        longer = np.maximum(spent - np.median(spent[window.ordinary]), 0)
-        if window.ordinary.all():  # as when every step saves
-            longer = spent
-        longer[:-1] += longer[1:].copy()  # its wait may come in the next step
+        usual_s = np.median(spent[window.ordinary]) * (not window.ordinary.all())
+        # It waits, if at all, when the ranks next meet, which may be in the next window.
+        longer = np.maximum(spent - usual_s, 0)[::-1].cumsum()[::-1]
+        longer[-_MEET_WITHIN:] = np.inf
         for phase, seconds in zip(table.phases, table.seconds, strict=True):
             if phase.aside:
                 waits = np.minimum(seconds.max(axis=1) - seconds[:, 0], longer)
@@ -157,19 +179,18 @@ class Lead:
         window, subject = self.window, fact.subject
         named = subject.by_phase or {subject.phase or "": 1.0}
         shared = not subject.ranks or len(window.table.ranks) == 1
+        waits_for_rank = subject.scope.overlaps == "waits"
         for index, phase in enumerate(window.phases):
-            if phase.name not in named:
-                continue
             own = window.seconds[index, where, 0]
             if shared:
-                yield index, min(float(own.sum()), fact.cost_s * named[phase.name])
-            elif window.table.ranks[0] not in subject.ranks:
-                continue
-            elif isinstance(window, ReplayedWindow):
-                yield index, float(window.excess_s[index, where, 0].sum())
-            else:
-                yield index, float((own - window.usual_s[index, where]).sum())
-        if not shared:
+                yield index, min(float(own.sum()), fact.cost_s * named.get(phase.name, 0))
+            elif self._bucket(phase) != "productive" and not phase.aside and waits_for_rank:
+                # Whoever is to blame, what the lead spent beyond its peers it did not wait.
+                if isinstance(window, ReplayedWindow):
+                    yield index, float(window.excess_s[index, where, 0].sum())
+                elif index + 1 < len(window.phases):
+                    yield index, float((own - window.usual_s[index, where]).sum())
+        if not shared and not isinstance(window, ReplayedWindow):
             waits = window.seconds[-1, where]
             yield len(window.phases) - 1, float((waits[:, 0] - waits.min(axis=1)).sum())
 

@@ -16,6 +16,7 @@ from stepring.run import Process
 
 _MOST_RANGES = 64
 _MOST_STACKS = 256
+_BEYOND_NOISE_S = 5.0  # what a finding must cost if it is within noise and has no cause
 _MAY_YET_END = 0.3  # the confidence in a hang that is only long work
 
 
@@ -32,6 +33,8 @@ class FindingBuilder:
         self._explanation = fact.explanation
         self.cost_s = fact.cost_s
         self.claims = merged({}, fact.claims)
+        self._plain_s = fact.cost_s * (not subject.within_noise)
+        self._extent = subject.extent
         self.window_steps = steps
         self.last_window = window
         self.start_ns, self.end_ns = subject.start_ns, subject.end_ns
@@ -53,8 +56,10 @@ class FindingBuilder:
         joined = runs_on and not self.worst.subject.scope.one_off
         if self._is_faint_beside(other):
             self.steps, self.start_ns, self.end_ns = other.steps, other.start_ns, other.end_ns
+            self._extent = other._extent
         elif not other._is_faint_beside(self):
             self.steps = _union([*self.steps, *other.steps, *(joint if joined else ())])
+            self._extent = self._extent.union(other._extent)
             self.start_ns = min(self.start_ns, other.start_ns)
             self.end_ns = max(self.end_ns, other.end_ns)
         if other.worst.rule is self.worst.rule:
@@ -65,6 +70,7 @@ class FindingBuilder:
         self.count += other.count
         self.cost_s += other.cost_s
         self.claims = merged(self.claims, other.claims.values())
+        self._plain_s += other._plain_s
         self.window_steps += other.window_steps
         self.last_window = max(self.last_window, other.last_window)
         self.blame, self.phases = self.blame + other.blame, self.phases + other.phases
@@ -72,6 +78,22 @@ class FindingBuilder:
             self.samples = Counter(dict((self.samples + other.samples).most_common(_MOST_STACKS)))
         a, b = self._scores, other._scores
         self._scores = a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+    @property
+    def is_noise(self) -> bool:
+        small = 2 * self._plain_s < self.cost_s < _BEYOND_NOISE_S
+        return small and not self._explanation.verdict()
+
+    def _place(self) -> tuple[list[tuple[int, int]], int, int]:
+        """Its steps, start and end. A short range of its own was found alone, and is no stray."""
+        steps, start_ns, end_ns = list(self.steps), self.start_ns, self.end_ns
+        if self._extent.hits:
+            first, last = self._extent.without_strays()
+            if steps[0][0] < first.step <= steps[0][1]:
+                steps[0], start_ns = (first.step, steps[0][1]), first.start_ns
+            if steps[-1][0] <= last.step < steps[-1][1]:
+                steps[-1], end_ns = (steps[-1][0], last.step), last.end_ns
+        return steps, start_ns, end_ns
 
     def _is_faint_beside(self, other: FindingBuilder) -> bool:
         size = self.worst.subject.scope.size
@@ -139,6 +161,7 @@ class FindingBuilder:
             if verdict.ends_by_itself and subject.scope is HANG:
                 confidence = min(confidence, _MAY_YET_END * steps)
         on_device = any("stepring.accelerator" in p.facts["about"] for p in processes.values())
+        stretches, start_ns, end_ns = self._place()
         return Finding(
             id=f"{rule.id}:{attempt}:{self._name}",
             type=rule.type,
@@ -150,10 +173,10 @@ class FindingBuilder:
             pattern=rule.pattern,
             attempt=attempt,
             step=subject.step,
-            steps=tuple(self.steps),
+            steps=tuple(stretches),
             count=self.count,
-            start_ns=self.start_ns,
-            end_ns=self.end_ns,
+            start_ns=start_ns,
+            end_ns=end_ns,
             severity=round(severity / steps, 3),
             confidence=round(confidence / steps, 3),
             cost_s=self.cost_s,
@@ -221,6 +244,7 @@ class FindingSet:
         found = [
             copy.copy(each)
             for each in self._found
+            if not each.is_noise
             if not each.worst.rule.overall
             or (each.window_steps > steps / 2 and cost_ns < (each.end_ns - each.start_ns) / 10)
         ]

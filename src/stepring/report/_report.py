@@ -96,10 +96,11 @@ def _folded(processes: list[Process], ledger: Ledger) -> FoldedPeriod | None:
 
 
 def _span_totals(processes: list[Process]) -> Iterator[SpanTotal]:
-    parts = defaultdict(list)
+    parts, not_ok_ns = defaultdict(list), Counter[tuple[int, str]]()
     for process in processes:
         for name, part in process.facts["spans"].items():
             parts[process.rank, name].append(part)
+            not_ok_ns[process.rank, name] += process.facts["not_ok_ns"].get(name, 0)
     for rank, name in sorted(parts):
         (by_status, ok), *others = parts[rank, name]
         if others:  # a rank that was restarted, or has children
@@ -109,7 +110,8 @@ def _span_totals(processes: list[Process]) -> Iterator[SpanTotal]:
                 ok.merge(each)
         p50, p99 = (None if (ns := ok.quantile(q)) is None else ns / SECOND for q in (0.5, 0.99))
         not_ok = by_status[FAILED], by_status[SKIPPED], by_status[ABORTED]
-        yield SpanTotal(rank, name, ok.count, ok.total / SECOND, p50, p99, *not_ok)
+        ok_s, not_ok_s = ok.total / SECOND, not_ok_ns[rank, name] / SECOND
+        yield SpanTotal(rank, name, ok.count, ok_s, p50, p99, *not_ok, not_ok_s)
 
 
 def _per_rank(

@@ -72,6 +72,7 @@ class WindowReader:
         self._start_ns = 0
         self._step_before = self._training = 0
         self._before: Seconds | None = None
+        self._warmup: Seconds | None = None
         self._open = np.empty(0, _MARK)
 
     def follow(self, processes: list[Process]) -> bool:
@@ -187,7 +188,10 @@ class WindowReader:
         before, step_before, start_ns = self._before, self._step_before, self._start_ns
         present = ~np.isnan(spent[0])
         warming_up = self._began_ns is None and self._windowing.warmup > 0
+        warmup = self._warmup
         if consume:
+            lowest = min(range(len(self.processes)), key=lambda place: self.processes[place].rank)
+            self._warmup = np.nan_to_num(spent[:, lowest]) if warming_up else None
             self._before = spent[:, :, -1].copy()
             self._step_before, self._start_ns = int(marks["step"][-1]), int(marks["end_ns"][-1])
             self._began_ns = self._began_ns or self._start_ns
@@ -246,6 +250,9 @@ class WindowReader:
             operations=operations,
             sizes=np.frombuffer(sizes, np.float32)[kept],
             training=self._training,
+            warmup_s=None
+            if warmup is None
+            else np.pad(warmup, ((0, len(phases)), (0, 0)))[numbers],
         )
 
     def latest(self) -> Operations:

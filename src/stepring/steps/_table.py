@@ -132,6 +132,7 @@ class StepTable:
     operations: Operations  # and their events, on the run's timeline
     sizes: Seconds  # each step's tokens, or else other work, on its busiest rank; 0 if unknown
     training: int = 0  # how many others came before it in the process, as in a sweep
+    warmup_s: Seconds | None = None  # [phase, step], the lowest rank's, if they came just before
 
     def phase(self, name: str) -> int | None:
         """Its place along the first axis of `seconds`."""

@@ -229,18 +229,18 @@ def _spans(report: Report) -> Iterator[RenderableType]:
     if not (by_name := spans_by_name(report)):
         return
     own = sorted(
-        by_name.keys() - STANDARD_SPANS, key=lambda n: (-sum(r.total_s for r in by_name[n]), n)
+        by_name.keys() - STANDARD_SPANS, key=lambda n: (-sum(r.all_s for r in by_name[n]), n)
     )
     names = [name for name in STANDARD_SPANS if name in by_name] + own
 
-    table = _table("span", "rank", "count", "total", "p50", "p99", "not ok")
+    table = _table("span", "rank", "ok", "total", "p50", "p99", "not ok")
     for name in names[:_MOST_NAMES]:
         for index, (rank, row) in enumerate(_rows_to_show(by_name[name])):
             table.add_row(
                 Text("" if index else plain(name)),
                 rank,
                 f"{row.count:,}",
-                *map(duration, (row.total_s, row.p50_s, row.p99_s)),
+                *map(duration, (row.all_s, row.p50_s, row.p99_s)),
                 not_ok([row]),
             )
     yield Text("\nSpans", "bold")
@@ -253,9 +253,9 @@ def _rows_to_show(rows: list[SpanTotal]) -> list[tuple[str, SpanTotal]]:
     """Every rank if they are few; else the typical one and the one that took longest."""
     if len(rows) <= _MOST_RANKS_APART:
         return [(str(row.rank), row) for row in rows]
-    middle = median(row.total_s for row in rows)
-    typical = min(rows, key=lambda row: abs(row.total_s - middle))
-    longest = max(rows, key=lambda row: row.total_s)
+    middle = median(row.all_s for row in rows)
+    typical = min(rows, key=lambda row: abs(row.all_s - middle))
+    longest = max(rows, key=lambda row: row.all_s)
     return [(f"median {typical.rank}", typical), (f"most {longest.rank}", longest)]
 
 

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from stepring.diagnosis.detectors._extent import Extent
 from stepring.run import Attempt, Process, Samples
 from stepring.steps import FileCalls, Mask, Numbers, Seconds, Signal, Values, Window, WindowReader
 
@@ -60,6 +61,9 @@ class Subject:
     step: int | None = None
     samples: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # of its stacks
     by_phase: Mapping[str, float] = field(default_factory=dict)  # shares, if `phase` has not all
+    extent: Extent = field(default_factory=Extent)  # if chance alone can hit a step
+    hidden_s: float = 0.0  # lost beyond its cost, to lesser culprits that it hides
+    within_noise: bool = False  # a busy host could have made it
 
 
 class Present(NamedTuple):

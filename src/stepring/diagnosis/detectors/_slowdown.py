@@ -31,6 +31,7 @@ SLOWDOWN = Scope(
 _BASELINE_STEPS = 16
 _SUPERLINEAR = 1.5  # the power of a batch's size that its time may grow by, as with attention
 _OTHER_SIZE = 1.2
+_NOISE = 2  # times the mean change from step to step
 
 
 class Slowdown(Detector):
@@ -77,7 +78,15 @@ class Slowdown(Detector):
         }
         phase = max(window.phases, key=lambda each: growth[each.number]).name
         grown = {each.name: growth[each.number] / (mean_s - baseline_s) for each in window.phases}
-        yield replace(subject_over(window, SLOWDOWN, metrics, phase=phase), by_phase=grown)
+        subject = subject_over(window, SLOWDOWN, metrics, phase=phase)
+        noisy = mean_s - baseline_s < _NOISE * _jitter(clean)
+        yield replace(subject, by_phase=grown, within_noise=noisy)
+
+
+def _jitter(step_s: Seconds) -> float:
+    """From a step to a like one: while gradients accumulate, that is some steps later."""
+    lags = range(1, min(len(step_s) // 2, _BASELINE_STEPS) + 1)
+    return min((float(np.abs(step_s[n:] - step_s[:-n]).mean()) for n in lags), default=0)
 
 
 def _mean_size(sizes: Seconds) -> float:

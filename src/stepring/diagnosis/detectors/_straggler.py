@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from stepring.diagnosis.detectors._detector import (
     loss_on,
     subject_over,
 )
+from stepring.diagnosis.detectors._extent import Extent
 from stepring.diagnosis.detectors._steady import greatest, occurrences, steady_delay
 from stepring.steps import BATCH, DATA, Mask, ReplayedWindow, Seconds, SyncedWindow, Window, middle
 
@@ -41,12 +43,14 @@ STRAGGLER = Scope(
 
 _LATE_SHARE = 0.1  # of a step
 _SAME_RANK = 0.7
+_OFTEN = 10  # steps, and a quarter of the window's
 
 
 class _Culprits(NamedTuple):
     marked: Mask  # by step and rank
     blame: Seconds  # by rank
     same: float  # the share of the delay that is the worst rank's
+    lesser: Mask  # by step and rank: others that are often late, and would be next
 
 
 class Straggler(Detector):
@@ -165,15 +169,16 @@ def _culprits(late: Seconds, marked: Mask) -> _Culprits:
     worst = int(blame.argmax())
     lead = np.where(marked, late, 0).max(axis=1)
     same = float(lead[marked[:, worst]].sum() / max(lead.sum(), 1e-12))
+    often = marked & (marked.sum(axis=0) >= max(_OFTEN, len(marked) / 4))
     if same >= _SAME_RANK:
         marked[:, blame < blame[worst] / 2] = False
-    return _Culprits(marked, blame, same)
+    return _Culprits(marked, blame, same, often & ~marked)
 
 
 def _subject(
     window: Window, culprits: _Culprits, delays: Seconds, phase: str, more: dict[str, float]
 ) -> Subject:
-    marked, blame, same = culprits
+    marked, blame, same, lesser = culprits
     held, ordinary = marked.max(axis=1), window.ordinary
     scale = window.scale if held[ordinary][0] else len(held) / ordinary.sum()
     metrics = more | {
@@ -190,7 +195,28 @@ def _subject(
     # A chance delay of the same rank, far smaller than the rest, does not stretch its steps.
     telling = held & (delays * delays.sum() >= (delays * delays).sum() / FAINT)
     where = telling if telling.any() else held
-    return subject_over(window, STRAGGLER, metrics, where, places=places, phase=phase, step=step)
+    where = where | _also_slow(window, where, places[0], phase)
+    subject = subject_over(window, STRAGGLER, metrics, where, places=places, phase=phase, step=step)
+    hidden_s = 0.0
+    if lesser.any():
+        hidden_s = max(_saving_s(window, marked | lesser) - _saving_s(window, marked), 0) * scale
+    return replace(subject, extent=Extent.of(window.table, where), hidden_s=hidden_s)
+
+
+def _saving_s(window: Window, marked: Mask) -> float:
+    if isinstance(window, ReplayedWindow):
+        return float(window.saving_of(window.excess_s * marked).sum())
+    return float(window.saving_s(window.late_s * marked, len(window.phases) - 2).sum())
+
+
+def _also_slow(window: Window, held: Mask, place: int, phase: str) -> Mask:
+    """Steps beside those that it held, in which a checkpoint or validation hid its delay."""
+    named = [each.name == phase for each in window.phases]
+    excess = (window.seconds[named, :, place] - window.usual_s[named]).sum(axis=0)
+    usual = np.median(excess[held])
+    beside = np.convolve(held, (1, 1, 1))[1:-1] > 0
+    also: Mask = beside & ~window.ordinary & (np.abs(excess - usual) < usual / 2)
+    return also
 
 
 def _work_noise(window: ReplayedWindow, late: Seconds) -> float:

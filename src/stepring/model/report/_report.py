@@ -180,6 +180,11 @@ class SpanTotal:
     failed: int
     skipped: int
     aborted: int
+    not_ok_s: float = 0.0
+
+    @property
+    def all_s(self) -> float:
+        return self.total_s + self.not_ok_s
 
 
 @dataclass(frozen=True, slots=True)
