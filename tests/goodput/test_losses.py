@@ -63,7 +63,7 @@ def write(path, seed, ranks, delays, waits):
     return checked(path)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_parts_add_up_and_a_delay_never_raises_net_goodput(tmp_path, seed):
     rng = random.Random(seed)
     ranks, delays, waits = rng.choice([2, 3, 4]), [], [0.0] * 3

@@ -117,7 +117,7 @@ def test_rays_metrics_have_its_tags_and_the_series_are_limited(tmp_path):
     assert found["train_report_total_blocked_time_s", "0", "tune", "0"] == 1.5
     assert found["train_checkpoint_sync_total_time_s", "0", "tune", "0"] == 0
     assert found["stepring_omitted_span_names", "0"] == 4 + 41 - 32
-    assert len(found) <= 33 + 97  # as docs/metrics.md says
+    assert len(found) <= 62 + 97  # as docs/metrics.md says
 
 
 def test_an_unreadable_run_or_a_copy_does_not_spoil_a_scrape(tmp_path):

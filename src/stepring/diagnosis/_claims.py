@@ -89,10 +89,12 @@ class Claimer:
                 by_rule[group, rule] += total_s - overlap_s
                 taken["nothing"] += subject.hidden_s  # which a slowdown has not allowed for
                 kind, kept = rule.bucket or rule.type, 1 - overlap_s / total_s
+                spread = lead.spread(subject, where, total_s)
                 if group in ("waits", "nothing") and not subject.scope.one_off and where[0]:
-                    kept *= lead.with_warmup
+                    spread += lead.in_warmup(where)
                 claims = (
-                    Claim(kind, bucket, subject.start_ns, subject.end_ns, seconds * kept)
+                    Claim(kind, bucket, start_ns, end_ns, seconds * kept * share)
+                    for start_ns, end_ns, share in spread
                     for bucket, seconds in parts.items()
                     if seconds > 0
                 )
@@ -108,9 +110,6 @@ class Lead:
     def __init__(self, window: Window, *, gaps_productive: bool) -> None:
         self.window = window
         self._gaps_productive = gaps_productive
-        # What has gone on from the first steps went on in the warm-up too, as a replay allows for.
-        warmup = window.table.warmup * isinstance(window, SyncedWindow)
-        self.with_warmup = 1 + min(warmup, _MEET_WITHIN) / len(window.ordinary)
         # What the job lost without the lead having to wait shows after its last batch.
         totals = window.seconds.sum(axis=(0, 1), dtype=float)
         behind_s = float(totals.max() - totals[0]) * isinstance(window, SyncedWindow)
@@ -142,6 +141,31 @@ class Lead:
             left_s -= seconds
         parts["productive"] += left_s
         return parts
+
+    def spread(self, subject: Subject, where: Mask, lost_s: float) -> list[tuple[int, int, float]]:
+        """When it was lost, by shares. That matters only where some steps may have been redone."""
+        table = self.window.table
+        at = np.flatnonzero(where & self.window.ordinary)
+        if table.attempt == 1 or len(at) < 2:
+            return [(subject.start_ns, subject.end_ns, 1.0)]
+        step_s = self.window.step_s[at].astype(float)
+        excess = np.maximum(step_s - step_s.mean() + lost_s / len(at), 0) + 1e-12
+        edges = np.append(table.start_ns, table.end_ns)
+        count = min(len(at), _PERIODS)
+        return [
+            (int(edges[steps[0]]), int(edges[steps[-1] + 1]), float(part.sum() / excess.sum()))
+            for steps, part in zip(
+                np.array_split(at, count), np.array_split(excess, count), strict=True
+            )
+        ]
+
+    def in_warmup(self, where: Mask) -> list[tuple[int, int, float]]:
+        """What has gone on from the first steps went on there too. A replay has allowed for it."""
+        table = self.window.table
+        if not table.warmup or not isinstance(self.window, SyncedWindow):
+            return []
+        share = min(table.warmup, _MEET_WITHIN) / max(int(where.sum()), _MEET_WITHIN)
+        return [(table.start_ns - 1, table.start_ns, share)]
 
     def unfound(self) -> Iterator[Claim]:
         """Losses that take no finding to show."""

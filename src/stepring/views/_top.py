@@ -16,6 +16,7 @@ from stepring.views._styles import SEVERE, styled_state
 
 _HEALTHY = ("running", "finished", "stopped")
 _MOST_FIXES = 3
+_ROOMY = 16  # lines
 _UNSEEN = "not seen"
 _HEADINGS = ("rank", "host", "step", "steps/s", "phase", "for", "heard", "")
 _TEXT_COLUMNS = (1, 4, 7)  # which are set to the left, and give way in a narrow terminal
@@ -69,8 +70,8 @@ def top_frame(console: Console, report: Report, selection: Selection, *, live: b
         if not selection.ranks or any(row.of.rank in each for each in selection.ranks)
     ]
     # Findings take a third of the screen, or what the ranks leave.
-    room = max(console.height // 3, console.height - len(rows) - 8)
-    lines = [*_heading(report), Text(), *_problems(console, report, room), Text()]
+    room = max(console.height // 3, console.height - len(rows) - 9)
+    lines = [*_heading(report, console.height), Text(), *_problems(console, report, room), Text()]
 
     page = max(console.height - len(lines) - 2, 1)  # less the headings, and the keys or a prompt
     crowded = len(rows) > page and (live or not selection.ranks)
@@ -95,7 +96,7 @@ def top_frame(console: Console, report: Report, selection: Selection, *, live: b
     return Frame(lines, first, max(page, 1))
 
 
-def _heading(report: Report) -> Iterator[Text]:
+def _heading(report: Report, height: int) -> Iterator[Text]:
     rows = report.per_rank
     yield Text.assemble(
         (_shortened(plain(report.run), 32), "bold"),
@@ -117,7 +118,8 @@ def _heading(report: Report) -> Iterator[Text]:
         whole = report.complete
         parts.append(Text("no events dropped") if whole else Text("record incomplete", "bold red"))
     yield Text("   ").join(parts)
-    if losses := [f"{plain(x.kind)} {percent(x.share)}" for x in report.fixes[:_MOST_FIXES]]:
+    losses = [f"{plain(fix.kind)} {percent(fix.share)}" for fix in report.fixes[:_MOST_FIXES]]
+    if losses and height >= _ROOMY:
         yield Text(f"Fix first: {', '.join(losses)}")
     if (figures := report.parallelism) is not None:
         words = [layout_words(figures)]

@@ -43,7 +43,7 @@ STRAGGLER = Scope(
 
 _LATE_SHARE = 0.1  # of a step
 _SAME_RANK = 0.7
-_OFTEN = 10  # steps, and a quarter of the window's
+_OFTEN = 10  # steps and a quarter of the window's, or most of a short one
 
 
 class _Culprits(NamedTuple):
@@ -169,7 +169,8 @@ def _culprits(late: Seconds, marked: Mask) -> _Culprits:
     worst = int(blame.argmax())
     lead = np.where(marked, late, 0).max(axis=1)
     same = float(lead[marked[:, worst]].sum() / max(lead.sum(), 1e-12))
-    often = marked & (marked.sum(axis=0) >= max(_OFTEN, len(marked) / 4))
+    least = max(min(_OFTEN, 2 + len(marked) // 3), len(marked) / 4)
+    often = marked & (marked.sum(axis=0) >= least)
     if same >= _SAME_RANK:
         marked[:, blame < blame[worst] / 2] = False
     return _Culprits(marked, blame, same, often & ~marked)
