@@ -10,10 +10,12 @@ from stepring.diagnosis import RuleSet
 from stepring.fleet._parts import parts_of
 from stepring.fleet._rows import DAMAGED, Job, RunRow
 from stepring.live import Follower
+from stepring.model import SECOND
 from stepring.model.report import Report
 from stepring.run import Use
 
 _STARTING_S = 10  # a run directory may be this old before it has an event
+_ABANDONED_NS = 24 * 3600 * SECOND
 
 
 class Read(NamedTuple):
@@ -35,6 +37,8 @@ def read_run(path: str, name: str, rules: RuleSet) -> Read:
             if not report.attempts:
                 return Read([_without_events(path, name, report)])
             jobs.append(_job(name, report, follower.read().use))
+        if jobs[-1].row.state == "unknown":  # to a server, a job that hangs is only silent
+            lasting &= time.time_ns() - max(p.last_ns for p in state.processes) > _ABANDONED_NS
         return Read(jobs, lasting, ended and all(job.row.complete for job in jobs))
     except (ValueError, OSError) as error:
         return Read([unreadable(name, clause(error))])

@@ -65,7 +65,7 @@ def _hosts(hosts: Sequence[HostRow]) -> Element | None:
     headings = ("Host", "#Runs", "#Failed in", "#Straggled in", "#Cost", "#Used for", "#Exceptions")
     rows = (
         (
-            (tag("span", cut(host.host), _pill("suspect") if host.suspect else None)),
+            tag("span", cut(host.host), (" ", _pill("suspect")) if host.suspect else None),
             *map(_count, (host.runs, host.fault_runs, host.straggler_runs)),
             *map(_time, (host.fault_s + host.straggler_s, host.used_s)),
             _count(host.exceptions),
