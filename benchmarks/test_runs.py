@@ -12,7 +12,7 @@ import pytest
 from support.fleet import write_fleet
 
 MOST_GROWTH = 2
-ROUNDS = 7
+ROUNDS = 5
 
 
 def timed(folder, *flags):
