@@ -28,6 +28,7 @@ def test_ipython_shows_the_verdict_with_users_text_as_text(run):
     text = "".join(cell.itertext())
     assert f"Rank 1 on {HOSTILE} held the others up" in text
     assert "waiting for a straggler" in text
+    assert f"RuntimeError: {HOSTILE} & more" in text
 
 
 def test_the_tables_agree_with_the_report(run):

@@ -82,7 +82,7 @@ def _numbers(report: Report, losses: dict[str, float]) -> dict[str, float]:
 
 def _verdict(report: Report, ending: str | None) -> str:
     verdict = judge(report)
-    error = getattr(verdict, "error", None) or (ending and f"Training ended with {ending}.")
+    error = verdict.error or (ending and f"Training ended with {ending}.")
     lines = [verdict.headline, *([error] if error else [])]
     if not report.complete:
         lines.append("Events are absent from the record, so the figures may be off.")

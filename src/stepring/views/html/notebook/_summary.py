@@ -16,14 +16,13 @@ _CELL = "padding:2px 14px 2px 0;white-space:nowrap;text-align:"
 
 def render_summary(report: Report) -> str:
     verdict = judge(report)
-    error = getattr(verdict, "error", None)
     absent = f"Events are absent from the record: {record_details(report)}."
     whole = tag(
         # These classes keep MathJax away from a user's dollar signs.
         "div.tex2jax_ignore.mathjax_ignore",
         _line(tag("b", cut(report.run)), " · " + " · ".join(_facts(report))),
         _line(tag("b", sentence(verdict.headline), style="font-size:1.2em")),
-        _line(tag("code", sentence(error))) if error else None,
+        _line(tag("code", sentence(verdict.error))) if verdict.error else None,
         None if report.complete else _line(absent),
         _time(report),
         _list("Next", verdict.next),
