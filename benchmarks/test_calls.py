@@ -73,3 +73,12 @@ def test_iterate_item(recorder, journalled, measure, clock_call):
 
     done = measure(Work("iterate item", loop, SPANS), Gate(clock_call, 1.0))
     assert spans_in(journalled()) == {"DATA": done}
+
+
+def test_log(recorder, journalled, measure, clock_call):
+    def loop(count):
+        for _ in range(count):
+            recorder.log(samples=8, tokens=4096, loss=0.25)
+
+    measure(Work("log with three numbers", loop, SPANS), Gate(clock_call, 4.4))
+    assert journalled()["readings"]["loss"]["last"] == 0.25

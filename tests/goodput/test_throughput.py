@@ -1,6 +1,8 @@
 """Work counts once, whatever the layout, the restarts or the way that the run was stored."""
 
+import itertools
 import json
+import re
 
 import pytest
 
@@ -8,7 +10,9 @@ import stepring
 from stepring.goodput._peaks import peak_flops_of
 from stepring.live import follow
 from support.jobs import Script
-from support.processes import run_stepring
+from support.processes import run_stepring, wait_until
+from support.samples import Meter, on
+from support.serving import scrape, serve_process
 
 
 def train(job, at, steps, step_s=0.5, **values):
@@ -158,3 +162,48 @@ def test_an_exported_run_comes_back_with_the_same_figures():
     after = json.loads(run_stepring("report", "back", "--json").stdout)
     assert before["readings"]["grad_norm"]["first_nonfinite_step"] == 29
     assert (after["throughput"], after["readings"]) == (before["throughput"], before["readings"])
+
+
+@pytest.mark.parametrize(("visible", "mfu"), [("0", 0.5), ("0,1", None)])
+def test_a_known_gpu_gives_the_peak_if_it_is_the_ranks_only_one(visible, mfu):
+    write_ranks([{}], on("a", visible), flops=312e12 / 4)
+    with Meter("run") as meter:
+        for at, index in itertools.product(range(21), "01"):
+            labels = {"platform": "nvidia", "gpu_index": index, "gpu_uuid": f"GPU-{index}"}
+            labels["gpu_model_name"] = "NVIDIA A100-SXM4-80GB"
+            meter.add(at, "gpu", labels, {"nvidia_temperature": 60})
+    assert throughput()["mfu"] == mfu
+
+
+def test_a_served_run_has_its_senders_figures_and_metrics():
+    with stepring.start(run="job", peak_flops=1e15) as recorder:
+        for step in range(12):
+            with recorder.span("BATCH"):
+                recorder.log(tokens=64, flops=1, loss=1.5 if step < 5 else float("nan"))
+    with serve_process() as server:
+        run_stepring(
+            "export",
+            recorder.path,
+            "--otlp",
+            server.http,
+            "--protocol",
+            "http/protobuf",
+        )
+        wait_until(lambda: scrape(server.http, "job").get("stepring_trained_tokens") == 768)
+        assert scrape(server.http, "job").keys() > {
+            "stepring_tokens_per_second",
+            "stepring_mfu_ratio",
+        }
+    served, source = (stepring.open_run(at).report() for at in ("served/job", recorder.path))
+    assert (served["throughput"], served["readings"]) == (source["throughput"], source["readings"])
+    assert "diverged" in [each["type"] for each in served["findings"]]
+
+
+def test_the_terminal_shows_the_figures_and_compares_them():
+    for path, step_s in ("a", 0.5), ("b", 1):
+        with Script(path, 0) as job:
+            job.end(train(job, 1, range(20), step_s, tokens=1000, **{"[b]\x1b": lambda s: 9 - s}))
+    shown = run_stepring("report", "a").stdout
+    assert "2,000 tokens a second." in shown
+    assert "[b]\\x1b: 9 at first, -10 at last." in shown
+    assert re.search(r"Tokens a second +2,000 +1,000", run_stepring("compare", "a", "b").stdout)

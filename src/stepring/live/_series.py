@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from stepring import _core
-from stepring.goodput import Ledger, job_metrics
+from stepring.goodput import Ledger, job_metrics, job_throughput
 from stepring.live._follower import Follower
 from stepring.live._job_ledger import JobLedger
 from stepring.live._loss_series import LossSeries, Seen, losses_of
@@ -159,6 +159,16 @@ def _job_points(ledger: Ledger) -> Iterator[Point]:
         yield Point("stepring_goodput_ratio", {}, ledger.goodput)
     for bucket in BUCKETS:
         yield Point("stepring_time_seconds", {"bucket": bucket}, ledger.total(bucket) / SECOND)
+    work = job_throughput(ledger)
+    for name, figure in (
+        ("stepring_samples_per_second", work.samples_per_s),
+        ("stepring_tokens_per_second", work.tokens_per_s),
+        ("stepring_mfu_ratio", work.mfu),
+        ("stepring_trained_samples", work.samples),
+        ("stepring_trained_tokens", work.tokens),
+    ):
+        if figure is not None:
+            yield Point(name, {}, figure)
     yield Point("stepring_attempts", {}, len(ledger.entries))
 
 

@@ -14,6 +14,7 @@ from stepring.steps import Seconds, Window
 
 _LEAST_CHANGE = 0.01
 _FEW_STEPS = 20
+_OTHER_WORK = 0.05
 _DIGITS = 6  # steps are float32, whose error must not put exactly 10% over 10%
 _PHASE_WORDS = {"BETWEEN": "The time between batches", "BATCH": "The batch"}
 
@@ -91,6 +92,7 @@ def _measure(run: _Run) -> ComparedRun:
         step_mean_s=float(times.mean()),
         step_median_s=float(np.median(times)),
         steps_per_s=(batches - (report.lost_steps or 0)) / wall_s,
+        throughput=report.throughput,
         net_goodput=report.net_goodput or 0.0,
         loss_s=report.loss_s,
         fixes=report.fixes,
@@ -130,6 +132,13 @@ def _warnings(a: ComparedRun, b: ComparedRun) -> Iterator[str]:
             f"A has {counted(a.ranks, 'rank')} and B has {b.ranks:,},"
             " so a step may not be the same amount of work."
         )
+    for unit in ("tokens", "samples"):
+        x, y = (getattr(side.throughput, unit) for side in (a, b))
+        if x and y:
+            x, y = (n / max(side.steps_per_s * side.wall_s, 1) for n, side in ((x, a), (y, b)))
+            if abs(y / x - 1) > _OTHER_WORK:
+                yield f"A's steps hold {x:,.0f} {unit} and B's {y:,.0f}: compare {unit} a second."
+            break
     for name, side in ("A", a), ("B", b):
         if not side.complete:
             yield f"{name}'s record is incomplete, so its figures cover only what was kept."

@@ -77,6 +77,13 @@ def _figures(a: ComparedRun, b: ComparedRun) -> Table:
         ("Steps a second, overall", a.steps_per_s, b.steps_per_s, rate, -1),
     ):
         row(name, old, new, show, sense * (new - old) / (old or 1))
+    for name, before, after, show in (
+        ("Tokens a second", a.throughput.tokens_per_s, b.throughput.tokens_per_s, rate),
+        ("Samples a second", a.throughput.samples_per_s, b.throughput.samples_per_s, rate),
+        ("MFU", a.throughput.mfu, b.throughput.mfu, percent),
+    ):
+        if before and after:
+            row(name, before, after, show, 1 - after / before)
     x, y = ({"training": side.net_goodput * side.wall_s, **side.loss_s} for side in (a, b))
     if a.batches == b.batches:
         section("Where the time went", x, y, a.wall_s)

@@ -14,6 +14,17 @@ _LABELS = {
     "limit_s": "Longest pause that is usual there",
     "waiting_ranks": "Ranks that wait",
     "absent_ranks": "Ranks absent from the collective",
+    "nonfinite_values": "Losses in a row that were not finite",
+    "nonfinite_steps": "Steps since the first of them",
+    "nonfinite_s": "Time since the first of them",
+    "loss_at_first": "Loss at the start",
+    "loss_before": "Highest loss in its best steps",
+    "loss_since": "Lowest loss lately",
+    "noise_share": "Spread of the loss in its best steps",
+    "high_values": "High losses in a row",
+    "high_s": "Time since it rose",
+    "trend_ratio": "Latest losses, against those before",
+    "rise_share": "Length of the rise, against the training before it",
     "growth_gb": "Memory gained",
     "growth_s": "Time over which it grew",
     "growth_time_share": "Share of training in which it grew",
@@ -80,6 +91,7 @@ _IF_SO = {
     "doubtful": "Another rank may be at fault",
     "stepless": "The record has no step",
     "unsure": "Most of its stage was slow from the start",
+    "cut_short": "The job ended there",
     "recurring": "It recurs",
     "gap_on_device": "It may be a wait for the device",
 }
@@ -87,6 +99,7 @@ _IF_SO = {
 _UNSHOWN = (
     *("by_stage", "chronic", "every_step", "held_ends", "is_input", "jitter", "lasting", "long"),
     *("named", "now_and_then", "on_host", "steady", "urgent"),
+    *("calm", "exploded", "leapt", "unlearnt"),
 )
 _UNITS = {"_gb": " GB", "_mb_per_step": " MB", "_bytes": " bytes", "_temperature": " °C"}
 

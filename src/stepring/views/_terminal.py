@@ -34,6 +34,7 @@ from stepring.views._sentences import (
 )
 from stepring.views._styles import NOTABLE, SEVERE, styled_state
 from stepring.views._verdict import checkpoint_interval, judge
+from stepring.views._work import work_sentences
 
 _MOST_RANKS_APART = 4
 _MOST_NAMES = 25
@@ -53,6 +54,7 @@ def render_report(report: Report) -> RenderableType:
         _heading,
         _verdict,
         _time,
+        _work,
         _parallelism,
         _findings,
         _faults,
@@ -126,6 +128,13 @@ def _time(report: Report) -> Iterator[RenderableType]:
     yield table
     if (gross := percent(report.goodput or 0)) != percent(report.net_goodput or 0):
         yield Text(f"  Goodput is {gross} if all time in completed steps counts.", "dim")
+
+
+def _work(report: Report) -> Iterator[RenderableType]:
+    if sentences := list(work_sentences(report)):
+        yield Text("\nThroughput and readings", "bold")
+        for sentence in sentences:
+            yield Padding.indent(Text(sentence), 2)
 
 
 def _parallelism(report: Report) -> Iterator[RenderableType]:

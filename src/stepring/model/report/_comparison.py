@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stepring.model.report._losses import Fix
 from stepring.model.report._report import Finding, State
+from stepring.model.report._work import Throughput
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class ComparedRun:
     step_mean_s: float
     step_median_s: float
     steps_per_s: float
+    throughput: Throughput
     net_goodput: float
     loss_s: Mapping[str, float]
     fixes: tuple[Fix, ...]
