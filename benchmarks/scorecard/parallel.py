@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.scorecard.journals import write_hung_run, write_run
 from benchmarks.scorecard.mesh import AXES, COMPUTE, MeshJob, Mismatch, draw_mesh_work, play_mesh
 from benchmarks.scorecard.simulated import log_uniform
-from benchmarks.scorecard.timeline import Work, completed, host_of, training_s, without_asides
+from benchmarks.scorecard.timeline import Work, completed, host_of, training_alone, training_s
 from benchmarks.scorecard.truth import FIFTH, HEALTHY, TWENTIETH, Truth, make_missing
 
 # How many runs have a delay of a fifth of a step or more, and how many one of a twentieth.
@@ -119,7 +119,7 @@ def _simulate(cause: str, seed: int, number: int, run: Path) -> Truth:
 
 
 def _net_s(job: MeshJob, work: Work, ready: np.ndarray, steps: int) -> float:
-    return training_s(play_mesh(job, without_asides(work), ready)[0], steps)
+    return training_s(play_mesh(job, training_alone(work), ready)[0], steps)
 
 
 def _at_the_others_pace(healthy: Work, faulty: Work, stage: int) -> Work:

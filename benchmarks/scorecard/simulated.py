@@ -21,8 +21,8 @@ from benchmarks.scorecard.timeline import (
     draw_work,
     host_of,
     play,
+    training_alone,
     training_s,
-    without_asides,
 )
 from benchmarks.scorecard.truth import HEALTHY, Truth, make_missing
 
@@ -74,7 +74,7 @@ def _simulate(truth: Truth, number: int, run: Path) -> Truth:
     truth = replace(truth, job=str(job), saves=bool(job.checkpoint_every))
     work = draw_work(job, rng)
     ready = rng.uniform(2, 20) + rng.uniform(0, 0.2, job.ranks)
-    twin = list(play(job, without_asides(work), ready))
+    twin = list(play(job, training_alone(work), ready))
     truth = replace(truth, net_s=training_s(twin, job.steps))
     if truth.cause == HEALTHY:
         write_run(run, [_record(job, work, ready, truth)], rng)
@@ -208,6 +208,6 @@ def _hang(
     stuck[step, rank] = np.inf
     events = _record(job, work | {truth.phase: stuck}, ready, truth)
     rest_s = work[truth.phase][step, rank]
-    twin = list(play(job, without_asides(work), ready))
+    twin = list(play(job, training_alone(work), ready))
     truth = replace(truth, net_s=training_s(twin, completed(events)))
     return write_hung_run(run, [events], truth, truth.delay * job.step_s, rest_s, rng)

@@ -152,8 +152,10 @@ def play(job: Job, work: Work, ready: np.ndarray) -> Iterator[Event]:
     yield mark("PROCESS_END")
 
 
-def without_asides(work: Work) -> Work:
-    return work | {name: 0 * work[name] for name in ("CHECKPOINT", "VALIDATION") if name in work}
+def training_alone(work: Work) -> Work:
+    """With no checkpoint or validation, and a first step as warm as the second."""
+    warm = {name: np.concatenate([each[1:2], each[1:]]) for name, each in work.items()}
+    return warm | {name: 0 * work[name] for name in ("CHECKPOINT", "VALIDATION") if name in work}
 
 
 def completed(events: list[Event]) -> int:
@@ -162,14 +164,14 @@ def completed(events: list[Event]) -> int:
 
 
 def training_s(events: list[Event], steps: int) -> float:
-    """Rank 0's time over its first steps, less its waits for input, and with a warm first batch."""
+    """Rank 0's time over its first steps, less its waits for input."""
 
     def times(name: str) -> np.ndarray:
         return np.array([each.times[0] for each in events if each.name == name][:steps])
 
     ends = times("BATCH_END")
     batches, waits = ends - times("BATCH_START"), times("DATA_END") - times("DATA_START")
-    return float(ends[-1] - ends[0] - waits[1:].sum() + min(batches[0], np.median(batches)))
+    return float(ends[-1] - ends[0] - waits[1:].sum() + batches[0])
 
 
 def host_of(rank: int) -> str:

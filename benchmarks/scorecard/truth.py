@@ -37,7 +37,7 @@ class Truth:
     # In healthy steps. For checkpoints it is the average a step, and for a slowdown the last.
     delay: float = 0.0
     loss_s: float = 0.0
-    net_s: float = 0.0  # what its completed steps take with no fault, checkpoint or validation
+    net_s: float = 0.0  # its completed steps' time, warm, with no fault, checkpoint or validation
     ranks: list[int] = field(default_factory=list)  # the culprits; none where it is the whole job
     host: str | None = None
     phase: str | None = None  # None where it is in no one phase

@@ -1,7 +1,9 @@
 """Scripted jobs whose every time is known, and what net_goodput and loss_s make of them."""
 
 import random
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -183,6 +185,13 @@ def test_the_verdict_gives_the_error_and_then_the_costliest_remedies(tmp_path):
     assert [fix.kind for fix in report.fixes[:2]] == ["straggler", "checkpoint"]
     assert verdict.next[1:] == [fix.advice for fix in report.fixes[:2]]
     assert "--json" not in str(verdict)
+
+
+@pytest.mark.parametrize("name", ["v1", "v1-folded", "v2-folded"])
+def test_released_runs_add_up_and_folded_ones_give_an_upper_bound(tmp_path, name):
+    golden = Path(__file__).parents[1] / "golden" / name / "run"
+    report = checked(shutil.copytree(golden, tmp_path / "run"))
+    assert ("at most" in judge(report).headline) == ("folded" in name)
 
 
 def test_a_spans_failed_time_is_kept_beside_its_total(tmp_path):

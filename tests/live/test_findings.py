@@ -218,4 +218,13 @@ def test_the_last_live_findings_are_those_of_the_report(tmp_path, seed):
         job.kill(2) if start == -200 else job.finish()
         live = look()
     assert {"straggler", "stall"} <= {each["type"] for each in live}
-    assert live == stepring.open_run(tmp_path).report()["findings"]
+    report = stepring.open_run(tmp_path).report()
+    assert live == report["findings"]
+
+    series = RunSeries(follower)
+    LiveFindings(series, since_ns=0, log=None, warn=pytest.fail).update()
+    points = {(p.name, p.labels.get("kind")): p.value for p in series.collect().points}
+    assert points["stepring_net_goodput_ratio", None] == pytest.approx(report["net_goodput"])
+    assert points["stepring_net_goodput_partial", None] == 0
+    lost = {kind: s for (name, kind), s in points.items() if name == "stepring_loss_seconds" and s}
+    assert lost == pytest.approx(report["loss_s"])

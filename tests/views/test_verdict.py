@@ -1,10 +1,14 @@
-"""What the verdict says when the command failed and its ranks did not."""
+"""What the verdict says when only the command failed, and how evidence is worded."""
 
 import dataclasses
 import sys
 
+from stepring.diagnosis import load_rules
 from stepring.live._follower import follow
+from stepring.views import evidence_rows
+from stepring.views._evidence import _IF_SO, _LABELS, _UNSHOWN
 from stepring.views._verdict import judge
+from support.findings import finding
 from support.jobs import Script
 from support.processes import run_command
 
@@ -27,3 +31,17 @@ def test_the_fault_of_an_earlier_attempt_is_not_blamed_for_it():
     report = follow("run").report()
     assert (report.state, len(report.faults)) == ("finished", 1)
     assert judge(dataclasses.replace(report, state="failed")).next[0].startswith(ADVICE)
+
+
+def test_evidence_has_labels_and_units_and_leaves_out_a_rules_workings():
+    evidence = {"delay_s": 0.031, "limit_gb": 80, "chronic": 1, "unsure": 0, "my_wait_s": 2}
+    assert [row[1:] for row in evidence_rows(finding(evidence=evidence))] == [
+        ("Mean delay of a step that was held up", "31 ms"),
+        ("Memory limit", "80 GB"),
+        ("My wait", "2 s"),
+    ]
+
+
+def test_all_evidence_of_the_built_in_rules_has_a_label():
+    keys = {key for rule in load_rules().rules for key in (*rule.reads, *dict(rule._derived))}
+    assert keys - {*_LABELS, *_IF_SO, *_UNSHOWN} == set()

@@ -43,8 +43,9 @@ def judge(report: Report) -> Verdict:
             "Set recorder.step when resuming. Without it the steps that a restart redoes are"
             " unknown, and count as productive."
         )
+    bound = "at most " * bool(report.folded)  # folded events have no findings
     headline = (
-        f"Net goodput is {percent(report.net_goodput)}: {duration(report.net_s)} of"
+        f"Net goodput is {bound}{percent(report.net_goodput)}: {duration(report.net_s)} of"
         f" {duration(report.wall_s)} became training"
     )
     doubtful = {each.id for each in unattributed(report.findings)}

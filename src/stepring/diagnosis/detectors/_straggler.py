@@ -50,7 +50,7 @@ class _Culprits(NamedTuple):
     marked: Mask  # by step and rank
     blame: Seconds  # by rank
     same: float  # the share of the delay that is the worst rank's
-    lesser: Mask  # by step and rank: others that are often late, and would be next
+    lesser: Mask  # by step and rank: others that are often late, or as late
 
 
 class Straggler(Detector):
@@ -170,7 +170,8 @@ def _culprits(late: Seconds, marked: Mask) -> _Culprits:
     lead = np.where(marked, late, 0).max(axis=1)
     same = float(lead[marked[:, worst]].sum() / max(lead.sum(), 1e-12))
     least = max(min(_OFTEN, 2 + len(marked) // 3), len(marked) / 4)
-    often = marked & (marked.sum(axis=0) >= least)
+    as_late = late > blame[worst] / max(int(marked[:, worst].sum()), 1) * _SAME_RANK
+    often = marked & ((marked.sum(axis=0) >= least) | as_late)
     if same >= _SAME_RANK:
         marked[:, blame < blame[worst] / 2] = False
     return _Culprits(marked, blame, same, often & ~marked)
@@ -211,12 +212,12 @@ def _saving_s(window: Window, marked: Mask) -> float:
 
 
 def _also_slow(window: Window, held: Mask, place: int, phase: str) -> Mask:
-    """Steps beside those that it held, in which a checkpoint or validation hid its delay."""
+    """Steps beside those that it held, in which another rank's delay or save hid its own."""
     named = [each.name == phase for each in window.phases]
-    excess = (window.seconds[named, :, place] - window.usual_s[named]).sum(axis=0)
-    usual = np.median(excess[held])
+    own = window.seconds[named, :, place].sum(axis=0)
+    excess = np.median((own - window.usual_s[named].sum(axis=0))[held])
     beside = np.convolve(held, (1, 1, 1))[1:-1] > 0
-    also: Mask = beside & ~window.ordinary & (np.abs(excess - usual) < usual / 2)
+    also: Mask = beside & (np.abs(own - np.median(own[held])) < excess / 2)
     return also
 
 

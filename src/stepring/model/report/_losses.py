@@ -20,6 +20,7 @@ _WORDS = {
     "straggler": "waiting for a straggler",
     "stall": "in stalls",
     "slowdown": "in slower steps",
+    "diverged": "after the loss diverged",
     "slow_link": "waiting on a slow link",
     "stage_imbalance": "waiting for a busier stage",
     "work_imbalance": "waiting for larger batches",
