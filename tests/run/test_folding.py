@@ -11,7 +11,7 @@ from support.processes import run_stepring
 
 SMALL, LARGE = 1 << 19, 1 << 30
 # These are made from the detail.
-OF_DETAIL = ("findings", "diagnosis", "folded", "run")
+OF_DETAIL = ("net_goodput", "loss_s", "fixes", "findings", "diagnosis", "folded", "run")
 
 
 def totals(report):
@@ -55,6 +55,7 @@ def write_job(path, max_bytes, resume_at, rank=0):
 def test_a_folded_run_has_the_totals_of_one_that_kept_everything(resume_at):
     folded, whole = write_job("small", SMALL, resume_at), write_job("large", LARGE, resume_at)
     assert totals(folded) == totals(whole)
+    assert whole["net_goodput"] <= folded["net_goodput"] <= folded["goodput"]
     assert folded["faults"][0]["lost_steps"] >= 23_995 - resume_at
     assert (whole["folded"], folded["folded"]["exact"], folded["complete"]) == (None, True, True)
     kept = stepring.open_run("small").spans()
