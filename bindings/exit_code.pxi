@@ -13,32 +13,36 @@ cdef extern from *:
     }
 
     // Python 3.11's sys.exit() raises the bare code, and makes no instance unless a handler wants
-    // one. The function itself is changed, since the program may hold it under another name.
+    // one. The function itself is changed, since the program may hold it under another name. Its
+    // C function is left in place, as its hash depends on that.
     static void have_exit_raise_instances() {
     #if PY_VERSION_HEX < 0x030c0000
       static PyMethodDef own;
-      static _PyCFunctionFast original;
+      static vectorcallfunc original;
       PyObject* const found = PySys_GetObject("exit");
       if (found == nullptr || !PyCFunction_CheckExact(found)) return;
-      PyMethodDef*& method = reinterpret_cast<PyCFunctionObject*>(found)->m_ml;
-      if (original != nullptr || method->ml_flags != METH_FASTCALL) return;
-      const _PyCFunctionFast raise_instance = [](PyObject* self, PyObject* const* arguments,
-                                                 Py_ssize_t count) -> PyObject* {
-        if (PyObject* const result = original(self, arguments, count)) return result;
-        // As arguments, (0,) would become the code 0.
-        if (count == 1 && PyTuple_Check(*arguments) && PyTuple_GET_SIZE(*arguments) < 2) {
-          return nullptr;
-        }
+      auto* const function = reinterpret_cast<PyCFunctionObject*>(found);
+      if (original != nullptr || function->m_ml->ml_flags != METH_FASTCALL) return;
+      original = function->vectorcall;
+      function->vectorcall = [](PyObject* self, PyObject* const* arguments, size_t count,
+                                PyObject* keywords) -> PyObject* {
+        // In an instance, (0,) would become the code 0, and an exception would lose its own `code`.
+        PyObject* const code = PyVectorcall_NARGS(count) == 1 ? *arguments : Py_None;
+        const bool left_bare =
+            PyTuple_Check(code) ? PyTuple_GET_SIZE(code) < 2
+                                : PyExceptionInstance_Check(code) &&
+                                      PyObject_HasAttrString(code, "code");
+        PyObject* const result = original(self, arguments, count, keywords);
+        if (result != nullptr || left_bare) return result;
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
         PyErr_NormalizeException(&type, &value, &traceback);
         PyErr_Restore(type, value, traceback);
         return nullptr;
       };
-      original = reinterpret_cast<_PyCFunctionFast>(reinterpret_cast<void*>(method->ml_meth));
-      own = *method;
-      own.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(raise_instance));
-      method = &own;
+      own = *function->m_ml;
+      own.ml_flags |= METH_COEXIST;  // no effect, but a warm interpreter then takes no short cut
+      function->m_ml = &own;
     #endif
     }
     """

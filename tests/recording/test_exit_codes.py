@@ -76,7 +76,25 @@ def test_exiting_with_an_exception_does_not_keep_its_frames_files_open():
     assert stepring.open_run("job").report()["state"] == "failed"
 
 
-def test_a_tuple_gives_the_same_exit_code_as_without_a_recorder():
-    plain = subprocess.run([sys.executable, "-c", "import sys; sys.exit((0,))"], check=False)
-    script = "import sys, stepring; stepring.start(run='job', dir='.'); sys.exit((0,))"
+@pytest.mark.parametrize("code", ["(0,)", "type('Refused', (OSError,), {'code': 7})()"])
+def test_an_odd_code_gives_the_same_status_as_without_a_recorder(code):
+    plain = subprocess.run([sys.executable, "-c", f"import sys; sys.exit({code})"], check=False)
+    script = f"import sys, stepring; stepring.start(run='job', dir='.'); sys.exit({code})"
     run_script(script, code=plain.returncode)
+
+
+def test_sys_exit_keeps_its_hash_and_is_seen_from_code_that_has_run_often():
+    script = """
+        import sys, stepring
+
+        def main():
+            for step in range(1000):
+                if step == 999:
+                    sys.exit(codes[sys.exit])
+
+        codes = {sys.exit: 4}
+        stepring.start(run="job", dir=".")
+        main()
+    """
+    run_script(script, code=4)
+    assert stepring.open_run("job").report()["state"] == "failed"

@@ -16,6 +16,7 @@ from stepring.recording._writer import (
     Collectives,
     Flag,
     Group,
+    Outermost,
     Span,
     Transfer,
     log_batch,
@@ -48,7 +49,7 @@ else:
 _FOR_ADAPTERS = ("_barrier", "_attachment", "_steps")
 
 __all__ = [  # noqa: RUF022
-    "Around", "Flag", "Method", "around", "guarded", "guarded_and_retried", "on_error",
+    "Around", "Flag", "Method", "Outermost", "around", "guarded", "guarded_and_retried", "on_error",
     "StepMachine", "Attachment", "export_token", "after_import", "hide_hooks",
     "Checkpoint", "Recorder", "Span", "current_options", "current_recorder", "uses_cycle_counter",
     "make_way_for_hyperpod", "start_for_framework", "start_until_exit",

@@ -1,7 +1,7 @@
 """The per-event calls."""
 
 from collections.abc import Callable, Iterable, Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
 from stepring.recording._device_timer import DeviceTimer
@@ -111,6 +111,23 @@ def log_batch(
     stack: SpanStack, size: tuple[int, int] | None, loss: object = None, scale: float = 1, /
 ) -> None:
     """Log the open batch's size, and `loss` times `scale`, as far as the program does not."""
+
+@final
+class Outermost:
+    """Keeps `hook` in a table of PyTorch's, except while a call that it has seen is under way."""
+
+    def __init__(self, table: dict[int, Any], hook: Callable[..., object]) -> None: ...
+    @property
+    def returned(self) -> int:
+        """When the latest call did, or 0 while it is under way."""
+    def watch(self) -> None: ...
+    def unwatch(self) -> object:
+        """The hook, if it was in the table."""
+    def enter(self, frame: FrameType | None, ends_phase_of: SpanStack | None, /) -> None:
+        """A call begins. It returns when `frame` is released or, with none, at `see_return`."""
+    def see_return(self) -> None: ...
+    def leave(self) -> int:
+        """When the call returned. Now, if it has not, or if something keeps its frame alive."""
 
 class SpanStack:
     """Nested spans, each name at most once. The phases are FORWARD, BACKWARD and OPTIMIZER."""

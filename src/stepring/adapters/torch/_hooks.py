@@ -16,8 +16,8 @@ from stepring.adapters._patches import Patches
 from stepring.adapters.torch import _pipeline
 from stepring.adapters.torch._collectives import record_collectives
 from stepring.adapters.torch._saves import Saves
-from stepring.adapters.torch.loop import Autograd, Loop, Outermost
-from stepring.recording import Around, Recorder, after_import, guarded, hide_hooks
+from stepring.adapters.torch.loop import Autograd, Loop
+from stepring.recording import Around, Outermost, Recorder, after_import, guarded, hide_hooks
 
 _OLDEST = (2, 3)  # in 2.1, torch.compile takes the hooks off every optimizer
 _DIVIDE_LOSSES = {

@@ -2,6 +2,5 @@
 
 from stepring.adapters.torch.loop._autograd import Autograd
 from stepring.adapters.torch.loop._loop import Loop
-from stepring.adapters.torch.loop._outermost import Outermost
 
-__all__ = ["Autograd", "Loop", "Outermost"]
+__all__ = ["Autograd", "Loop"]

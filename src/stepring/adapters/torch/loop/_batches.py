@@ -51,6 +51,7 @@ class Batches:
         self._paused = False
         self._most_repeats = _FEW_REPEATS  # that were seen to be one batch's
         self._optimizers: set[int] = set()  # that have stepped in this training
+        self._sole: list[int] | None = None  # the same, if that is just one
         self._began_at = 0  # this training's first batch
 
     def begin(self, since: int, source: Pass | None, model: Model | None) -> None:
@@ -64,9 +65,9 @@ class Batches:
         self.fetched = self._paused = self.renewed = False
         steps.begin_batch(None, None, since)
         if renewed:
-            self._began_at, self._optimizers = self.count, set()
+            self._began_at, self._optimizers, self._sole = self.count, set(), None
             self._loader, self._splits = None, False
-        if source is not None and not source.is_spent():  # or it is the last evaluation's
+        if source and (source.feeds or not source.is_over()):  # or it is the last evaluation's
             self._loader = source
         if (loader := self._loader) is not None:
             loader.batches += 1
@@ -79,13 +80,17 @@ class Batches:
         self.count += 1
 
     def end(self, status: int | None = None) -> None:
-        if self._steps.in_batch:
-            if status is None:
-                status = OK if self.passes else SKIPPED
-            if status in (OK, SKIPPED):
+        if not self._steps.in_batch:
+            return
+        if status is None:
+            status = OK if self.passes else SKIPPED
+        if status in (OK, SKIPPED):
+            if self.returned:
                 self.end_forward(0)
-            self._steps.end_batch(status, self.last if status in (OK, SKIPPED) else 0)
-            self._doubts.add_batch(updated=bool(self.stepped))
+            self._steps.end_batch(status, self.last)
+        else:
+            self._steps.end_batch(status)
+        self._doubts.add_batch(updated=bool(self.stepped))
 
     def lose_track(self) -> None:
         """A hook failed, so the next forward pass after a backward pass is another batch's."""
@@ -171,8 +176,11 @@ class Batches:
 
     def is_complete(self) -> bool:
         """After a step: whether no other optimizer can be due."""
+        if self.stepped == self._sole and len(self._models.optimizers) <= 1:
+            return True
         stepped = set(self.stepped)
         self._optimizers |= stepped
+        self._sole = list(stepped) if len(self._optimizers) == 1 else None
         if self.count - self._began_at > _SETTLED:
             return len(stepped) == len(self._optimizers) and (
                 len(stepped) >= len(self._models.optimizers) or not self.awaits_optimizer()

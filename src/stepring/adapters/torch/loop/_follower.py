@@ -13,11 +13,10 @@ from stepring.adapters.torch.loop._autograd import Autograd
 from stepring.adapters.torch.loop._batches import Batches
 from stepring.adapters.torch.loop._doubts import Doubts
 from stepring.adapters.torch.loop._modules import Models
-from stepring.adapters.torch.loop._outermost import Outermost
 from stepring.adapters.torch.loop._undecided import Undecided
 from stepring.adapters.torch.loop._work import Work
 from stepring.model import ABORTED, SECOND, SKIPPED, UNFOLLOWED_THREAD
-from stepring.recording import Flag, Recorder, StepMachine, guarded, guarded_and_retried
+from stepring.recording import Flag, Outermost, Recorder, StepMachine, guarded, guarded_and_retried
 
 
 class Follower:
@@ -35,6 +34,7 @@ class Follower:
         self.see_with(self._calls, Autograd())
 
     def see_with(self, calls: Outermost, autograd: Autograd) -> None:
+        self._calls.leave()
         self._calls.unwatch()
         self._calls, self._autograd = calls, autograd
         self.forget()
@@ -47,7 +47,6 @@ class Follower:
         self._steps = StepMachine(self._recover)
         self._doubts = Doubts(self._steps)
         self._batches = Batches(self._steps, self._models, self._doubts)
-        self._end_forward_on_return = self._calls.and_then(self._steps.end_phase)
         self._thread, self._shared = get_ident(), False  # another thread trains too
         self._busy = Flag()  # inside a call whose own calls are not phases
         self._retired = False  # the program records its own batches
@@ -106,7 +105,7 @@ class Follower:
         return not (self._busy or self.resting or self._step_frame) and get_ident() == self._thread
 
     def _is_in_call(self) -> bool:
-        return self._call is not None and not self._calls.returned[0]
+        return self._call is not None and not self._calls.returned
 
     # Which thread.
 

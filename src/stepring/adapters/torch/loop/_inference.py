@@ -4,8 +4,9 @@ A fetch or a forward pass does not say whether it is training: only a backward p
 like the batches before it is recorded as it happens, and the rest in hindsight.
 """
 
-from collections.abc import Callable
+from threading import get_ident
 from time import monotonic_ns
+from types import FrameType
 from typing import Any
 
 from stepring.adapters.torch.loop._acts import Act, Call, Fetch, Pass
@@ -42,7 +43,7 @@ class Inference(Follower):
         batches.fetched = source.feeds = True
         return True
 
-    def _begin_call(self, module: Any, inputs: object) -> Callable[[Any], object]:
+    def _begin_call(self, module: Any, inputs: object, frame: FrameType | None) -> None:
         if self._call is not None:
             self._see_return()
         model, autograd, batches = self._models.of(module), self._autograd, self._batches
@@ -63,7 +64,8 @@ class Inference(Follower):
             mode, node = bool(module.training), autograd.next_node()
             size = UNKNOWN if model is None else size_of(inputs)
             self._call = self._undecided.add_call(now, model, grad, mode, node, size)
-            return self._calls.on_return
+            self._calls.enter(frame, None)
+            return
         if grad and model in batches.called:
             batches.repeats.append(Repeat(now, autograd.next_node(), batches.last))
         elif grad and model is not None:
@@ -71,8 +73,8 @@ class Inference(Follower):
             model.trains_in = module.training if model.trains_in is None else model.trains_in
         batches.call(now, 0)
         self._call = batches
-        early = batches.ends_at_returns()
-        return self._end_forward_on_return if early else self._calls.on_return
+        early = batches.pauses and batches.ends_at_returns()
+        self._calls.enter(frame, self._steps if early else None)
 
     def _see_call_in_step(self, module: Any, inputs: object) -> None:
         """A closure's call is no phase, but it shows what training's calls are like."""
@@ -136,9 +138,9 @@ class Inference(Follower):
         """A backward pass or an optimizer's step shows that this is a training batch."""
         if self._step_frame:
             self._leave_step_that_raised()
-        if self.resting or self._retired or (self._busy and self._shared):
+        if self.resting or self._retired or self._busy or self._step_frame:
             return False
-        if self._busy or self._step_frame or not self._follows_this_thread():
+        if get_ident() != self._thread and not self._follows_this_thread():
             return False
         if self._call is not None:
             self._see_return()
@@ -158,6 +160,8 @@ class Inference(Follower):
 
     def _learn_in_hindsight(self, phase: str, outputs: object) -> bool:
         undecided, steps, batches = self._undecided, self._steps, self._batches
+        if phase == "OPTIMIZER" and steps.in_batch and not (undecided.acts or undecided.aside):
+            return True  # as is usual, nothing came between the backward pass and the step
         calls = [each for each in undecided.acts if type(each) is Call and each.model is not None]
         if phase == "OPTIMIZER" and (steps.in_batch or (batches.passes and not batches.stepped)):
             # It uses the gradients of the last batch, even if that has been ended.

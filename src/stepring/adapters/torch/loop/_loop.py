@@ -97,7 +97,7 @@ class Loop(Inference):
         if self._step_frame:
             self._see_call_in_step(module, inputs)
         else:
-            self._calls.enter(frame, self._begin_call(module, inputs))
+            self._begin_call(module, inputs, frame)
 
     def call_compiled(self, module: object, /, *args: object, **kwargs: object) -> Around:
         """A compiled module warns if it finds a global hook, so we stop watching meanwhile."""
@@ -105,10 +105,9 @@ class Loop(Inference):
             self._calls.unwatch()
         if not self._is_idle() or self._calls.unwatch() is None:
             return
-        on_return = self._begin_call(module, args or kwargs)
-        self._calls.returned[0] = 0
+        self._begin_call(module, args or kwargs, None)
         _, error = yield None
-        on_return(None) if error is None else self._calls.watch()
+        self._calls.see_return() if error is None else self._calls.watch()
 
     # Backward passes and steps.
 

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from functools import partial
 from typing import Any
 
 _SPARE = 4096  # entries for modules that may be gone
@@ -38,7 +39,8 @@ class Model:
 
 class Models:
     def __init__(self) -> None:
-        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # By id. It is counted at each batch, for which a WeakValueDictionary is too slow.
+        self.optimizers: dict[int, weakref.ref[Any]] = {}
         self._known: dict[int, tuple[weakref.ref[Any], Model | None]] = {}
         self._most = _SPARE
         self._owners: dict[int, set[int]] | None = None  # by the id of a parameter
@@ -54,7 +56,8 @@ class Models:
         return known[1]
 
     def add_optimizer(self, optimizer: object) -> None:
-        self.optimizers[id(optimizer)] = optimizer
+        key = id(optimizer)
+        self.optimizers[key] = weakref.ref(optimizer, partial(self.optimizers.pop, key))
         self._owners = None
         for model in [model for _, model in list(self._known.values()) if model is not None]:
             model.owners = None
@@ -86,5 +89,5 @@ class Models:
         return table
 
 
-def _groups(optimizer: object) -> Any:
-    return vars(optimizer).get("param_groups", ())
+def _groups(optimizer: weakref.ref[Any]) -> Any:
+    return getattr(optimizer(), "__dict__", {}).get("param_groups", ())
