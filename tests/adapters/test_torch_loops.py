@@ -394,6 +394,15 @@ def a_forward_pass_that_raises(model, optimizer):
     update(model, optimizer)
 
 
+@gives("|bo|boV" * 2)
+def trainings_in_turn_whose_models_are_dropped(*_):
+    for _ in range(2):
+        model, optimizer = learner()
+        update(model, optimizer)
+        update(model, optimizer)
+        no_grad()(model.eval())(ROWS)
+
+
 @gives("|bo|bV" * 2, "rollouts")
 def threads_in_turn(*_):
     def trial():

@@ -181,7 +181,7 @@ class Undecided:
             return False
         if call.training:
             return True
-        if model.is_training():  # it was put in eval mode just for this
+        if model.is_training() or model.module() is None:  # in eval mode just for this, or gone
             return False
         usual = model.helps or (model in self.earlier and self._is_frozen(model))
         return bool(usual or self.first_batch or model.trains_in is False)
@@ -236,7 +236,8 @@ class Undecided:
                 self._steps.begin(name, act.start)
         self._latest, self._loader = act, loader or self._loader
         if type(act) is Call and act.model is not None:
-            self._evidence.add(act, frozen=self._is_frozen(act.model))
+            frozen = act.model.trains_in is None and self._is_frozen(act.model)
+            self._evidence.add(act, frozen=frozen)
 
     def end_aside(self) -> None:
         name, latest, loader, steps = self.aside, self._latest, self._loader, self._steps
