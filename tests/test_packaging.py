@@ -65,7 +65,7 @@ def test_a_wheel_runs_the_demo():
     with zipfile.ZipFile(built[".whl"]) as wheel:
         files = set(wheel.namelist())
     assert {"stepring/py.typed", "stepring/_core.pyi", "stepring/recording/_writer.pyi"} <= files
-    assert {"stepring/diagnosis/rules/rules.yaml", "stepring/views/html/page.js"} <= files
+    assert {"stepring/diagnosis/rules/rules.yaml", "stepring/views/html/scripts/page.js"} <= files
     assert not [name for name in files if name.endswith((".cpp", ".h", ".a", ".pyc"))]
 
     environment = install(built[".whl"], "--no-index", "--no-deps")

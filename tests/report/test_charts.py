@@ -1,65 +1,117 @@
-"""Folding windows into series of a fixed size."""
+"""Folding a run's steps into series of a bounded size."""
+
+import contextlib
+import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from stepring.report._charts import COLUMNS, PHASES, ROWS, Charts
+from stepring.report import Charts, Measure, StepLog, _step_log
 from support.windows import window
 
+FORWARD, BACKWARD = Measure("phase", "FORWARD"), Measure("phase", "BACKWARD")
 
-@pytest.mark.parametrize("size", [37, 3000])
+
+def finding(*steps, rank=None, phase=None):
+    return SimpleNamespace(attempt=1, steps=steps, rank=rank, ranks=(), phase=phase)
+
+
+def charts_of(windows, *findings):
+    with contextlib.closing(StepLog()) as log:
+        for each in windows:
+            log.add(each)
+        per_rank = [SimpleNamespace(rank=rank, state="finished") for rank in sorted(log.late_s)]
+        return Charts(log, SimpleNamespace(findings=findings, faults=(), per_rank=per_rank))
+
+
+def cut_up(forward_s, size):
+    return (window(at, forward_s[at : at + size]) for at in range(0, len(forward_s), size))
+
+
+@pytest.mark.parametrize("size", [137, 3000])
 def test_the_fold_equals_a_direct_sum_whatever_the_windows(size):
-    generator = np.random.default_rng(0)
-    step_s, late_s = generator.random(4096), generator.random((4096, 128))
-    charts = Charts()
-    for first in range(0, 4096, size):
-        charts.add(window(first, step_s[first : first + size], late_s[first : first + size]))
+    forward_s = np.random.default_rng(0).random((4096, 128), np.float32)
+    whole = window(0, forward_s)
+    charts = charts_of(cut_up(forward_s, size), finding((1000, 1999), rank=77))
 
-    columns, by_column = charts.columns, step_s.reshape(COLUMNS, 8)
-    assert np.allclose(columns["total_s"], by_column.sum(axis=1))
-    assert np.allclose(columns["phase_s"][:, 0], by_column.sum(axis=1) / 100)
-    assert (columns["first"]["step"] == np.arange(0, 4096, 8)).all()
-    assert (columns["last"]["step"] == np.arange(7, 4096, 8)).all()
-    assert (step_s[columns["worst"]["step"]] == by_column.max(axis=1)).all()
-    by_cell = late_s.reshape(COLUMNS, 8, ROWS, 2)
-    assert np.allclose(charts.cells["total_s"], by_cell.max(axis=3).sum(axis=1))
+    def summed(values, edges=charts.edges):
+        return np.add.reduceat(values.astype(float), edges[:-1])
+
+    columns, place = charts.columns, charts.measures.index(FORWARD)
+    assert 1 < len(charts.listed.edges) < len(charts.edges) < 4096
+    assert np.allclose(columns["total_s"], summed(whole.step_s))
+    assert np.allclose(charts.phase_s.sum(axis=0) + columns["wait_s"], columns["total_s"])
+    assert (columns["first"]["step"] == charts.edges[:-1]).all()
+    assert (columns["last"]["step"] == charts.edges[1:] - 1).all()
+    assert (columns["start_ns"] == charts.edges[:-1] * 10**9).all()
+    worst_s = np.maximum.reduceat(whole.step_s, charts.edges[:-1])
+    assert (whole.step_s[columns["worst"]["step"]] == worst_s).all()
+    assert np.allclose(charts.listed.total_s[place].T, summed(forward_s, charts.listed.edges))
+    assert np.allclose(charts.followed.total_s[place, 0], summed(forward_s[:, 77]))
+    by_row = whole.late_s.reshape(4096, 64, 2).max(axis=2)
+    assert np.allclose(charts.cells["total_s"].T, summed(by_row))
+    by_rank = np.maximum.reduceat(whole.late_s, charts.edges[:-1])
     assert (
-        charts.cells["worst"] == by_cell.max(axis=1).argmax(axis=2) + np.arange(0, 128, 2)
+        np.take_along_axis(by_rank, charts.cells["worst"].T, 1) == charts.cells["worst_s"].T
     ).all()
 
 
-def test_one_long_step_and_one_slow_rank_in_1024_survive():
-    charts = Charts()
-    for first in range(0, 20_000, 1000):
-        step_s, late_s = np.ones(1000), np.zeros((1000, 1024), np.float32)
-        late_s[:, 777] = 0.25
-        if first == 3000:
-            step_s[141], late_s[141, 5] = 31, 30
-        charts.add(window(first, step_s, late_s))
+def test_a_long_run_has_single_steps_around_each_finding():
+    findings = finding((123_457, 170_000)), finding((5001, 5001), (90_001, 90_001))
+    charts = charts_of(cut_up(np.ones((200_000, 2), np.float32), 20_000), *findings)
 
-    columns, cells = charts.columns, charts.cells
-    assert cells.shape <= (COLUMNS, ROWS)
-    worst = columns["worst_s"].argmax()
-    assert (columns["worst_s"][worst], columns["worst"]["step"][worst]) == (31, 3141)
-    assert cells[["worst", "worst_s"]][worst, 0].item() == (5, 30)
-    slow = cells[:, 777 // charts.ranks_per_row]
-    assert (set(slow["worst"]), set(slow["total_s"] / slow["steps"])) == ({777}, {0.25})
+    assert len(charts.columns) < 10_000
+    for step in (123_457, 170_000, 5001, 90_001, 199_899):
+        assert np.isin(np.arange(step - 100, step + 101), charts.edges).all()
 
 
-def test_a_job_that_resumes_with_more_ranks_keeps_its_earlier_straggler():
-    charts = Charts()
-    charts.add(window(0, np.ones(4), np.tile([0, 0, 0, 0.5], (4, 1))))
-    charts.add(window(2, np.ones(4), np.zeros((4, 2)), attempt=2, ranks=[0, 255]))
+def test_one_long_step_and_one_slow_rank_survive_in_a_wide_run_with_no_finding():
+    forward_s = np.ones((2000, 1100), np.float32)
+    forward_s[:, 1077] += 0.25
+    forward_s[1141, 5] += 30
+    charts = charts_of(cut_up(forward_s, 250))
+
+    columns, worst = charts.columns, charts.columns["worst_s"].argmax()
+    assert (charts.counts[worst] > 1, columns["worst"]["step"][worst]) == (True, 1141)
+    assert charts.cells[["worst", "worst_s"]][0, worst].item() == (5, pytest.approx(30))
+    slow = charts.cells[1077 // charts.ranks_per_row]
+    assert set(slow["worst"]) == {1077}
+    assert slow["total_s"] / slow["steps"] == pytest.approx(0.25, abs=1e-4)
+    assert (len(charts.listed.ranks), charts.notable[:2]) == (1024, [1077, 5])
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_the_wait_for_a_straggler_is_in_no_phase(ranks):
+    forward_s = np.full((20, ranks), 0.3, np.float32)
+    forward_s[10:, 1] += 0.4
+    charts = charts_of([window(0, forward_s)])
+
+    assert charts.columns["wait_s"] == pytest.approx([0] * 10 + [0.4] * 10, abs=1e-5)
+    assert charts.phase_s[charts.measures.index(BACKWARD)] == pytest.approx(0.5)
+
+
+def test_a_rank_counts_only_the_steps_of_the_attempts_that_had_it():
+    first = window(0, np.tile(np.float32([1, 1, 1, 1.5]), (4, 1)))
+    charts = charts_of([first, window(2, np.ones((4, 2), np.float32), attempt=2, ranks=[0, 255])])
 
     assert charts.columns["first"]["attempt"].tolist() == [1] * 4 + [2] * 4
-    assert charts.cells[:4, 0].tolist() == [(1, 0.5, 0.5, 3)] * 4
-    assert charts.cells["steps"][:, -1].tolist() == [0] * 4 + [1] * 4
+    assert charts.cells[3, :4].tolist() == [(1, 0.5, 0.5, 3)] * 4
+    assert charts.listed.steps[3:].tolist() == [[1] * 4 + [0] * 4, [0] * 4 + [1] * 4]
 
 
-def test_a_repeated_phase_is_summed_and_names_past_the_limit_stay_in_the_total():
-    charts = Charts()
-    phases = ("DATA", "DATA", *map(str, range(60)))
-    charts.add(window(0, np.ones(1), np.zeros((1, 1)), phases=phases))
+def test_phases_past_the_limit_are_summed_as_one_unless_a_finding_names_them():
+    own = [str(index) for index in range(30)]
+    charts = charts_of([window(0, np.ones((1, 1), np.float32), own=own)], finding(phase="29"))
 
-    assert len(charts.phases) == PHASES
-    assert (charts.columns["phase_s"][0, 0], charts.columns["total_s"][0]) == (0.02, 1)
+    assert Measure("phase", "29") in charts.measures
+    assert charts.phase_s[charts.measures.index(Measure("phase")), 0] == pytest.approx(0.19)
+    assert charts.phase_s.sum() == pytest.approx(charts.columns["total_s"][0])
+
+
+def test_steps_that_cannot_be_kept_on_disk_are_an_error_with_a_remedy(monkeypatch, tmp_path):
+    monkeypatch.setattr(_step_log, "_IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+
+    with pytest.raises(OSError, match=r"cannot keep the run's steps in .*gone.*Set TMPDIR"):
+        charts_of([window(0, np.ones((4, 2), np.float32))])

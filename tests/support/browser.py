@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import Page, sync_playwright
 
 from support.processes import require_program
@@ -40,11 +41,18 @@ def visit(browser, url, **options):
     with contextlib.closing(browser.new_context(**options)) as context:
         seen = Visit(context.new_page())
         context.route(lambda to: urlsplit(to).hostname not in (None, "127.0.0.1"), _refuse)
+        seen.page.set_default_timeout(60_000)  # the machine may be loaded
         seen.page.on("request", lambda sent: sent.url == url or seen.requests.append(sent.url))
         seen.page.on("console", lambda said: said.type != "error" or seen.errors.append(said.text))
         seen.page.on("pageerror", lambda error: seen.errors.append(str(error)))
         seen.page.goto(url)
         yield seen
+
+
+def inaccessible(page):
+    """What axe-core finds wrong with the page as it now is: each rule, and where it is broken."""
+    found = Axe().run(page).response["violations"]
+    return {each["id"]: [node["target"] for node in each["nodes"]] for each in found}
 
 
 def _refuse(route):

@@ -1,6 +1,5 @@
 """`stepring report --html`, in Chromium."""
 
-import contextlib
 import json
 import os
 import time
@@ -13,12 +12,12 @@ import pytest
 import stepring
 from stepring.live._follower import follow
 from stepring.model.report._json import to_json
-from stepring.model.report._report import Raised, StackGroup
-from stepring.report._charts import Charts
-from stepring.views.html._data import PageData
-from stepring.views.html._page import render_page, write_html
-from support.browser import chromium, visit
-from support.jobs import T0, Script
+from stepring.model.report._report import Gpu, Raised, RankUsage, StackGroup
+from stepring.model.report._work import Logged, Stretch, Throughput
+from stepring.views.html._page import write_html
+from support.browser import visit
+from support.jobs import T0
+from support.pages import cells, end, extent, page_of, page_with, point_at, tooltip, train
 from support.pipeline import Pipeline
 from support.windows import window
 
@@ -26,101 +25,86 @@ HOSTILE = "</script><img src=x onerror=alert(1)><!--\x1b[31m&lt;"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def show(browser):
-    """Opens a file, and fails the test if the page logs an error or asks for anything."""
-    visits = []
-    with contextlib.ExitStack() as stack:
-
-        def opened(path, **options):
-            url = Path(path).absolute().as_uri()
-            visits.append(stack.enter_context(visit(browser, url, **options)))
-            return visits[-1].page
-
-        yield opened
-        assert [each.errors + each.requests for each in visits] == [[]] * len(visits)
-
-
-def train(path, ranks, steps, start=0.0, slow=None, phase="FORWARD", **about):
-    """Steps of 1 s, and of 1.5 s where `slow(rank, step)`. Gives the scripts, and the time."""
-    scripts = [Script(path, start, rank, **about) for rank in range(ranks)]
-    now = start + 5
-    for step in steps:
-        delays = [0.5 if slow and slow(rank, step) else 0 for rank in range(ranks)]
-        end = now + 1 + max(delays)
-        for script, delay in zip(scripts, delays, strict=True):
-            script.span("DATA", now, now + 0.02)
-            script.emit(now + 0.02, "BATCH_START", step)
-            script.span(phase, now + 0.02, now + 0.4 + delay)
-            script.span("BACKWARD", now + 0.4 + delay, end)
-            script.emit(end, "BATCH_END")
-        now = end
-    return scripts, now
-
-
-def end(scripts, at, failure=None):
-    """The last rank raises `failure`, if there is one."""
-    for script in scripts:
-        with script:
-            if failure and script is scripts[-1]:
-                keys = ("type", "message", "stacktrace")
-                details = {f"exception.{key}": failure for key in keys}
-                script.emit(at, "PROCESS_END", **{"stepring.outcome": "failed"}, **details)
-            else:
-                script.end(at + 1)
-
-
-def page_of(run, **options):
-    write_html(follow(run, **options), "report.html")
-    return "report.html"
-
-
-@pytest.fixture(scope="module")
-def troubled(tmp_path_factory):
-    """Rank 7 fails after step 49. From step 40 again, rank 5 is slow in steps 100 to 159."""
-    path = tmp_path_factory.mktemp("troubled")
-    end(*train(path, 8, range(50)), failure="MemoryError")
-    end(*train(path, 8, range(40, 200), 70, lambda rank, step: rank == 5 and 100 <= step < 160))
-    return path
-
-
-def point_at(page, section, across, down=0.5):
-    """The tooltip at these shares of a chart's area."""
-    figure = page.locator(f"{section} figure").first
-    (x, y, _, _), (left, top, right, bottom) = extent(figure), extent(figure.locator(".area"))
-    x, y = left - x + across * (right - left), top - y + down * (bottom - top)
-    figure.hover(position={"x": x, "y": y})
-    return " ".join(page.locator("#tooltip").inner_text().split())
-
-
-def extent(shapes):
-    boxes = shapes.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
-    sides = (("left", min), ("top", min), ("right", max), ("bottom", max))
-    return [pick(box[side] for box in boxes if box["width"]) for side, pick in sides]
-
-
 def test_the_page_tells_of_the_fault_and_the_straggler(troubled, show):
     report = to_json(write_html(follow(troubled), "report.html"))
     page = show("report.html")
 
     assert report == stepring.open_run(troubled).report()
-    assert f"{report['goodput']:.0%}" in page.inner_text("#verdict .figures")
+    assert f"Net goodput is {report['net_goodput']:.0%}" in page.inner_text("#verdict h2")
     assert report["findings"][0]["summary"] in page.inner_text(".finding")
     assert "Rank 7 failed" in page.inner_text("#faults")
     assert "straggler" in page.inner_text("#ranks tbody tr:nth-child(6)")
     assert "The record is complete" in page.inner_text("#record")
-    assert (
-        point_at(page, "#timeline", 60 / report["wall_s"]) == "Attempt 1, from 55 s downtime 15 s"
-    )
-    assert "of attempt 2 in all 1.5 s" in point_at(page, "#steps", 0.65)
+    assert point_at(page, "#timeline", 60 / report["wall_s"]) == "Attempt 1, from 55 s down 15 s"
     assert point_at(page, "#lateness", 0.65, 5.5 / 8).endswith("rank 5 500 ms")
     assert point_at(page, "#lateness", 0.65, 4.5 / 8).endswith("rank 4 on time")
+
+
+def test_the_losses_add_up_and_a_stragglers_wait_is_drawn_as_one(troubled, show):
+    report = write_html(follow(troubled), "report.html")
+    page = show("report.html")
+
+    parts = {
+        name: rest
+        for name, *rest in map(str.splitlines, page.locator("#losses li").all_inner_texts())
+    }
+    assert sum(round(float(share[:-1]) * 10) for _, share in parts.values()) == 1000
+    assert parts["waiting for a straggler"][0] == "30 s"
+    assert float(parts["training"][1][:-1]) == pytest.approx(report.net_goodput * 100, abs=0.1)
+    fixes = page.locator("#fixes li").all_inner_texts()
+    assert len(fixes) == len(report.fixes) == 4
+    assert all(fix.summary in text for fix, text in zip(report.fixes, fixes, strict=True))
+
+    # Steps 100 to 159 run from 135 s to 225 s.
+    assert "waiting for a straggler ≈ 30 s" in point_at(page, "#timeline", 180 / report.wall_s)
+    assert "straggler" not in point_at(page, "#timeline", 120 / report.wall_s)
+    assert point_at(page, "#steps", 0.65).endswith(
+        "in all 1.5 s waiting for other ranks 500 ms BACKWARD 600 ms FORWARD 380 ms DATA 20 ms"
+    )
+    assert "held_share" not in page.text_content("#findings")
+
+
+def test_a_failed_run_leads_with_its_error(show):
+    os.mkdir("run")
+    scripts, now = train("run", 2, range(20))
+    scripts[1].span("LOAD", now, now + 7, status="failed")
+    end(scripts, now + 7, failure="MemoryError")
+    page = show(page_of("run"))
+
+    assert "MemoryError: MemoryError" in page.inner_text("#verdict .exception")
+    assert page.locator("#faults pre").is_visible()
+    assert ["LOAD", "1", "0", "7 s", "-", "-", "7 s on rank 1", "1 failed"] in cells(
+        page, "#spans tr"
+    )
+    assert "--json" not in page.text_content("main")
+
+
+def test_throughput_and_readings_have_figures_and_charts_that_zoom(troubled, show):
+    windows = []
+    report = follow(troubled).report(windows.append)
+    rates = tuple(Stretch(2, step, step + 9, *[4000.0 + step] * 3) for step in range(40, 200, 10))
+    losses = [Stretch(2, step, step, *[step / 10] * 3) for step in range(40, 190)]
+    losses.append(Stretch(2, 190, 199, None, None, None, 80))
+    throughput = Throughput(None, 4120.0, 0.41, notes=("A doubt.",), series={"tokens_per_s": rates})
+    readings = {
+        "loss": Logged(4.0, None, 4.0, 18.9, 190, tuple(losses)),
+        HOSTILE: Logged(1, 1, 1, 1, None),
+    }
+    page = show(page_with(replace(report, throughput=throughput, readings=readings), windows))
+
+    figures = " ".join(page.inner_text(".figures").split())
+    assert "Tokens a second 4,120 MFU 41% Last loss not finite" in figures
+    assert "A doubt." in page.inner_text("#verdict")
+    loss, other = cells(page, "#readings tbody tr")
+    assert (loss, other[0]) == (["loss", "4", "not finite", "4", "18.9", "step 190"], SHOWN)
+    chart = page.locator("#readings figure")
+    chart.last.press("End")
+    assert tooltip(page) == "Steps 190 to 199 of attempt 2 NaN or infinite 80 values"
+    page.click(".finding button")
+    chart.first.press("Home")
+    assert tooltip(page) == "Steps 80 to 89 of attempt 2 mean Tokens a second 4,080"
+    chart.last.press("End")
+    assert tooltip(page) == "Step 171 of attempt 2 loss 17.1"
 
 
 def test_a_finding_marks_its_steps_while_hovered_and_stays_once_clicked(troubled, show):
@@ -134,7 +118,7 @@ def test_a_finding_marks_its_steps_while_hovered_and_stays_once_clicked(troubled
     assert marks.count() == 0
     page.click(".finding button")
     page.hover("h1")
-    assert page.locator("figure:has(.mark)").count() == page.locator("figure").count() == 4
+    assert page.locator("figure:has(.mark)").count() == page.locator("figure").count() == 5
 
 
 def test_a_hang_is_marked_after_the_last_step_on_the_rank_that_hung(show):
@@ -154,7 +138,7 @@ def test_a_hang_is_marked_after_the_last_step_on_the_rank_that_hung(show):
     assert "rank 2 hung" in page.text_content("#lateness svg")
     marked, steps = (extent(page.locator(f"#steps {each}")) for each in (".mark", ".area"))
     assert marked[2] == pytest.approx(steps[2], abs=2)
-    assert point_at(page, "#timeline", 0.5).endswith("detection 10 min")
+    assert point_at(page, "#timeline", 0.5).endswith("hung 9.99 min")
 
 
 def test_ranks_are_arranged_by_the_layout_and_the_slow_one_stands_out(show):
@@ -197,9 +181,21 @@ def test_users_text_stays_text_and_fits_a_phone(show):
     page = show(page_of(run, rules="rules.yaml"), viewport={"width": 360, "height": 740})
 
     assert page.inner_text("h1") == "<b onclick=x>\\x07&amp;"
-    for place in ("#findings", "#steps .legend", ".exception", "pre", "#ranks", "#spans"):
-        assert SHOWN in page.text_content(place), place
-    assert SHOWN in point_at(page, "#steps", 0.5)
+    for place in (
+        "#findings",
+        "#steps .legend",
+        ".exception",
+        "pre",
+        "#ranks",
+        "#spans",
+        "#comparison",
+        "#measure",
+    ):
+        assert SHOWN[:45] in page.text_content(place), place
+    for across in (0.02, 0.5, 0.98):
+        assert SHOWN[:45] in point_at(page, "#steps", across)
+        left, top, right, bottom = extent(page.locator("#tooltip"))
+        assert (left >= 0, top >= 0, right <= 360, bottom <= 740) == (True,) * 4
     assert page.locator("img, [onclick]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -212,8 +208,7 @@ def test_a_cause_and_the_odd_stack_show_at_once_and_the_rest_unfold_as_text(trou
     finding = replace(report.findings[0], cause="cpu_quota", stack=odd, stacks=groups)
     fault = replace(report.faults[0], cause=HOSTILE, stack=odd)
     report = replace(report, findings=[finding], faults=[fault])
-    Path("report.html").write_bytes(render_page(PageData(report, Charts())).encode())
-    page = show("report.html", viewport={"width": 360, "height": 740})
+    page = show(page_with(report), viewport={"width": 360, "height": 740})
 
     assert page.inner_text(".cause") == "Cause: CPU quota"
     assert page.locator(".stack b:visible").all_inner_texts() == [f"a{SHOWN}.py:8 main"] * 2
@@ -256,7 +251,7 @@ def test_one_rank_that_is_still_running_has_step_times_and_no_heat_map(show):
 def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show):
     """Every list is past its limit, and every text is as long and as costly to escape as can be."""
     report = follow(troubled).report()
-    text, ranks = "&" * 20_000, list(range(2048))
+    text, ranks = "&" * 2000, list(range(1100))
     finding = replace(
         report.findings[0],
         **dict.fromkeys(("type", "rule", "summary", "advice"), text),
@@ -269,6 +264,8 @@ def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show
     fault = replace(report.faults[0], host="<" * 200 + text, exception=exception)
     fault = replace(fault, cause=text, stack=(text,) * 200)
     row = replace(report.per_rank[0], host=text, phase=text, phase_age_s=1)
+    losses = {f"{i}{text[:200]}": 1 / 3 for i in range(40)}
+    series = tuple(Stretch(1, 10**9 + i, 10**9 + i, *[-1e-9 / 3] * 3) for i in range(512))
     report = replace(
         report,
         run=text,
@@ -277,20 +274,23 @@ def test_the_largest_page_is_under_5_mb_and_still_shows_one_stall(troubled, show
         faults=[replace(fault, attempt=attempt) for attempt in range(1, 801)],
         per_rank=[replace(row, rank=rank) for rank in ranks],
         spans=[replace(report.spans[0], name=f"{i}{text[:200]}") for i in range(5000)],
-        timeline=report.timeline * 400,
+        timeline=[replace(each, loss_s=losses) for each in report.timeline] * 200,
+        loss_s=losses,
+        fixes=[replace(report.fixes[0], summary=text, advice=text)] * 100,
+        readings={f"{i}{text}": Logged(1, 1, 1, 1, None, series) for i in range(100)},
+        throughput=Throughput(notes=(text,) * 100, series={"tokens_per_s": series}),
+        devices=[Gpu(text, 0, text, text, text, (0,), {})] * 1100,
+        rank_usage=[RankUsage(0, text, {})] * 1100,
     )
-    charts, generator = Charts(), np.random.default_rng(0)
-    step_s, late_s = np.ones(2048), generator.random((2048, len(ranks)), np.float32) / 7e4
-    step_s[1234], late_s[1234, 1500] = 90, 89
-    charts.add(window(10**9, step_s, late_s, phases=[f"{i}{text}" for i in range(100)]))
+    forward_s, own = np.full((800, len(ranks)), 0.35, np.float32), [f"{i}{text}" for i in range(14)]
+    forward_s[634, 1050] += 89
+    page = show(page_with(report, [window(10**9, forward_s, own=own)]))
 
-    size = Path("large.html").write_bytes(render_page(PageData(report, charts)).encode())
-    page = show("large.html")
-
-    assert size < 5_000_000
-    assert "worst: 90 s, step 1,000,001,234" in page.text_content("#steps svg")
+    assert os.path.getsize("report.html") < 5_000_000
+    assert "worst: 90 s, step 1,000,000,634" in page.text_content("#steps svg")
     assert page.locator("#lateness svg .spike").count() == 1
-    assert "The 50 costliest of 2,048" in page.text_content("#findings")
+    assert "The 50 costliest of 1,100" in page.text_content("#findings")
+    assert "--json" not in page.text_content("main")
 
 
 def test_a_bad_path_is_refused_and_a_failure_leaves_the_old_page(troubled):

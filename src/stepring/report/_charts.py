@@ -1,24 +1,31 @@
-"""Folds a run's windows, as they come, into series of a fixed greatest size."""
+"""Folds a run's steps into series of a bounded size, with the most detail around its findings."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from statistics import mode
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from stepring.steps import Numbers, ReplayedWindow, Values, Window
+from stepring.model.report import Finding, Report
+from stepring.report._step_log import LATE, Entry, Measure, Numbering, StepLog
+from stepring.steps import Numbers, Seconds
 
-COLUMNS = 512
 ROWS = 64
-PHASES = 32
-_STEPS_AT_ONCE = 1024  # a window may be a whole epoch
+RANKS = 1024
+_MOST_OF_KIND = {"phase": 14, "collective": 8}
+_MOST_RANKS_FOLLOWED = 8
+_MOST_COLUMNS = 8192
+# How many numbers the columns may hold in all, and how many the blocks.
+_IN_COLUMNS, _IN_BLOCKS = 360_000, 400_000
+_IN_A_COLUMN = 30  # what its own fields come to, in such numbers
 
-_MOMENT = np.dtype([("attempt", "i8"), ("step", "i8"), ("end_ns", "i8")])
+_MOMENT = np.dtype([("attempt", "i8"), ("step", "i8")])
 _COLUMN = np.dtype(
     [
-        *(("steps", "i8"), ("total_s", "f8"), ("worst_s", "f8")),
+        *(("total_s", "f8"), ("wait_s", "f8"), ("worst_s", "f8")),
         *(("first", _MOMENT), ("last", _MOMENT), ("worst", _MOMENT)),
-        ("phase_s", "f8", PHASES),
+        *(("start_ns", "i8"), ("end_ns", "i8")),
     ]
 )
 # Of the row's latest rank in each step: its lateness summed, and at its worst.
@@ -27,133 +34,181 @@ _CELL = np.dtype([("steps", "i8"), ("total_s", "f8"), ("worst_s", "f8"), ("worst
 Table = npt.NDArray[Any]
 
 
-class Work(NamedTuple):
-    """What each rank did, its waits aside, since the ranks last changed."""
+class RankSeries:
+    """Some ranks' seconds by measure, summed between `edges`, and in how many steps."""
 
-    ranks: Numbers
-    axes: Mapping[str, Numbers]
-    steps: int
-    total_s: Values
+    def __init__(self, ranks: Sequence[int], measures: int, edges: Numbers) -> None:
+        self.ranks, self.edges = np.array(sorted(ranks), np.int64), edges
+        self.steps = np.zeros((len(ranks), len(edges) - 1))
+        self.total_s = np.zeros((measures, *self.steps.shape))
+
+    def add(self, first: int, ranks: Numbers, rank_s: list[tuple[int, Seconds]]) -> None:
+        count = rank_s[0][1].shape[1]
+        at, starts = _cut(self.edges, first, count)
+        _, own, theirs = np.intersect1d(self.ranks, ranks, assume_unique=True, return_indices=True)
+        self.steps[own, at] += np.diff(starts, append=count)
+        for place, seconds in rank_s:
+            kept = seconds if len(theirs) == len(ranks) else seconds[theirs]
+            self.total_s[place, own, at] += np.add.reduceat(kept, starts, axis=1)
 
 
 class Charts:
-    """Columns of consecutive steps, by rows of consecutive ranks. `add` is an `on_window`.
+    """Columns of consecutive steps. `edges` has how many steps came before each, and then all.
 
-    When either is full, neighbours are joined in pairs. Each column and cell keeps its worst step
-    beside its total, and a row counts its latest rank, so neither a stall nor a straggler is
-    averaged away. Phases past the first `PHASES` names stay in the total, unnamed.
+    A column keeps its worst step beside its total, and a row of `cells` counts its latest rank, so
+    neither a stall nor a straggler is averaged away. The ranks that findings name are `followed`
+    column by column. Those that are `listed` are kept by blocks of columns, if they are too many.
     """
 
-    def __init__(self) -> None:
-        self.steps = 0
-        self.steps_per_column = 1
-        self.ranks_per_row = 1
-        self.highest_rank = 0
-        self.phases: dict[str, int] = {}  # each one's place in `phase_s`
-        self.work: Work | None = None
-        self._columns = np.zeros(COLUMNS, _COLUMN)
-        self._cells = np.zeros((COLUMNS, ROWS), _CELL)
+    def __init__(self, log: StepLog, report: Report, detail: float = 1) -> None:
+        """`detail` is the share of the usual size that the series may have."""
+        self.steps, self.work = log.steps, log.work
+        self.measures = _measures(log, report.findings)
+        self.ranks = np.array(sorted(log.late_s), np.int64)
+        self.ranks_per_row = max(-(-len(self.ranks) // ROWS), 1)
+        rows, measures = -(-len(self.ranks) // self.ranks_per_row), len(self.measures)
+
+        named = dict.fromkeys(rank for rank in _named(report) if rank in log.late_s)
+        self.notable = _notable_ranks(log, report)[:RANKS]
+        listed = [rank for rank in self.notable if rank in log.late_s]
+        followed = [*named][:_MOST_RANKS_FOLLOWED]
+        in_column = _IN_A_COLUMN + 5 * rows + (measures + 1) * (len(followed) + 2)
+        most = min(int(detail * _IN_COLUMNS / in_column), _MOST_COLUMNS)
+        most_blocks = int(detail * _IN_BLOCKS / (measures + 1) / max(len(listed), 1))
+        marks = _marks(log, report.findings)
+        blocks = _edges(log.steps, marks, max(min(most_blocks, most), 2))
+        self.edges = np.union1d(_edges(log.steps, marks, most), blocks)
+        self.listed = RankSeries(listed, measures, blocks)
+        self.followed = RankSeries(followed * (len(blocks) < len(self.edges)), measures, self.edges)
+
+        self.columns = np.zeros(len(self.edges) - 1, _COLUMN)
+        self.cells = np.zeros((rows, len(self.columns)), _CELL)
+        # By measure, of the median rank: its phases but for `wait_s`, and all as it was recorded.
+        self.phase_s, self.median_s = np.zeros((2, measures, len(self.columns)))
+        first = 0
+        for numbering, entry in zip(log.numberings(), log.entries(), strict=True):
+            self._add(first, numbering, entry)
+            first += len(numbering.steps)
 
     @property
-    def columns(self) -> Table:
-        return self._columns[: -(-self.steps // self.steps_per_column)]
+    def counts(self) -> Numbers:
+        """Each column's steps."""
+        return np.diff(self.edges)
 
     @property
-    def cells(self) -> Table:
-        """By column, then row. A cell with no `steps` had none of its ranks."""
-        return self._cells[: len(self.columns), : self._rows]
+    def typical_step_s(self) -> float:
+        means = self.columns["total_s"] / self.counts
+        order = np.argsort(means)
+        return float(means[order][np.searchsorted(self.counts[order].cumsum(), self.steps / 2)])
 
-    @property
-    def _rows(self) -> int:
-        return self.highest_rank // self.ranks_per_row + 1
+    def _add(self, first: int, numbering: Numbering, entry: Entry) -> None:
+        count = len(numbering.steps)
+        at, starts = _cut(self.edges, first, count)
+        columns, ends = self.columns[at], np.append(starts[1:], count) - 1
+        moments = np.empty(count, _MOMENT)
+        moments["attempt"], moments["step"] = numbering
+        begun = self.edges[at] >= first
+        columns["first"][begun] = moments[starts[begun]]
+        columns["start_ns"][begun] = entry.start_ns[starts[begun]]
+        columns["last"], columns["end_ns"] = moments[ends], entry.end_ns[ends]
+        columns["total_s"] += np.add.reduceat(entry.step_s, starts)
+        columns["wait_s"] += np.add.reduceat(entry.wait_s, starts)
+        peaks = _peaks(entry.step_s, starts)
+        _keep_worst(columns, entry.step_s[peaks], moments[peaks])
 
-    def add(self, window: Window) -> None:
-        count = len(window.table.steps)
-        for start in range(0, count, _STEPS_AT_ONCE):
-            self._add_part(window, range(start, min(start + _STEPS_AT_ONCE, count)))
-        if isinstance(window, ReplayedWindow):
-            self._add_work(window)
+        for sums, series in ((self.phase_s, entry.phase_s), (self.median_s, entry.median_s)):
+            for place, seconds in self._placed(series):
+                sums[place, at] += np.add.reduceat(seconds, starts)
+        for ranks in (self.listed, self.followed):
+            ranks.add(first, entry.ranks, self._placed(entry.rank_s))
 
-    def _add_work(self, window: ReplayedWindow) -> None:
-        table, steps = window.table, int(window.ordinary.sum())
-        total_s = window.seconds[window.own][:, window.ordinary].sum(axis=(0, 1), dtype=float)
-        if self.work and np.array_equal(self.work.ranks, table.ranks):
-            steps, total_s = steps + self.work.steps, total_s + self.work.total_s
-        self.work = Work(table.ranks, table.axes, steps, total_s)
-
-    def _add_part(self, window: Window, part: range) -> None:
-        self._make_room(len(part), int(window.table.ranks.max()))
-        places = (self.steps + np.arange(len(part))) // self.steps_per_column
-        for table, steps in (
-            (self._columns, self._as_columns(window, part)),
-            (self._cells[:, : self._rows], self._as_cells(window, part)),
-        ):
-            # What a column already holds goes before its new steps.
-            both = np.concatenate([table[places[:1]], steps])
-            table[places[0] : places[-1] + 1] = _join(both, np.r_[places[0], places])
-        self.steps += len(part)
-
-    def _make_room(self, steps: int, rank: int) -> None:
-        while self.steps + steps > COLUMNS * self.steps_per_column:
-            self.steps_per_column *= 2
-            for table in (self._columns, self._cells):
-                table[: COLUMNS // 2] = _join(table, np.arange(COLUMNS) // 2)
-                table[COLUMNS // 2 :] = 0
-        self.highest_rank = max(self.highest_rank, rank)
-        while rank >= ROWS * self.ranks_per_row:
-            self.ranks_per_row *= 2
-            upper, lower = self._cells[:, 0::2], self._cells[:, 1::2]
-            joined = np.where(lower["worst_s"] > upper["worst_s"], lower, upper)
-            for field in ("steps", "total_s"):  # the steps themselves are gone: keep the later row
-                joined[field] = np.maximum(upper[field], lower[field])
-            self._cells[:, : ROWS // 2], self._cells[:, ROWS // 2 :] = joined, 0
-
-    def _as_columns(self, window: Window, part: range) -> Table:
-        source = window.table
-        steps = np.zeros(len(part), _COLUMN)
-        steps["steps"] = 1
-        steps["total_s"] = steps["worst_s"] = window.step_s[part]
-        for moment in (steps["first"], steps["last"], steps["worst"]):
-            moment["attempt"] = source.attempt
-            moment["step"], moment["end_ns"] = source.steps[part], source.end_ns[part]
-        for phase, seconds in zip(window.phases, window.usual_s[:, part], strict=True):
-            name = phase.name
-            if name in self.phases or len(self.phases) < PHASES:
-                steps["phase_s"][:, self.phases.setdefault(name, len(self.phases))] += seconds
-        return steps
-
-    def _as_cells(self, window: Window, part: range) -> Table:
-        ranks, everyone = window.table.ranks, window.late_s[part]
-        rows = ranks // self.ranks_per_row
-        cells = np.zeros((len(part), self._rows), _CELL)
+        rows = np.searchsorted(self.ranks, entry.ranks) // self.ranks_per_row
+        everyone = dict(entry.rank_s)[LATE]
         for row in np.unique(rows):
-            members = np.flatnonzero(rows == row)
-            late_s, cell = everyone[:, members], cells[:, row]
-            cell["steps"] = 1
-            cell["total_s"] = cell["worst_s"] = late_s.max(axis=1)
-            cell["worst"] = ranks[members[late_s.argmax(axis=1)]]
-        return cells
+            members = slice(*np.searchsorted(rows, [row, row + 1]))
+            cells, late_s = self.cells[row, at], everyone[members].max(axis=0)
+            cells["steps"] += ends + 1 - starts
+            cells["total_s"] += np.add.reduceat(late_s, starts)
+            peaks = _peaks(late_s, starts)
+            who = entry.ranks[members][everyone[members][:, peaks].argmax(axis=0)]
+            _keep_worst(cells, late_s[peaks], who)
+
+    def _placed(self, series: list[tuple[Measure, Seconds]]) -> list[tuple[int, Seconds]]:
+        kept = self.measures
+        return [(kept.index(each if each in kept else Measure(each.kind)), s) for each, s in series]
 
 
-def _join(table: Table, groups: npt.NDArray[np.int64]) -> Table:
-    """One entry for each of the consecutive `groups` along the first axis."""
-    starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    fields = table.dtype.names or ()
-    joined = np.zeros((len(starts), *table.shape[1:]), table.dtype)
-    for field in {"steps", "total_s", "phase_s"}.intersection(fields):
-        joined[field] = np.add.reduceat(table[field], starts)
-    joined["worst_s"] = np.maximum.reduceat(table["worst_s"], starts)
+def _notable_ranks(log: StepLog, report: Report) -> list[int]:
+    """All ranks: those that are named, then any in an unusual state, then the latest."""
+    usual = mode([row.state for row in report.per_rank] or [None])
+    rows = sorted(report.per_rank, key=lambda row: (row.state == usual, -log.late_s[row.rank]))
+    return [*dict.fromkeys([*_named(report), *(row.rank for row in rows)])]
 
-    places = np.indices(table.shape)[0]
-    used = table["steps"] > 0
 
-    def last_where(holds: npt.NDArray[np.bool_]) -> Table:
-        return np.maximum.reduceat(np.where(holds & used, places, 0), starts)
+def _named(report: Report) -> Iterator[int]:
+    yield from (each.rank for each in report.findings if each.rank is not None)
+    yield from (each.rank for each in reversed(report.faults) if each.rank is not None)
+    for each in report.findings:
+        yield from each.ranks[:_MOST_RANKS_FOLLOWED]
 
-    at_worst = last_where(table["worst_s"] == joined["worst_s"][groups - groups[0]])
-    joined["worst"] = np.take_along_axis(table["worst"], at_worst, 0)
-    if "first" in fields:
-        at_first = np.minimum.reduceat(np.where(used, places, len(table) - 1), starts)
-        joined["first"] = table["first"][at_first]
-        joined["last"] = table["last"][last_where(used)]
-    return joined
+
+def _measures(log: StepLog, findings: Sequence[Finding]) -> list[Measure]:
+    """Of each kind, the longest and those that findings name, and then the rest as one."""
+    named, kept = {each.phase for each in findings}, []
+    for kind, most in _MOST_OF_KIND.items():
+        own = [each for each in log.total_s if each.kind == kind]
+        chosen = sorted(own, key=lambda each: (each.name not in named, -log.total_s[each]))[:most]
+        kept += [each for each in own if each in chosen and each.name]
+        kept += [Measure(each.kind) for each in own if each not in kept][:1]
+    return [*kept, LATE]
+
+
+def _marks(log: StepLog, findings: Sequence[Finding]) -> Numbers:
+    """Where findings' steps and attempts begin and end, the most important first."""
+    # Each finding's outer ends come before the others' inner ones, and the attempts' between.
+    bounds = [
+        (depth, index, finding.attempt, side, step)
+        for index, finding in enumerate(findings)
+        for side, ranges in enumerate((finding.steps, finding.steps[::-1]))
+        for depth, step in enumerate(each[side] for each in ranges)
+    ]
+    wanted = np.array(bounds, np.int64).reshape(-1, 5)
+    found, first, attempt = [], 0, None
+    for numbering in log.numberings():
+        if attempt != numbering.attempt:
+            found.append((0, len(findings) + first, first))
+        attempt, steps = numbering
+        own = wanted[wanted[:, 2] == attempt]
+        for depth, index, _, side, step in own[np.isin(own[:, 4], steps)].tolist():
+            found.append((depth, index, first + int((steps == step).argmax()) + side))
+        first += len(steps)
+    return np.array([*dict.fromkeys([*(place for *_, place in sorted(found)), first])], np.int64)
+
+
+def _edges(steps: int, marks: Numbers, most: int) -> Numbers:
+    """Of at most `most` columns. Up to half are even, and the rest are single steps at `marks`."""
+    if steps <= most:
+        return np.arange(steps + 1)
+    # A power of two, so that a coarser grid lies on a finer one.
+    stride = 1 << (-(-steps // (most // 2)) - 1).bit_length()
+    reach = np.arange(min(8 * most // len(marks), most) + 1)
+    near = marks + np.stack([reach, -reach], axis=1).reshape(-1, 1)
+    wanted = np.r_[steps, np.arange(0, steps, stride), near.clip(0, steps).ravel()]
+    return np.sort(wanted[np.sort(np.unique(wanted, return_index=True)[1])[: most + 1]])
+
+
+def _cut(edges: Numbers, first: int, count: int) -> tuple[slice, Numbers]:
+    """The columns that hold `count` steps from the `first`, and where among them each begins."""
+    low, high = np.searchsorted(edges, [first, first + count - 1], "right")
+    return slice(low - 1, high), np.maximum(edges[low - 1 : high] - first, 0)
+
+
+def _peaks(values: Seconds, starts: Numbers) -> Numbers:
+    """The place of the greatest value from each start to the next."""
+    greatest = np.maximum.reduceat(values, starts).repeat(np.diff(starts, append=len(values)))
+    return np.maximum.reduceat(np.where(values == greatest, np.arange(len(values)), 0), starts)
+
+
+def _keep_worst(table: Table, seconds: Seconds, which: Table) -> None:
+    worse = seconds >= table["worst_s"]
+    table["worst_s"][worse], table["worst"][worse] = seconds[worse], which[worse]

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import numpy.typing as npt
 
-from stepring._words import counted
+from stepring._words import counted, duration
 from stepring.model import POWER, SECOND, is_link_error
 from stepring.model.report import RankUsage, Reading
 from stepring.run import Folded, Samples, Tally
@@ -70,9 +70,9 @@ def device_charts(page: PageData) -> Element | None:
         lines = dict(_lines(samples, devices, chart))
         if lines and (not chart.only_if_any or any((each > 0).any() for each in lines.values())):
             points = {name: _points(middles, levels) for name, levels in lines.items()}
-            drawn = time_series(chart.title, chart.unit, wall_s, points)
+            drawn = time_series(chart.title, chart.unit, points)
             parts += [tag("h3", chart.title), drawn]
-    how = "Each point is a mean over its stretch of time. A break is time with no samples."
+    how = f"A point is the mean of {duration(wall_s / count)}, at any zoom. A break has no samples."
     return section("device-charts", "Devices over time", parts, note(how)) if parts else None
 
 
@@ -129,7 +129,7 @@ def device_tables(page: PageData) -> Element | None:
         headings = ("Rank", "Host", "CPU", "Top memory", "Read", "Written")
         parts.append(table(headings, map(_usage_cells, usage), words=2))
     if more := len(report.devices) + len(report.rank_usage) - len(gpus) - len(usage):
-        parts.append(note(f"--json has {counted(more, 'more row')}."))
+        parts.append(note(f"The page has no room for {counted(more, 'more row')}."))
     return section("devices", "Devices", parts) if parts else None
 
 

@@ -68,16 +68,24 @@ def legend(entries: Iterable[tuple[str, Child]]) -> Element:
     return tag("ul.legend", (tag("li", tag(f"i.{look}"), label) for look, label in entries))
 
 
-def chart(kind: str, description: str, data: Mapping[str, object]) -> Element:
-    """A figure that `CHARTS[kind]` in the page's scripts draws from `data`."""
+def sortable(text: str, value: float | None) -> Element:
+    """A cell's text, with the number by which it sorts."""
+    return tag("data", text, value="NaN" if value is None else f"{value:.9g}")
+
+
+def script_data(data: Mapping[str, object], **attributes: object) -> Element:
     # Nothing is escaped inside a script element, so it must hold no "<" at all.
     encoded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    script = tag("script", encoded, type="application/json")
-    return tag("figure", script, data_chart=kind, role="img", aria_label=description)
+    return tag("script", encoded, type="application/json", **attributes)
+
+
+def chart(kind: str, description: str, data: Mapping[str, object]) -> Element:
+    """A figure that `CHARTS[kind]` in the page's scripts draws from `data`."""
+    return tag("figure", script_data(data), data_chart=kind, role="img", aria_label=description)
 
 
 def time_series(
-    description: str, unit: str, wall_s: float, lines: dict[str, list[tuple[float, float] | None]]
+    description: str, unit: str, lines: dict[str, list[tuple[float, float] | None]]
 ) -> list[Element]:
     """Named lines of (seconds into the run, value), broken at each None, on the timeline's axis.
 
@@ -87,6 +95,6 @@ def time_series(
         {"name": cut(name), "look": f"own{index % 4}", "points": points}
         for index, (name, points) in enumerate(lines.items())
     ]
-    figure = chart("lines", description, {"unit": unit, "wall": wall_s, "series": series})
+    figure = chart("lines", description, {"unit": unit, "series": series})
     key = legend((f"line.{each['look']}", str(each["name"])) for each in series)
     return [figure, key] if len(series) > 1 else [figure]

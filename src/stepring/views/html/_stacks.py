@@ -23,7 +23,7 @@ def stacks(groups: Sequence[StackGroup], *, brief: bool = False) -> list[Element
     shown = [_group(groups[0], _FRAMES_OF_ODDEST)]
     shown += [_group(group, _FRAMES_OF_OTHERS) for group in groups[1:_MOST_GROUPS]]
     if len(groups) > _MOST_GROUPS:
-        shown.append(note(f"The {_MOST_GROUPS} oddest; --json has them all."))
+        shown.append(note(f"The {_MOST_GROUPS} oddest of {len(groups):,}."))
     return [first, tag("details", tag("summary", tag("span", title)), shown)]
 
 

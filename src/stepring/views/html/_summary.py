@@ -5,13 +5,16 @@ from datetime import UTC, datetime
 from xml.etree.ElementTree import Element
 
 from stepring._version import VERSION
-from stepring._words import counted, duration, percent
+from stepring._words import counted, duration, percent, rate
 from stepring.model import SECOND
-from stepring.model.report import RECOVERY
 from stepring.views import judge, record_details
 from stepring.views.html._data import PageData
-from stepring.views.html._markup import cut, sentence, tag
-from stepring.views.html._steps import typical_step_s
+from stepring.views.html._findings import finding_link
+from stepring.views.html._losses import breakdown
+from stepring.views.html._markup import cut, note, sentence, tag
+
+_MOST_FIXES = 4
+_MOST_NOTES = 6
 
 
 def heading(page: PageData) -> Element:
@@ -30,20 +33,51 @@ def heading(page: PageData) -> Element:
 
 
 def verdict(page: PageData) -> Element:
-    judged = judge(page.report)
-    reasons = (
-        tag("div", tag("h3", label), tag("ul", (tag("li", sentence(line)) for line in lines)))
-        for label, lines in (("Why", judged.why), ("Next", judged.next))
-        if lines
-    )
+    report, judged = page.report, judge(page.report)
     figures = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _figures(page))
+    remedies = [*_remedies(page, judged.next)]
+    fixes = tag("div", tag("h3", "Fix first"), tag("ol", remedies), id="fixes")
+    reasons = [breakdown(report) if report.batches else None, fixes if remedies else None]
     return tag(
         "section",
         tag("h2", sentence(judged.headline)),
+        tag("p.exception", sentence(judged.error)) if judged.error else None,
         (tag("p.warning", line) for line in _warnings(page)),
         tag("div.reasons", reasons),
         tag("dl.figures", figures),
+        (note(sentence(each)) for each in report.throughput.notes[:_MOST_NOTES]),
         id="verdict",
+    )
+
+
+def _remedies(page: PageData, lines: list[str]) -> Iterator[Element]:
+    """The fixes, with the verdict's other advice before or after them, as it has it."""
+    report = page.report
+    fixes = report.fixes[: _MOST_FIXES * bool(report.batches)]
+    told = [any(line == fix.advice for fix in fixes) for line in lines]
+    before = told.index(True) if any(told) else len(lines)
+
+    def remedy(cost: str | None, summary: str, advice: str, finding: str | None) -> Element:
+        link = finding_link(page, finding)
+        return tag(
+            "li",
+            (tag("b", cost), " · ") if cost else None,
+            sentence(summary),
+            (" ", tag("a", "Show", href=link)) if link else None,
+            tag("span.advice", sentence(advice)) if advice else None,
+        )
+
+    def other(line: str) -> Element:
+        if about := next((each for each in report.findings if each.advice == line), None):
+            return remedy(None, about.summary, line, about.id)
+        return remedy(None, line, "", None)
+
+    yield from map(other, filter(None, lines[:before]))
+    for fix in fixes:
+        cost = f"{duration(fix.saving_s)} ({percent(fix.share)})"
+        yield remedy(cost, fix.summary, fix.advice, fix.finding)
+    yield from (
+        other(line) for line, done in zip(lines[before:], told[before:], strict=True) if not done
     )
 
 
@@ -58,18 +92,24 @@ def _warnings(page: PageData) -> Iterator[str]:
 
 
 def _figures(page: PageData) -> Iterator[tuple[str, str]]:
-    report = page.report
-    batches = report.batches
-    if batches and report.goodput is not None:
-        yield "Goodput", percent(report.goodput)
+    report, throughput = page.report, page.report.throughput
+    if report.batches and report.net_goodput is not None:
+        yield "Net goodput", percent(report.net_goodput)
     if report.wall_s is not None:
         yield "Wall time", duration(report.wall_s)
-        yield "Batches", f"{batches:,}"
-        if page.charts.steps:
-            yield "Typical step", duration(typical_step_s(page.charts))
+        yield "Batches", f"{report.batches:,}"
+    if page.charts.steps:
+        yield "Typical step", duration(page.charts.typical_step_s)
+    for unit, per_s in (("tokens", throughput.tokens_per_s), ("samples", throughput.samples_per_s)):
+        if per_s is not None:
+            source = ", from shapes" * (unit in throughput.inferred)
+            yield f"{unit.capitalize()} a second{source}", rate(per_s)
+    if throughput.mfu is not None:
+        yield "MFU", percent(throughput.mfu)
+    if loss := report.readings.get("loss"):
+        yield "Last loss", "not finite" if loss.last is None else f"{loss.last:.4g}"
+    if report.faults:
         yield "Faults", f"{len(report.faults):,}"
-    if recovery_s := sum(report.time_s[bucket] for bucket in RECOVERY):
-        yield "Recovery", duration(recovery_s)
 
 
 def record(page: PageData) -> Element:
