@@ -254,6 +254,7 @@ PRELUDES = {
 import concurrent.futures, types, stepring
 loader, epochs, restored_step, state = range(3), 1, 0, {}
 model = lambda batch: types.SimpleNamespace(backward=lambda: None)
+train_step = lambda batch: 0.5
 async_save = lambda state: concurrent.futures.ThreadPoolExecutor().submit(print)
 """,
     "lightning": """

@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepring.diagnosis.detectors._registry import SCOPES
+from stepring.diagnosis.detectors import SCOPES
 from stepring.diagnosis.rules._expression import parse_expression
 from stepring.diagnosis.rules._rules import RuleError, load_rules
 from stepring.steps._reader import Windowing
