@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import gc
 import inspect
 import os
 import pickle
 import signal
 import sys
 import warnings
+import weakref
 from collections import Counter
 
 import lightning
@@ -132,6 +134,31 @@ def test_a_compiled_model_is_one_graph(recorder, how):
         train(torch.compile(target, backend=backend, fullgraph=True), optimizer)
     assert len(graphs) == 1
     assert counts(recorder) == Counter(dict.fromkeys(PHASES, 4))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+def test_a_trained_model_is_traced_and_exported_as_without_us(recorder, capsys):
+    model, optimizer = new_model()
+    train(model, optimizer)
+    expected = model.eval()(ROWS)
+    assert torch.jit.trace(model, ROWS)(ROWS).equal(expected)
+    assert torch.export.export(model, (ROWS,), strict=True).module()(ROWS).equal(expected)
+    train(model.train(), optimizer)
+    assert counts(recorder)["FORWARD"] == 8
+    assert warnings_in(capsys.readouterr().err) == []
+
+
+def test_a_step_that_ran_out_of_memory_keeps_no_weights_alive(recorder):
+    def closure():
+        raise torch.OutOfMemoryError
+
+    model, optimizer = new_model()
+    weights = weakref.ref(model[0].weight)
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step(closure)
+    del model, optimizer
+    gc.collect()
+    assert weights() is None
 
 
 def test_nothing_is_recorded_once_the_recorder_has_closed(recorder):

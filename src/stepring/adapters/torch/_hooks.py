@@ -87,6 +87,7 @@ class Hooks:
         wrap(torch, "utils.data.dataloader.DataLoader.__iter__", loop.start_pass)
         wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", loop.fetch)
         wrap(torch, "optim.Optimizer.__init__", loop.add_optimizer)
+        wrap(torch, "export.export", loop.export)
         wrap(torch, "amp.GradScaler.scale", loop.work.scale)
         # TorchScript knows its built-ins by identity, and would try to compile the wrapper.
         built_ins = torch.jit._builtins._get_builtin_table()

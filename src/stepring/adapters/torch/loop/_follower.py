@@ -61,7 +61,7 @@ class Follower:
         self._call: Call | Batches | None = None  # who is to hear when the latest call returned
         self._in_forward = False  # so a call is the open batch's
         self._strays = 0  # such calls since the last that had gradients
-        self._step_frame: FrameType | None = None  # of the optimizer's step that is under way
+        self._step_frame: weakref.ref[set[int]] | None = None  # the id of a step's, while it lasts
         self._fetched_at = 0
 
     def _recover(self) -> None:
@@ -150,10 +150,13 @@ class Follower:
         else:
             self._batches.returned = self._batches.last = end
 
+    def _is_step(self, frame: FrameType) -> bool:
+        return self._step_frame is not None and id(frame) in (self._step_frame() or ())
+
     def _leave_step_that_raised(self) -> None:
         """No hook says so, but its frame is no longer on the stack."""
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self._step_frame:
+        while frame is not None and not self._is_step(frame):
             frame = frame.f_back
         if frame is None and get_ident() == self._thread:
             self._end_batch(ABORTED)

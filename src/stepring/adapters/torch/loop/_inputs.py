@@ -26,7 +26,8 @@ def is_later_slice(inputs: object) -> bool:
 def _first_tensor(value: Any, depth: int = _MOST_DEPTH) -> Any:
     torch, kind = sys.modules["torch"], type(value)
     if kind is torch.Tensor:
-        return value if value.layout is torch.strided and not value.is_nested else None
+        plain = value.layout is torch.strided and not value.is_nested
+        return value if plain and not torch._C._get_tracing_state() else None  # a trace would warn
     if depth and kind in (tuple, list, dict):
         for each in islice(value.values() if kind is dict else value, _MOST_ITEMS):
             if (found := _first_tensor(each, depth - 1)) is not None:

@@ -1,9 +1,10 @@
 """A hook for each call that a loop makes of PyTorch."""
 
 import sys
+import weakref
 from threading import get_ident
 from time import monotonic_ns
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from stepring.adapters.torch.loop._acts import Fetch, Pass
@@ -109,6 +110,12 @@ class Loop(Inference):
         _, error = yield None
         self._calls.see_return() if error is None else self._calls.watch()
 
+    def export(self) -> Around:
+        """A strict export fails if it finds a global hook."""
+        if self._calls.unwatch() is not None:
+            yield None
+            self._calls.watch()
+
     # Backward passes and steps.
 
     def backward(self, /, *args: object, **kwargs: object) -> Around:
@@ -170,7 +177,7 @@ class Loop(Inference):
     def begin_step(self, optimizer: object, args: object, kwargs: object) -> None:
         first = self._undecided.first_batch
         if self._begin_learning("OPTIMIZER"):
-            self._step_frame = sys._getframe(1)
+            self._step_frame = _mark(sys._getframe(1))
             if first:  # no backward pass came before it, so it may have a closure
                 self._calls.watch()
 
@@ -182,7 +189,7 @@ class Loop(Inference):
                 self._batches.stepped.append(id(optimizer))
         elif get_ident() == self._thread:
             self._batches.stepped.append(id(optimizer))
-            if sys._getframe(1) is self._step_frame:  # else one optimizer is inside another
+            if self._is_step(sys._getframe(1)):  # else one optimizer is inside another
                 self._leave_step(OK)
                 if self._batches.is_complete():
                     self._end_batch()
@@ -204,6 +211,12 @@ class Loop(Inference):
                 self._end_batch()
                 self._undecided.settle(but_training=True)
         return steps, self._busy
+
+
+def _mark(frame: FrameType) -> weakref.ref[set[int]]:
+    """To hold the frame would keep the optimizer of a step that ran out of memory."""
+    mark = frame.f_locals["stepring_mark"] = {id(frame)}
+    return weakref.ref(mark)
 
 
 def _program_imports_stepring() -> bool:
