@@ -176,6 +176,20 @@ def test_steps_that_grow_are_a_slowdown(tmp_path):
     )
 
 
+@pytest.mark.parametrize("busy", [0, 0.2])
+@pytest.mark.parametrize("slow_steps", [[(120, 159)], [(60, 109), (300, 349)]])
+def test_a_slowdown_has_its_own_steps_and_not_the_noisy_ones_around(tmp_path, slow_steps, busy):
+    rng = random.Random(0)
+    shares = [(step > 20 and rng.random() < busy) * rng.uniform(0, 0.4) for step in range(400)]
+    for first, last in slow_steps:
+        shares[first : last + 1] = [0.5] * (last + 1 - first)
+    job = Job(tmp_path, 1)
+    job.train(range(400), lambda _, step, p: shares[step] * STEP_S * (p == "FORWARD")).finish()
+    (finding,) = findings(tmp_path)
+    assert finding["steps"] == [pytest.approx(each, abs=20 * busy) for each in slow_steps]
+    assert finding["cost_s"] == pytest.approx(shares.count(0.5) * STEP_S / 2, rel=0.15)
+
+
 def test_each_attempt_is_judged_alone(tmp_path):
     first = Job(tmp_path).train(range(60))
     first.time_out(0, 0.01)

@@ -38,7 +38,8 @@ class FindingBuilder:
         self.window_steps = steps
         self.last_window = window
         self.start_ns, self.end_ns = subject.start_ns, subject.end_ns
-        self.steps = [(min(subject.steps), max(subject.steps))]
+        ends = [hit.step for hit in (*self._extent.first[:1], *self._extent.last[:1])]
+        self.steps = [(min(ends or subject.steps), max(ends or subject.steps))]
         self._name = f"{subject.steps[0]}:{'' if subject.rank is None else subject.rank}"
         self.blame = Counter(dict.fromkeys(subject.ranks, 2 * weight))
         self.phases = Counter({subject.phase: weight})
@@ -89,9 +90,9 @@ class FindingBuilder:
         steps, start_ns, end_ns = list(self.steps), self.start_ns, self.end_ns
         if self._extent.hits:
             first, last = self._extent.without_strays()
-            if steps[0][0] < first.step <= steps[0][1]:
+            if steps[0][0] <= first.step <= steps[0][1]:
                 steps[0], start_ns = (first.step, steps[0][1]), first.start_ns
-            if steps[-1][0] <= last.step < steps[-1][1]:
+            if steps[-1][0] <= last.step <= steps[-1][1]:
                 steps[-1], end_ns = (steps[-1][0], last.step), last.end_ns
         return steps, start_ns, end_ns
 

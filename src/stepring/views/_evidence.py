@@ -80,6 +80,7 @@ _LABELS = {
     "slowdown_ratio": "Mean step, against its best",
     "slowdown_cost_s": "Time lost in the window",
     "slowdown_data_share": "Share of the growth that is input",
+    "slowdown_noise_ratio": "Growth, against the change from step to step",
     "compute_share": "Share of a step inside batches",
     "throttled_share": "Share of time that its GPU was throttled",
     "nvidia_temperature": "GPU temperature",

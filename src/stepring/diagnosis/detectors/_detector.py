@@ -61,7 +61,7 @@ class Subject:
     step: int | None = None
     samples: Mapping[tuple[str, ...], int] = field(default_factory=dict)  # of its stacks
     by_phase: Mapping[str, float] = field(default_factory=dict)  # shares, if `phase` has not all
-    extent: Extent = field(default_factory=Extent)  # if chance alone can hit a step
+    extent: Extent = field(default_factory=Extent)  # the steps that it hit, if not all
     hidden_s: float = 0.0  # lost beyond its cost, to lesser culprits that it hides
     within_noise: bool = False  # a busy host could have made it
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from stepring.diagnosis.detectors._detector import Detector, Loss, Scope, Subject, subject_over
+from stepring.diagnosis.detectors._extent import Extent
 from stepring.diagnosis.detectors._straggler import straggling
-from stepring.steps import DATA, Seconds, Window
+from stepring.steps import DATA, Mask, Seconds, Window
 
 
 def _loss(window: Window, subject: Subject) -> Loss:
@@ -23,6 +24,7 @@ SLOWDOWN = Scope(
         "slowdown_ratio": "The mean step, less any straggler's delay, over `baseline_s`",
         "slowdown_cost_s": "The window's time beyond `baseline_s` a step",
         "slowdown_data_share": "How much of the growth is in the wait for input",
+        "slowdown_noise_ratio": "The growth, over the mean change from one step to the next",
     },
     loss=_loss,
     overlaps="growth",
@@ -70,17 +72,34 @@ class Slowdown(Detector):
                 self._baseline_s, self._baseline_phases, self._baseline_size = mean_s, now, size
             return
         growth = {n: each - self._baseline_phases.get(n, 0) * larger for n, each in now.items()}
+        jitter_s = max(_jitter(clean), 1e-9)
         metrics = {
             "baseline_s": baseline_s,
             "slowdown_ratio": mean_s / baseline_s,
             "slowdown_cost_s": (mean_s - baseline_s) * len(window.step_s),
             "slowdown_data_share": min(max(growth.get(DATA, 0) / (mean_s - baseline_s), 0), 1),
+            "slowdown_noise_ratio": (mean_s - baseline_s) / jitter_s,
         }
         phase = max(window.phases, key=lambda each: growth[each.number]).name
         grown = {each.name: growth[each.number] / (mean_s - baseline_s) for each in window.phases}
         subject = subject_over(window, SLOWDOWN, metrics, phase=phase)
-        noisy = mean_s - baseline_s < _NOISE * _jitter(clean)
-        yield replace(subject, by_phase=grown, within_noise=noisy)
+        noisy = metrics["slowdown_noise_ratio"] < _NOISE
+        slower = window.ordinary.copy()
+        slower[window.ordinary] = _stretch(clean - baseline_s)
+        extent = Extent.of(window.table, slower)
+        yield replace(subject, by_phase=grown, within_noise=noisy, extent=extent)
+
+
+def _stretch(growth_s: Seconds) -> Mask:
+    """The steps in a row that hold the growth, since it need not begin or end with the window."""
+    level_s = float(growth_s.mean())
+    for _ in range(2):  # the second time by the growth of the first stretch, which is truer
+        sums = np.append(0, np.cumsum(growth_s - level_s / 2))
+        end = int((sums - np.minimum.accumulate(sums)).argmax()) or len(growth_s)
+        start = int(sums[:end].argmin())
+        level_s = float(growth_s[start:end].mean())
+    at = np.arange(len(growth_s))
+    return (start <= at) & (at < end)
 
 
 def _jitter(step_s: Seconds) -> float:

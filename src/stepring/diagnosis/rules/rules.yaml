@@ -348,7 +348,8 @@ rules:
     derived_metrics:
       is_input: slowdown_data_share > 0.5 and fillna0(data_share) >= 0.15
     when: slowdown_ratio >= 1.15 and steps >= 16 and not is_input
-    adjoining: slowdown_ratio >= 1.02 and not is_input
+    adjoining: >-
+      (slowdown_ratio >= 1.1 or slowdown_ratio >= 1.02 and slowdown_noise_ratio >= 1) and not is_input
     severity_score: slowdown_ratio - 1
     confidence: 0.7
     cost_s: slowdown_cost_s
