@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support.browser import chromium, visit
+from support.browser import chromium, inaccessible, visit
 from support.fleet import write_job
 from support.processes import run_stepring
 
@@ -42,9 +42,11 @@ def test_the_page_is_offline_keeps_names_as_text_and_works_by_keyboard_on_a_phon
         page.get_by_label("Filter runs").fill("DAMAGED")
         assert names() == [HOSTILE]
 
+        page.get_by_label("Filter runs").fill("")
         colours = set()
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
             colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+            assert inaccessible(page) == {}
         assert len(colours) == 2
         assert (seen.errors, seen.requests) == ([], [])
