@@ -106,3 +106,10 @@ def test_names_stay_text():
     assert "[red]a" in output
     assert r"b\x1b[2J" in output
     assert "\x1b" not in output
+
+
+def test_a_share_changes_by_points_and_what_grew_from_nothing_by_no_percentage():
+    lines = shown(compare(job("a", startup=0.001), job("b", startup=6))).splitlines()
+    rows = {line.split()[0]: line.split() for line in lines if line.strip()}
+    assert rows["Net"][2:] == ["90%", "45%", "-45.0", "points"]
+    assert rows["startup"][-2:] == ["+6", "s"]

@@ -103,6 +103,16 @@ def test_a_frame_fits_the_terminal_and_paging_reaches_every_rank(crowd, size):
     assert set(seen) == set(range(100))
 
 
+def test_a_failed_run_shows_its_error(tmp_path):
+    error = {"exception.type": "ValueError", "exception.message": "bad\x1b[2J shard"}
+    with Script(tmp_path, 0) as script:
+        script.batches(0, 1, 2, 3)
+        script.emit(3, "PROCESS_END", **error, **{"stepring.outcome": "failed"})
+    shown = "\n".join(frame(follow(tmp_path).report()))
+    assert "ValueError: bad" in shown
+    assert "\x1b" not in shown
+
+
 def test_a_pipe_gets_one_frame_with_every_rank_asked_for(crowd):
     output = run_stepring("top", crowd, "--ranks", "0-39, 77,500-999999999").stdout
     assert ranks_in(output.splitlines()) == [*range(40), 77]

@@ -201,3 +201,24 @@ def test_a_spans_failed_time_is_kept_beside_its_total(tmp_path):
         process.end(5)
     (row,) = stepring.open_run(tmp_path).report()["spans"]
     assert (row["total_s"], row["not_ok_s"]) == (1, 3)
+
+
+@pytest.mark.parametrize("listed", [100, 5])
+def test_many_small_findings_of_a_type_are_one_fix(tmp_path, monkeypatch, listed):
+    monkeypatch.setattr("stepring.diagnosis._diagnosis.MOST_FINDINGS", listed)
+    pauses, phases = 12, ["DATA", "FORWARD", "OPTIMIZER"]
+    where = {10 + 13 * n: (n // 3, phases[n % 3]) for n in range(pauses)}
+    job = Job(tmp_path, pauses // 3)
+    job.train(range(max(where) + 10), lambda r, step, p: 0.4 * (where.get(step) == (r, p))).finish()
+    report = checked(tmp_path)
+    assert report.fixes[0].saving_s == pytest.approx(report.loss_s["stall"])
+    assert report.fixes[0].saving_s == pytest.approx(0.4 * pauses, rel=0.05)
+    assert f"{pauses} small stall findings" in judge(report).why[0]
+
+
+def test_a_hang_that_ended_the_job_is_fixed_first_though_other_losses_are_larger(tmp_path):
+    job = Job(tmp_path)
+    job.now = [each + 300 for each in job.now]
+    job.train(range(50)).train([50], lambda r, _, p: FOREVER if (r, p) == (1, "DATA") else 0)
+    job.time_out(0, 60)
+    assert [fix.kind for fix in checked(tmp_path).fixes] == ["hang", "startup"]

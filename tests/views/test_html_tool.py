@@ -8,10 +8,12 @@ import pytest
 
 from stepring.live._follower import follow
 from support.browser import inaccessible
+from support.ddp import Job
 from support.pages import cells, end, extent, page_of, page_with, point_at, tooltip, train
 from support.pipeline import Pipeline
 from support.windows import window
 
+FAILURE = {"exception.type": "RuntimeError", "stepring.exception": 1}
 WHOLE = "Step 3 of attempt 1 to step 199 of attempt 2: 204 in all, 1.15 s on average."
 
 
@@ -79,7 +81,7 @@ def test_a_drag_a_typed_range_and_the_buttons_zoom_all_charts_together(troubled,
 def test_a_finding_zooms_to_its_steps_and_picks_its_rank(troubled, show):
     page = show(page_of(troubled))
 
-    page.click("#fixes a")
+    page.click("#fixes a[href^='#finding']")
     assert page.inner_text("#range").startswith("Steps 100 to 159 of attempt 2: 60 in all, 1.5 s")
     assert compared(page) == {
         "In a step": ["Median rank", "Rank 5"],
@@ -124,6 +126,47 @@ def test_ranks_are_picked_three_ways_and_their_collectives_compared_in_the_range
         type_ranks(page, typed)
         assert problem in page.inner_text("#pick-problem")
         assert compared(page)["In a step"] == ["Median rank", "Rank 1", "Rank 2"]
+
+
+def test_two_ranks_are_compared_with_each_other(show):
+    os.mkdir("run")
+    end(*train("run", 2, range(40), slow=lambda rank, _: rank == 1))
+    page = show(page_of("run"))
+    assert compared(page)["In a step"] == ["Rank 1", "Rank 0"]
+    assert compared(page)["BACKWARD"] == ["600 ms \N{MINUS SIGN}500 ms", "1.1 s"]
+    assert page.inner_text("#measure option:checked") == "FORWARD"
+
+    type_ranks(page, "0")
+    assert compared(page)["BACKWARD"] == ["1.1 s +500 ms", "600 ms"]
+
+
+def test_a_loss_that_was_there_from_the_start_is_drawn_in_the_warm_up_steps_too(show):
+    os.mkdir("run")
+    end(*train("run", 3, range(40), slow=lambda rank, _: rank == 1))
+    page = show(page_of("run"))
+    assert point_at(page, "#timeline", 6 / 66) == point_at(page, "#timeline", 40 / 66)
+    assert "waiting for a straggler ≈ 20 s" in tooltip(page)
+
+
+def test_no_training_is_drawn_after_a_fault(show):
+    """Both the stall and the 5 s after the fault are in the bucket `other`."""
+    job = Job("run", 1).train(range(50))
+    with job.span("LOGGING"):
+        job.now[0] += 5
+    job.train(range(50, 100))
+    job.emit(0, "EXCEPTION_DETECTED", **FAILURE)
+    job.now[0] += 5
+    job.emit(0, "PROCESS_END", **FAILURE, **{"stepring.outcome": "failed"})
+    job.commit()
+    page = show(page_of("run"))
+    assert "in stalls" in page.inner_text("#losses")
+    assert point_at(page, "#timeline", 16 / 20).endswith("outside completed batches 5 s")
+
+
+def test_the_cost_of_faults_links_to_them(troubled, show):
+    page = show(page_of(troubled))
+    page.click("#fixes li:has-text('1 fault') a")
+    assert "MemoryError" in page.inner_text("section:target")
 
 
 def test_ranks_sort_by_value_and_stay_sorted_as_the_range_changes(show):

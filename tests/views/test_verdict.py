@@ -8,6 +8,7 @@ from stepring.live._follower import follow
 from stepring.views import evidence_rows
 from stepring.views._evidence import _IF_SO, _LABELS, _UNSHOWN
 from stepring.views._verdict import judge
+from support.ddp import FOREVER, Job
 from support.findings import finding
 from support.jobs import Script
 from support.processes import run_command
@@ -45,3 +46,14 @@ def test_evidence_has_labels_and_units_and_leaves_out_a_rules_workings():
 def test_all_evidence_of_the_built_in_rules_has_a_label():
     keys = {key for rule in load_rules().rules for key in (*rule.reads, *dict(rule._derived))}
     assert keys - {*_LABELS, *_IF_SO, *_UNSHOWN} == set()
+
+
+def test_a_timeout_is_not_given_as_the_error_of_the_rank_that_was_absent():
+    job = Job("run").train(range(50))
+    job.train([50], lambda r, _, p: FOREVER if (r, p) == (1, "DATA") else 0).time_out(0, 60)
+    report = follow("run").report()
+    absent = dataclasses.replace(report.findings[0], evidence={"absent_ranks": 1})
+    fault = dataclasses.replace(report.faults[0], rank=1, host="node-1", victims=(0,))
+    error = judge(dataclasses.replace(report, findings=(absent,), faults=(fault,))).error
+    assert error.startswith("Rank 1 on node-1 hung at step 50")
+    assert "took rank 0 with it. The wait for it ended in RuntimeError" in error

@@ -3,13 +3,14 @@
 from stepring.goodput._advice import checkpoint_advice
 from stepring.goodput._bills import bill_faults
 from stepring.goodput._fault_causes import explain_faults
-from stepring.goodput._fixes import rank_fixes
+from stepring.goodput._fixes import NOTABLE_SHARE, rank_fixes
 from stepring.goodput._ledger import Entry, Ledger, Timelines, make_ledger
 from stepring.goodput._losses import Losses, count_losses
 from stepring.goodput._metrics import job_metrics
 from stepring.goodput._throughput import job_throughput
 
 __all__ = [
+    "NOTABLE_SHARE",
     "Entry",
     "Ledger",
     "Losses",

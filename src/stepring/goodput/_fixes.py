@@ -7,9 +7,10 @@ from statistics import fmean
 from stepring._words import counted, duration
 from stepring.goodput._losses import Losses
 from stepring.model import SECOND
-from stepring.model.report import RECOVERY, CheckpointAdvice, Fault, Finding, Fix, loss_words
+from stepring.model.report import HANG, RECOVERY, CheckpointAdvice, Fault, Finding, Fix, loss_words
 
 LEAST_SHARE = 0.01
+NOTABLE_SHARE = 0.03
 
 _LONG_S = 30.0  # a launcher, Python and a framework take up to about this long to start again
 _ADVICE = {
@@ -39,21 +40,19 @@ def rank_fixes(
     *,
     device_time: bool,
 ) -> tuple[Fix, ...]:
-    """A hang that lasts comes first, since it costs all the time that is to come."""
+    """A hang that lasts, or ended the job, comes first: it costs all the time that was to come."""
     wall_s, left = losses.ledger.wall_ns / SECOND, defaultdict(float, losses.loss_s)
-    parts: list[_Part] = []
-    for each in findings:
-        if each.bucket is None and (seconds := losses.findings[each.type, each.id] / SECOND):
-            parts.append((each.type, seconds, each.summary, each.advice, each.id))
+    last = len(losses.attempts)
+    lasting = {f.id for f in findings if f.ongoing or (f.type == HANG and f.attempt == last)}
+    parts = [*_of_findings(losses, findings, lasting)]
     left["startup"] += left["warmup"]
     if device_time:  # the host's wait takes in the device's work, so the finding is the truer word
         costs = (each.cost_s for each in findings if each.bucket == "input")
         left["input"] = min(left["input"], max(costs, default=0))
     parts += _buckets(left, findings)
     if seconds := sum(left[bucket] for bucket in RECOVERY):
-        advice = _after_faults(left, faults, checkpoints, len(losses.attempts))
+        advice = _after_faults(left, faults, checkpoints, last)
         parts.append(("recovery", seconds, _recovery(losses, faults), advice, None))
-    lasting = {each.id for each in findings if each.ongoing}
     return tuple(
         Fix(kind, seconds, seconds / wall_s, summary, advice, finding)
         for kind, seconds, summary, advice, finding in sorted(
@@ -61,6 +60,23 @@ def rank_fixes(
         )
         if seconds >= LEAST_SHARE * wall_s or finding in lasting
     )
+
+
+def _of_findings(losses: Losses, findings: Sequence[Finding], lasting: set[str]) -> Iterator[_Part]:
+    """Small ones of a type make one fix, or a pause on each of many ranks would make none."""
+    listed: dict[object, Finding] = {(f.type, f.id): f for f in findings if f.bucket is None}
+    small = defaultdict(list)
+    for key, ns in losses.findings.most_common():
+        each = listed.get(key)
+        if ns and each and (each.id in lasting or ns >= NOTABLE_SHARE * losses.ledger.wall_ns):
+            yield each.type, ns / SECOND, each.summary, each.advice, each.id
+        elif ns and key[1] is not None:
+            small[key[0]].append((ns, each))  # which is None past the report's limit on findings
+    for kind, alike in small.items():
+        if first := next((each for _, each in alike if each), None):
+            opening = f"{len(alike):,} small {kind.replace('_', ' ')} findings, such as: "
+            summary = opening * (len(alike) > 1) + first.summary
+            yield kind, sum(ns for ns, _ in alike) / SECOND, summary, first.advice, first.id
 
 
 def _buckets(left: dict[str, float], findings: Sequence[Finding]) -> Iterator[_Part]:

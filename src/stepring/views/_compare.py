@@ -12,6 +12,7 @@ from stepring.model.report import ComparedRun, Comparison, Finding
 
 _MOST_PHASES = 12
 _MOST_FINDINGS = 5
+_MOST_TIMES = 100  # a part that grew more than this was next to nothing
 _NOTABLE = 0.01  # of a step: a smaller change is not coloured
 _VISIBLE = 0.001  # and a smaller part is not listed
 
@@ -52,8 +53,12 @@ def _figures(a: ComparedRun, b: ComparedRun) -> Table:
     def row(name: str, x: float, y: float, show: Callable[[float], str], harm: float) -> None:
         change = y - x if abs(y - x) > 1e-6 * x else 0  # which is all that float32 holds
         style = "red" if harm >= _NOTABLE else "green" if harm <= -_NOTABLE else "dim"
-        relative = _signed(change / x, percent) if x and show is not percent else ""
-        changes = Text(_signed(change, show), style), Text(relative, style)
+        if show is percent:
+            absolute, relative = _signed(change, lambda share: f"{100 * share:.1f} points"), ""
+        else:
+            absolute = _signed(change, show)
+            relative = _signed(change / x, percent) if y < _MOST_TIMES * x else ""
+        changes = Text(absolute, style), Text(relative, style)
         table.add_row(Text(plain(name)), show(x), show(y), *changes)
 
     def section(title: str, x: Mapping[str, float], y: Mapping[str, float], whole: float) -> None:

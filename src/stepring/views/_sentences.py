@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stepring._words import counted, duration, percent, plain, ranges
 from stepring.model.report import (
+    HANG,
     RECOVERY,
     Fault,
     Finding,
@@ -44,8 +45,14 @@ class FaultLines(NamedTuple):
     cost: str | None
 
 
-def fault_lines(fault: Fault) -> FaultLines:
-    what = _ENDINGS.get(fault.kind, "failed")
+def fault_lines(fault: Fault, report: Report) -> FaultLines:
+    # The error is then that of a rank which gave up waiting for this one.
+    absent = fault.kind == "exception" and any(
+        each.attempt == fault.attempt and fault.rank in each.ranks
+        for each in report.findings
+        if each.type == HANG and each.evidence.get("absent_ranks")
+    )
+    what = "hung" if absent else _ENDINGS.get(fault.kind, "failed")
     line = "The job" if fault.rank is None else f"Rank {fault.rank}"
     line += f" on {fault.host} {what}" if fault.host else f" {what}"
     if fault.step is not None:
@@ -60,6 +67,8 @@ def fault_lines(fault: Fault) -> FaultLines:
         line += f". Cause: {cause_words(fault.cause)}"
     error = fault.exception
     exception = f"{error.type}: {error.message}"[:400] if error and error.type else None
+    if absent and exception:
+        exception = f"The wait for it ended in {exception}"
     bill = fault.detection_s, fault.downtime_s, fault.restart_s, fault.reprocessing_s
     parts = [f"{part} {duration(s)}" for part, s in zip(RECOVERY, bill, strict=True) if s]
     if fault.lost_steps:

@@ -186,12 +186,12 @@ def _faults(report: Report) -> Iterator[RenderableType]:
     yield Text("\nFaults", "bold")
     if len(faults) > _MOST_FAULTS:
         yield Text(f"  The last {_MOST_FAULTS} of {len(faults):,}; --json has them all.", "dim")
-    yield _labelled((f"Attempt {f.attempt}", _fault(f)) for f in faults[-_MOST_FAULTS:])
+    yield _labelled((f"Attempt {f.attempt}", _fault(f, report)) for f in faults[-_MOST_FAULTS:])
     yield Padding.indent(Text(checkpoint_interval(report)), 2)
 
 
-def _fault(fault: Fault) -> Text:
-    lines = fault_lines(fault)
+def _fault(fault: Fault, report: Report) -> Text:
+    lines = fault_lines(fault, report)
     text = Text(plain(lines.what))
     if lines.exception:
         text.append("\n" + plain(lines.exception), "red")

@@ -111,7 +111,8 @@ def _heading(report: Report, height: int) -> Iterator[Text]:
     if rates := [row.steps_per_s for row in rows if row.steps_per_s is not None]:
         parts.append(Text(f"{rate(median(rates))} steps/s"))
     if report.net_goodput is not None:
-        parts.append(Text(f"net goodput {percent(report.net_goodput)}"))
+        bound = "at most " * bool(report.folded)
+        parts.append(Text(f"net goodput {bound}{percent(report.net_goodput)}"))
     if dropped := report.events["dropped"]:
         parts.append(Text(f"{counted(dropped, 'event')} dropped", "bold red"))
     else:
@@ -137,7 +138,10 @@ def _problems(console: Console, report: Report, room: int) -> list[Text]:
     items = [_finding(finding) for finding in findings[:room]]
     if faults := report.faults:
         now = faults[-1].attempt == report.attempts
-        what = _with_place(fault_lines(faults[-1]).what, faults[-1].stack)
+        told = fault_lines(faults[-1], report)
+        what = _with_place(told.what, faults[-1].stack)
+        if now and told.exception:
+            what.append(f" {plain(told.exception)}", "red")
         label = ("fault", "bold red") if now else (f"attempt {faults[-1].attempt}", "yellow")
         items.insert(0 if now else len(items), Text.assemble(label, "  ", what))
     total = len(findings) + bool(faults)
@@ -167,7 +171,7 @@ def _finding(finding: Finding) -> Text:
 def _with_place(words: str, stack: Sequence[str] | None) -> Text:
     text = Text(plain(words))
     if place := stack_place(stack):
-        text.append("" if place in text.plain else f" At {place}.")
+        text.append("" if place.partition(" ")[0] in text.plain else f" At {place}.")
         text.highlight_words([place], "bold")
     return text
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepring._words import counted, duration, percent
+from stepring.goodput import NOTABLE_SHARE
 from stepring.model.report import HANG, Finding, Fix, Report, unattributed
 from stepring.views._sentences import fault_lines
 
-_NOTABLE_SHARE = 0.03
 _MOST_REASONS, _MOST_REMEDIES = 4, 2
 
 
@@ -29,7 +29,7 @@ def judge(report: Report) -> Verdict:
             steps.append('Put each training step in `with recorder.span("BATCH")` to get goodput.')
         return Verdict("No training batch has been completed.", [], steps, error)
 
-    fixes = [each for each in report.fixes if each.share >= _NOTABLE_SHARE]
+    fixes = [each for each in report.fixes if each.share >= NOTABLE_SHARE]
     # What ended the job, or is about to, comes before what only slowed it.
     urgent = [f for f in report.findings if f is hang or "left_s" in f.evidence]
     costs = {each.finding: each for each in report.fixes}
@@ -75,7 +75,7 @@ def _error(report: Report) -> str | None:
         return None
     if (fault := report.faults[-1]).attempt != report.attempts:
         return None
-    lines = fault_lines(fault)
+    lines = fault_lines(fault, report)
     return f"{lines.what} {lines.exception}" if lines.exception else lines.what
 
 

@@ -26,7 +26,7 @@ def findings(page: PageData) -> Element:
     notes = [sentence(each) for each in diagnosis.notes[:_MOST_NOTES]]
     if len(found) > _MOST_FINDINGS:
         notes.insert(0, f"The {_MOST_FINDINGS} costliest of {len(found):,}.")
-    if any(each.cost_s for each in found):
+    if page.report.batches and any(each.cost_s for each in found):
         notes.append(
             "A finding's cost is of its own steps, and may overlap another's. The losses above"
             " are of the whole run, and count each second once."

@@ -62,10 +62,13 @@ def breakdown(report: Report) -> Element | None:
 
 
 def _tenths(seconds: Sequence[float]) -> list[int]:
-    """Shares that add up to 100.0% as they are shown: the largest remainders are rounded up."""
+    """Shares that add up to 100.0% as they are shown: the largest remainders are rounded up.
+
+    The first is rounded as it is everywhere else, since it is the headline's.
+    """
     exact = [_TENTHS * each / sum(seconds) for each in seconds]
-    tenths = [int(each) for each in exact]
-    by_remainder = sorted(range(len(exact)), key=lambda i: tenths[i] - exact[i])
+    tenths = [round(exact[0]), *(int(each) for each in exact[1:])]
+    by_remainder = sorted(range(1, len(exact)), key=lambda i: tenths[i] - exact[i])
     for index in by_remainder[: _TENTHS - sum(tenths)]:
         tenths[index] += 1
     return tenths

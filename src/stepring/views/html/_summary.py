@@ -57,8 +57,7 @@ def _remedies(page: PageData, lines: list[str]) -> Iterator[Element]:
     told = [any(line == fix.advice for fix in fixes) for line in lines]
     before = told.index(True) if any(told) else len(lines)
 
-    def remedy(cost: str | None, summary: str, advice: str, finding: str | None) -> Element:
-        link = finding_link(page, finding)
+    def remedy(cost: str | None, summary: str, advice: str, link: str | None) -> Element:
         return tag(
             "li",
             (tag("b", cost), " · ") if cost else None,
@@ -69,13 +68,14 @@ def _remedies(page: PageData, lines: list[str]) -> Iterator[Element]:
 
     def other(line: str) -> Element:
         if about := next((each for each in report.findings if each.advice == line), None):
-            return remedy(None, about.summary, line, about.id)
+            return remedy(None, about.summary, line, finding_link(page, about.id))
         return remedy(None, line, "", None)
 
     yield from map(other, filter(None, lines[:before]))
     for fix in fixes:
         cost = f"{duration(fix.saving_s)} ({percent(fix.share)})"
-        yield remedy(cost, fix.summary, fix.advice, fix.finding)
+        faults = "#faults" if fix.kind == "recovery" and report.faults else None
+        yield remedy(cost, fix.summary, fix.advice, finding_link(page, fix.finding) or faults)
     yield from (
         other(line) for line, done in zip(lines[before:], told[before:], strict=True) if not done
     )
@@ -94,7 +94,7 @@ def _warnings(page: PageData) -> Iterator[str]:
 def _figures(page: PageData) -> Iterator[tuple[str, str]]:
     report, throughput = page.report, page.report.throughput
     if report.batches and report.net_goodput is not None:
-        yield "Net goodput", percent(report.net_goodput)
+        yield "Net goodput" + ", at most" * bool(report.folded), percent(report.net_goodput)
     if report.wall_s is not None:
         yield "Wall time", duration(report.wall_s)
         yield "Batches", f"{report.batches:,}"

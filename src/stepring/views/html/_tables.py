@@ -45,7 +45,7 @@ def faults(page: PageData) -> Element | None:
 
 def _fault(page: PageData, fault: Fault) -> Element:
     fatal = page.report.state == "failed" and fault is page.report.faults[-1]
-    lines = fault_lines(fault)
+    lines = fault_lines(fault, page.report)
     when = f"at {duration(max(page.elapsed(fault.time_ns), 0))}"
     return tag(
         "article.fault-entry",
@@ -132,8 +132,8 @@ def spans(page: PageData) -> Element | None:
         "Spans",
         table(headings, lines),
         note(
-            "Count, total, p50 and p99 are medians over the ranks that have the span. A total"
-            " includes the spans that were not ok."
+            "Count, total, p50 and p99 are medians over the ranks that have the span. Only the"
+            " totals include the spans that were not ok."
         ),
         _left_out("longest", len(lines), len(names)),
     )

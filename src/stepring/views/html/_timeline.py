@@ -69,7 +69,7 @@ def _attempts(
         for kind, seconds in (item for entry in entries for item in _time_of(entry).items()):
             stretches[0][kind] = stretches[0].get(kind, 0) + seconds
     marks = (
-        (page.elapsed(fault.time_ns), cut(fault_lines(fault).what, _LONGEST_FAULT))
+        (page.elapsed(fault.time_ns), cut(fault_lines(fault, page.report).what, _LONGEST_FAULT))
         for index in indexes
         if (fault := faults.get(index + 1))
     )
@@ -99,8 +99,12 @@ def _stretches(page: PageData, attempt: int) -> Iterator[Stretch]:
     closing = [{kind: time.pop(kind)} for kind in (HANG, "detection", "downtime") if kind in time]
     if "other" in time:  # the part of it that follows all work has a known place
         end_ns = entry.start_ns + sum(buckets.values()) - buckets["downtime"]
-        kept_s = (end_ns - entry.work_end_ns - buckets["other"]) / SECOND + time["other"]
-        idle_s = min(max(kept_s, 0), time["other"])
+        hung_ns = sum(
+            max(min(each.end_ns, end_ns) - max(each.start_ns, entry.work_end_ns), 0)
+            for each in page.report.findings
+            if each.type == HANG and each.attempt == attempt
+        )
+        idle_s = min(max(end_ns - entry.work_end_ns - hung_ns, 0) / SECOND, time["other"])
         time["other"] -= idle_s
         closing.insert(len(closing) - ("downtime" in entry.loss_s), {"other": idle_s})
     start = page.elapsed(entry.start_ns) + sum(sum(each.values()) for each in opening)
@@ -112,13 +116,17 @@ def _stretches(page: PageData, attempt: int) -> Iterator[Stretch]:
 def _placed(page: PageData, attempt: int) -> Iterator[_Placed]:
     """The loss of each type, shared between its findings by their costs."""
     findings, loss_s = page.report.findings, page.report.timeline[attempt - 1].loss_s
+    columns = page.charts.columns
+    first_ns = columns["start_ns"][columns["first"]["attempt"] == attempt][:1]
     costs: Counter[str] = Counter()
     for each in findings:
         costs.update({each.type: each.cost_s * (each.attempt == attempt)})
     for each in findings[:_MOST_FINDINGS_PLACED]:
         if each.attempt == attempt and each.cost_s > 0 and each.type not in (*BUCKETS, HANG):
-            seconds = min(loss_s.get(each.type, 0) * each.cost_s / costs[each.type], each.cost_s)
+            seconds = loss_s.get(each.type, 0) * each.cost_s / costs[each.type]
             start, end = page.elapsed(each.start_ns), page.elapsed(each.end_ns)
+            if each.type != "stall" and (each.start_ns <= first_ns).any():
+                start = 0  # its loss takes in the warm-up steps, which no finding has
             yield _Placed(each.type, start, end, seconds)
 
 

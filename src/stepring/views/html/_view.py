@@ -105,7 +105,8 @@ def comparison(page: PageData) -> Element | None:
         id="pick",
         **({} if many else {"hidden": ""}),
     )
-    how = "Pick ranks here, in the heat map or under Ranks. Each row has its own median. " * many
+    how = "Pick ranks here, in the heat map or under Ranks. Each row has its own median. "
+    how *= len(charts.ranks) > 2
     how += "".join(_MEANINGS.get(each.name, "") for each in charts.measures if each.kind == "phase")
     if charts.work:
         how += "COMM is all waiting in collectives, and is left out of the other phases. "

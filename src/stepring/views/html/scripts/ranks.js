@@ -1,6 +1,8 @@
 // Each rank's phases and collectives in the range: compared, and as columns of the ranks' table.
 
 const MOST_PICKED = 6;
+// Two ranks have no median one, so each is compared with the other.
+const PAIR = RUN.ranks === 2;
 const LATE = RUN.measures.length - 1;
 const MEDIAN = inRows(unpack(RUN.median), COLUMNS);
 
@@ -39,19 +41,24 @@ const widened = ({ exact, low, high }) =>
     ? ""
     : `≈ These are of ${columnsName(low, high)}: the page has no finer detail of them here.`;
 
-// Those that are picked or, with none, the latest in the range.
-function compared() {
-  if (view.picked.length) return view.picked;
+function mostLate() {
   const figures = rankFigures(LISTED, view.range);
   const late = [...LISTED.places.keys()].map((rank) => [figures.of(rank, LATE) || 0, rank]);
-  return [late.reduce((a, b) => (b[0] > a[0] ? b : a))[1]];
+  return late.reduce((a, b) => (b[0] > a[0] ? b : a))[1];
 }
 
-// The one that was chosen, or else that in which a rank is furthest over the median.
+function compared() {
+  const ranks = view.picked.length ? view.picked : [mostLate()];
+  return PAIR ? [...new Set([...ranks, ...LISTED.places.keys()])] : ranks;
+}
+
+const usualFor = (figures, ranks, m) => (PAIR ? figures.of(ranks.at(-1), m) : figures.median(m));
+
+// The one that was chosen, or else that in which a rank is furthest over the usual.
 function chartedMeasure(ranks) {
   const figures = rankFigures(seriesOf(ranks), view.range);
   const over = count(LATE, (m) =>
-    Math.max(...ranks.map((r) => figures.of(r, m) - figures.median(m) || 0)),
+    Math.max(...ranks.map((r) => figures.of(r, m) - usualFor(figures, ranks, m) || 0)),
   );
   const longest = count(LATE, figures.median);
   const by = Math.max(...over) > sum(longest) / 1000 ? over : longest;
@@ -93,23 +100,24 @@ function showComparison() {
   const head = element(
     "tr",
     element("th", "In a step"),
-    many ? heading("median", "Median rank") : "",
+    RUN.ranks > 2 ? heading("median", "Median rank") : "",
     ...ranks.map((rank, i) => heading(`pick${i}`, `Rank ${rank}`)),
   );
   const rows = measures.map((m) => {
     const { kind, name } = RUN.measures[m];
-    const usual = figures.median(m);
+    const usual = usualFor(figures, ranks, m);
     return element(
       `tr.${kind}`,
       Object.assign(element("th", name), { scope: "row" }),
-      many ? cell(usual, "median") : "",
+      RUN.ranks > 2 ? cell(usual, "median") : "",
       ...ranks.map((rank, i) =>
         cell(figures.of(rank, m), `pick${i}`, m === LATE ? undefined : usual),
       ),
     );
   });
   byId("comparison").replaceChildren(element("thead", head), element("tbody", ...rows));
-  const whose = many && !view.picked.length ? "No rank is picked, so this is the latest one. " : "";
+  const unpicked = RUN.ranks > 2 && !view.picked.length;
+  const whose = unpicked ? "No rank is picked, so this is the one that was most late. " : "";
   const where = widened(figures) || `Means over ${columnsName(figures.low, figures.high)}.`;
   byId("compared").textContent = whose + where;
   byId("measure").value = chartedMeasure(ranks);
@@ -153,7 +161,7 @@ CHARTS.ranks = (plot) => {
   };
   const series = seriesOf(ranks);
   const lines = ranks.map((r, i) => line(`rank ${r}`, `pick${i}`, series, (f) => f.of(r, measure)));
-  if (RUN.ranks > 1) lines.unshift(line("median rank", "median", series, (f) => f.median(measure)));
+  if (RUN.ranks > 2) lines.unshift(line("median rank", "median", series, (f) => f.median(measure)));
   const values = lines.flatMap(({ pieces }) => pieces.map(({ value }) => value || 0));
   const y = timeScale(plot, Math.max(...values) * 1.05 || 1);
   for (const { look, pieces } of lines) plot.path(`line ${look}`, lineThrough(pieces, y));
