@@ -3,6 +3,9 @@
 
 cdef object METRICS = intern("METRICS"), INFERRED = intern("inferred")
 cdef object SAMPLES = intern("samples"), TOKENS = intern("tokens"), LOSS = intern("loss")
+cdef dict IN_VALIDATION = {
+    name: intern(f"validation_{name}") for name in ("samples", "tokens", "flops", "loss")
+}
 cdef object plain_tensor = None  # torch.Tensor, once one has been seen
 
 
@@ -11,14 +14,17 @@ cdef object log(Tracer tracer, PyObject** arguments, Py_ssize_t count, PyObject*
     cdef Py_ssize_t i
     if not is_open(tracer) and not tracer.shut:
         tracer.shut = tracer._on_closed()
-    if not is_open(tracer):
+    if not is_open(tracer) or not select(tracer, NULL):
         return
+    cdef bint validating = tracer.producer.is_validating()
     cdef int64_t step = to_step(tracer, arguments[0]) if count else kNoStep
     for i in range(1, count):
         lose(tracer, native.kBadAttributes, (None, <object>arguments[i]))
     cdef dict others = None
     for i in range(0 if keywords == NULL else PyTuple_GET_SIZE(<object>keywords)):
         key, value = <object>PyTuple_GET_ITEM(<object>keywords, i), <object>arguments[count + i]
+        if validating:
+            key = IN_VALIDATION.get(key, key)
         if key is STEP or (PyUnicode_GET_LENGTH(key) == 4 and key == STEP):
             step = to_step(tracer, <PyObject*>value)
         elif (number := to_number(value)) is not None:
@@ -28,7 +34,7 @@ cdef object log(Tracer tracer, PyObject** arguments, Py_ssize_t count, PyObject*
         else:
             others[key] = value
     if others is not None or tracer.values_waiting:
-        for key, number in read_values(tracer, step, others, 0).items():
+        for key, number in read_values(tracer, step, others, 0, validating).items():
             add_logged(tracer, builder, key, number)
     if not builder.bytes().empty():
         record_metrics(tracer, step, builder)
@@ -64,7 +70,7 @@ cdef object to_number(object value):
     return None if scalar == OTHER else float(value) if scalar == FLOATING else to_number(int(value))
 
 
-cdef dict read_values(Tracer tracer, int64_t step, dict values, double scale):
+cdef dict read_values(Tracer tracer, int64_t step, dict values, double scale, bint validating=False):
     """Those that can be read now. The rest, and earlier ones, are recorded when they are ready.
 
     `scale` is 0 for the program's own values.
@@ -78,7 +84,8 @@ cdef dict read_values(Tracer tracer, int64_t step, dict values, double scale):
         plain_tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     if step == kNoStep:
         step = tracer.producer.latest_step()
-    numbers, lost, waiting = tracer._values.read(None if step == kNoStep else step, values, scale)
+    numbers, lost, waiting = tracer._values.read(
+        None if step == kNoStep else step, values, scale, validating)
     tracer.values_waiting = waiting
     for _ in range(lost if is_open(tracer) else 0):
         tracer.producer.count(native.kBadAttributes)

@@ -147,6 +147,7 @@ cdef extern from "writer_glue.h" namespace "stepring::ring":
         void count(Loss loss)
         int64_t next_step()
         int64_t latest_step()
+        bint is_validating()
         void set_next_step(int64_t step)
         void forget_thread()
         void count_pause()

@@ -10,6 +10,9 @@ class StepCounter {
   int64_t next() const { return next_; }
   int64_t latest() const { return latest_; }
   void set_next(int64_t step) { next_ = step; }
+  bool is_validating(uint32_t thread) const {
+    return validations_ > 0 && thread == validating_thread_;
+  }
 
   // `step` is what the program gave, or kNoStep. An END takes none: it has its START's.
   [[gnu::always_inline]] int64_t assign(Kind kind, NameId name, int64_t step, uint32_t thread) {
@@ -23,7 +26,7 @@ class StepCounter {
 
  private:
   int64_t start(NameId name, int64_t step, uint32_t thread) {
-    const bool validating = validations_ > 0 && thread == validating_thread_;
+    const bool validating = is_validating(thread);
     switch (name) {
       case name::kBatch:
         if (validating) return kNoStep;

@@ -29,6 +29,8 @@ class Producer {
   int64_t next_step() const { return steps_.next(); }
   int64_t latest_step() const { return steps_.latest(); }
   void set_next_step(int64_t step);
+  // Whether the selected thread is inside a VALIDATION.
+  bool is_validating() const { return steps_.is_validating(static_cast<uint32_t>(lane_->track())); }
 
   // `thread` and `context` are whatever tells the caller's threads, and their tasks, apart.
   bool is_selected(uint64_t thread, const void* context) const {

@@ -149,6 +149,28 @@ def test_a_value_on_a_device_is_read_later_under_the_step_that_made_it(device, c
     assert warning.startswith("stepring: 1 of the values")
 
 
+@pytest.mark.parametrize("kind", [torch.Tensor, OnDevice])
+def test_what_is_logged_in_a_validation_is_kept_apart_from_training(kind, device):
+    def log(tokens, loss):
+        with recorder.span("BATCH"):
+            values = {"tokens": torch.tensor(tokens), "loss": torch.tensor(loss)}
+            device.done = device.recorded  # so each is read by the next call
+            recorder.log(**{name: each.as_subclass(kind) for name, each in values.items()})
+
+    with stepring.start() as recorder:
+        for loss in (3.0, 2.0):
+            log(10, loss)
+            with recorder.span("VALIDATION"):
+                for _ in range(6):
+                    log(1000, float("nan") if loss == 2 else 9.0)
+        device.done = device.recorded
+    report = stepring.open_run(recorder.path).report()
+    assert (report["throughput"]["tokens"], report["throughput"]["notes"]) == (20, [])
+    readings = {name: (each["max"], each["last"]) for name, each in report["readings"].items()}
+    assert readings == {"loss": (3, 2), "validation_loss": (9, None)}
+    assert "diverged" not in [each["type"] for each in report["findings"]]
+
+
 def test_nothing_is_asked_of_a_device_while_it_captures_a_graph(device, capfd):
     with stepring.start() as recorder:
         recorder.log(0, loss=torch.ones(1).as_subclass(OnDevice))

@@ -13,6 +13,7 @@ from stepring.recording._exceptions import is_asynchronous
 from stepring.recording._writer import Tracer
 
 _MOST_WAITING = 1024
+_WORK = ("samples", "tokens", "flops")
 _SEVERAL = "it is not one number"
 _WOULD_WAIT = "it cannot be read without waiting for its device or for other ranks"
 
@@ -38,38 +39,41 @@ class ValueReader:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._waiting: deque[_Waiting] = deque()
+        self._readings: deque[_Waiting] = deque()
+        self._work: deque[_Waiting] = deque()  # which would not count if recorded in a VALIDATION
         self.read = guarded(self._read, default=({}, 0, False))
 
     def _read(
-        self, step: int | None, values: dict[str, object] | None, scale: float
+        self, step: int | None, values: dict[str, object] | None, scale: float, validating: bool
     ) -> tuple[dict[str, float], int, bool]:
         """The numbers that are known now, how many values were lost, and whether any still wait."""
-        known, lost = {}, self._collect()
+        known, lost = {}, self._collect(self._readings)
+        lost += 0 if validating else self._collect(self._work)
         for key, value in (values or {}).items():
+            waiting = self._work if key in _WORK else self._readings
             try:
                 number = _number_or_copy(value)
                 if not isinstance(number, _Copy):
                     known[key] = number
-                elif len(self._waiting) < _MOST_WAITING:
-                    self._waiting.append(_Waiting(step, key, scale, number))
+                elif len(waiting) < _MOST_WAITING:
+                    waiting.append(_Waiting(step, key, scale, number))
                 else:
                     raise _UnreadableError(f"{_MOST_WAITING:,} values are waiting for the device")
             except Exception as error:
                 lost += _give_up(key, scale, error)
-        return known, lost, bool(self._waiting)
+        return known, lost, bool(self._readings or self._work)
 
-    def _collect(self) -> int:
+    def _collect(self, waiting: deque[_Waiting]) -> int:
         """Records those that have arrived, in order. Returns how many could not be read."""
         lost = 0
-        while self._waiting and not _is_capturing():
+        while waiting and not _is_capturing():
             try:
-                step, key, scale, copy = first = self._waiting.popleft()
+                step, key, scale, copy = first = waiting.popleft()
             except IndexError:  # another thread took it
                 break
             try:
                 if not copy.is_ready():
-                    self._waiting.appendleft(first)
+                    waiting.appendleft(first)
                     break
                 number = _plain(copy.array.item())
             except Exception as error:
@@ -81,18 +85,19 @@ class ValueReader:
 
     def finish(self) -> None:
         """Record those that have arrived. The rest are not waited for."""
-        self.read(None, None, 0)
-        if left := sum(not each.scale for each in self._waiting):
+        self.read(None, None, 0, False)
+        if left := sum(not each.scale for each in (*self._readings, *self._work)):
             warn_once(
                 "log unread",
                 f"{left:,} of the values given to log() were still being computed on a device when"
                 " the recorder closed, and are not recorded",
             )
-        self._waiting.clear()
+        self._readings.clear()
+        self._work.clear()
 
     def abandon(self) -> None:
         """CUDA does not survive a fork, and freeing a copy calls it: they are kept for good."""
-        if self._waiting:
+        if self._readings or self._work:
             import ctypes
 
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

@@ -14,7 +14,7 @@ def job_readings(attempts: list[Attempt]) -> dict[str, Logged]:
     found: dict[str, dict[int, dict[Process, Series]]] = {}
     for number, attempt in enumerate(attempts, 1):
         for name, series in logged_by(rank for _, rank in sorted(attempt.ranks.items())).items():
-            if name not in WORK:
+            if name.removeprefix("validation_") not in WORK:
                 found.setdefault(name, {})[number] = series
     names = sorted(found, key=lambda name: (name != "loss", name))
     return {name: _summed_up(found[name]) for name in names}
