@@ -196,15 +196,29 @@ def test_lightning_gives_what_training_step_returned():
     )
 
 
-def test_a_trainers_losses_are_on_the_scale_of_its_log():
+def test_what_a_validation_logs_does_not_replace_what_is_inferred_of_training():
+    callback = LightningCallback()
+
+    class Model(lightning_job.Model):
+        def validation_step(self, batch, batch_idx):
+            with stepring.start() as recorder:
+                recorder.log(samples=1000, loss=99)
+
+    trainer = lightning_job.trainer(callback, max_epochs=2, num_sanity_val_steps=0)
+    trainer.fit(Model(), DataLoader(ROWS, 4), DataLoader(ROWS, 5))
+    report = stepring.open_run(callback.path).report()
+    assert (report["throughput"]["samples"], len(inferred(callback.path, "loss"))) == (20, 6)
+    assert report["readings"]["loss"]["max"] < report["readings"]["validation_loss"]["max"] == 99
+
+
+def test_a_trainers_losses_are_those_of_its_log():
     callback = TrainerCallback()
     options = {"gradient_accumulation_steps": 2, "logging_strategy": "steps", "logging_steps": 1}
     trainer = transformers_job.make_trainer(
         callback, batches=6, per_device_train_batch_size=2, **options
     )
     trainer.train()
-    first, second, last = inferred(callback.path, "loss")
     shown = [each["loss"] for each in trainer.state.log_history if "loss" in each]
-    assert [(first + second) / 2, last] == pytest.approx(shown, rel=1e-3)
+    assert inferred(callback.path, "loss") == pytest.approx(shown, rel=1e-3)
     found = throughput(callback.path)
     assert (found["samples"], found["tokens"], found["inferred"]) == (6, 24, ["samples", "tokens"])

@@ -41,6 +41,7 @@ class TrainerFit(Fit):
         trainer, loader, other_callbacks = parts
         self._trainer, self._state, patches = trainer, trainer.state, self.patches
         self._rows = loader_rows(loader)
+        self._loss: Any = None  # of the optimizer step's batches so far
         # Counted here too, as the program's own BATCH spans would move the recorder's count.
         self._next_epoch, self._next_step = _position(trainer, loader)
         self.steps.resume(self._next_step)
@@ -98,7 +99,7 @@ class TrainerFit(Fit):
 
     def close(self, error: BaseException | None = None) -> None:
         super().close(error)
-        self._trainer = self._source = self._timed = None
+        self._trainer = self._source = self._timed = self._loss = None
 
     # Spans around batches.
 
@@ -181,14 +182,18 @@ class TrainerFit(Fit):
     def _backward(self, /, *args: Any, **kwargs: Any) -> Around:
         if self._in_step and self.steps.begin("BACKWARD"):
             size, self._size = self._size, None
-            log_batch(self.steps, size, args[0] if args else None, self._loss_divisor())
+            log_batch(self.steps, size, self._step_loss(args[0]) if args else None)
             _, error = yield None
             self.steps.end("BACKWARD", OK if error is None else self.steps.status_after(error))
 
-    def _loss_divisor(self) -> float:
-        """The loss comes as its share of an optimizer step's. An epoch's last may have fewer."""
-        known = vars(self._trainer).get("current_gradient_accumulation_steps")
-        return known or self._trainer.args.gradient_accumulation_steps  # type: ignore[no-any-return]
+    def _step_loss(self, share: Any) -> object:
+        """At an optimizer step's last batch. A share may be weighted by tokens, so is no loss."""
+        earlier, self._loss = self._loss, None
+        total = share if earlier is None else earlier + share.detach()
+        if self._trainer.accelerator.sync_gradients:
+            return total
+        self._loss = total.detach()
+        return None
 
     def _clip(self) -> None:
         """Clipping comes before `on_pre_optimizer_step`."""
