@@ -93,6 +93,36 @@ def test_shapes_are_not_trusted_along_an_unknown_axis():
     assert throughput()["samples_per_s"] is None
 
 
+@pytest.mark.parametrize(("losses", "samples"), [((2.5, 2.5), None), ((2.5, 2.6), 160)])
+def test_with_no_layout_ranks_that_have_one_loss_may_share_a_batch(losses, samples):
+    for rank, loss in enumerate(losses):
+        with Script("run", 0, rank) as job:
+            job.end(train(job, 10, range(20), inferred=True, samples=4, loss=loss))
+    found = throughput()
+    assert (found["samples"], "same loss" in found["notes"][0]) == (samples, samples is None)
+
+
+def test_tokens_that_are_inferred_along_split_sequences_are_in_doubt():
+    write_ranks([{"cp": 0}, {"cp": 1}], inferred=True, tokens=4)
+    found = throughput()
+    assert (found["tokens"], ["whole sequences" in each for each in found["notes"]]) == (80, [True])
+
+
+def test_work_that_is_logged_in_few_batches_or_in_none_has_a_note():
+    with Script("few", 0) as job:
+        for step in range(0, 100, 10):
+            at = train(job, 1 + step, range(step, step + 10), 1)
+            job.emit(at, "METRICS", step + 9, tokens=5)
+        job.end(at)
+    with Script("none", 0) as job:
+        job.emit(1, "METRICS", tokens=5)
+        job.end(2)
+    assert ["Some batches logged no tokens" in each for each in throughput("few")["notes"]] == [
+        True
+    ]
+    assert ["no BATCH" in each for each in throughput("none")["notes"]] == [True]
+
+
 def test_the_programs_count_replaces_the_inferred_one():
     with Script("run", 0) as job:
         for step in range(10):

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from stepring.model import SECOND
 from stepring.model.report import Gpu, Stretch, Throughput
 from stepring.run import WORK, Attempt, Part, Process, Series, logged_by
 
-_SHARING = ("tp", "pp", "cp", "tensor", "tensor_parallel", "context", "context_parallel")
+_CONTEXT = ("cp", "context", "context_parallel")
+_SHARING = ("tp", "pp", "tensor", "tensor_parallel", *_CONTEXT)
 _LEAST_COUNTED = 0.98  # of the batches
+_MOST_BEHIND = 2  # batches, whose work may be yet to come
 _MOST_DRAWN = 16  # ranks, which then stand for the others
 
 Gpus = Mapping[int, Sequence[Gpu]]  # by rank
@@ -39,7 +41,7 @@ def job_throughput(ledger: Ledger, gpus: Gpus | None = None, *, series: bool = F
     for entry in trained:
         logged = logged_by(rank for _, rank in sorted(entry.attempt.ranks.items()))
         for name in WORK:
-            if name in logged and (done := _work_of(entry, name, logged[name], notes)):
+            if name in logged and (done := _work_of(entry, name, logged, notes)):
                 work[name].append(done)
     rates = {
         name: _finite(sum(each.amount for each in done) / sum(each.seconds for each in done))
@@ -48,6 +50,8 @@ def job_throughput(ledger: Ledger, gpus: Gpus | None = None, *, series: bool = F
     }
     if any(0 < len(done) < len(trained) for done in work.values()):
         notes.append("Some attempts logged no work, so the rates are of the others.")
+    if not trained and any(_has_logged_work(each.attempt) for each in ledger.entries):
+        notes.append("Work was logged, but no BATCH span was completed, so it has no rate.")
     ranks = [rank for entry in trained for rank in entry.attempt.ranks.values()]
     if any(each.facts["metrics"]["omitted"] for each in ranks):
         notes.append("A rank logged over 64 names, and the later ones are left out of `readings`.")
@@ -84,6 +88,11 @@ def job_throughput(ledger: Ledger, gpus: Gpus | None = None, *, series: bool = F
     )
 
 
+def _has_logged_work(attempt: Attempt) -> bool:
+    logged = logged_by(attempt.ranks.values())
+    return any(not each.inferred for name in WORK for each in logged.get(name, {}).values())
+
+
 def _step_seconds(entry: Entry) -> float:
     """From the first new batch to the last, less warm-up, checkpoints and validation."""
     spans = [(each.redone, each.completed) for each in entry.timelines]
@@ -95,9 +104,9 @@ def _step_seconds(entry: Entry) -> float:
 
 
 def _work_of(
-    entry: Entry, name: str, series: dict[Process, Series], notes: list[str]
+    entry: Entry, name: str, logged: Mapping[str, dict[Process, Series]], notes: list[str]
 ) -> _Work | None:
-    attempt = entry.attempt
+    attempt, series = entry.attempt, logged[name]
     by_rank: dict[int, float] = defaultdict(float)
     inferred, unsure = next(iter(series.values())).inferred, False
     last_step = max(each.highest_step for each in entry.timelines)
@@ -119,10 +128,21 @@ def _work_of(
     if inferred and (axis := _unknown_axis(attempt)):
         notes.append(f"Ranks along {axis!r} may share a batch, so none is counted from its shape.")
         return None
+    unplaced = len(counted) > 1 and not all(map(_layout, attempt.ranks.values()))
+    if inferred and unplaced and _have_one_loss(logged.get("loss", {})):
+        notes.append(
+            "The layout is unknown and ranks have the same loss, so they may share a batch, and"
+            " none is counted from its shape. Name the mesh's axes, or record RANK_LAYOUT."
+        )
+        return None
+    if inferred and name == "tokens" and _splits_sequences(attempt):
+        notes.append("Context-parallel ranks are each taken to be given whole sequences.")
+    if not inferred and _has_gaps(entry, series):
+        notes.append(f"Some batches logged no {name}, and those that did are taken to cover them.")
     if silent:
         who = f"rank{'s' * (len(silent) > 1)} {ranges(silent)[:200]}"
         notes.append(f"No {name} were logged by {who}, and none are counted there.")
-    if name != "flops" and len(counted) > 1 and not all(map(_layout, attempt.ranks.values())):
+    if name != "flops" and unplaced:
         notes.append(
             "The layout is unknown, so each rank is taken to have its own batch. If some share one,"
             " record RANK_LAYOUT."
@@ -160,6 +180,25 @@ def _replicas(attempt: Attempt) -> Mapping[int, object]:
         for rank, process in attempt.ranks.items()
         for layout in [_layout(process)]
     }
+
+
+def _has_gaps(entry: Entry, series: dict[Process, Series]) -> bool:
+    calls = Counter[int]()
+    for process, each in series.items():
+        calls[process.rank] += each.whole.finite
+    batches = sum(each.batches.count for each in entry.timelines)
+    return max(calls.values()) + _MOST_BEHIND < _LEAST_COUNTED * batches
+
+
+def _have_one_loss(losses: dict[Process, Series]) -> bool:
+    """Whether two ranks began with the very same, as those of tensor parallelism do."""
+    first = {process.rank: each.first for process, each in losses.items() if each.inferred}
+    return len(set(first.values())) < len(first)
+
+
+def _splits_sequences(attempt: Attempt) -> bool:
+    layouts = map(_layout, attempt.ranks.values())
+    return any(at and axis.lower() in _CONTEXT for each in layouts for axis, at in each.items())
 
 
 def _unknown_axis(attempt: Attempt) -> str | None:
