@@ -1,5 +1,7 @@
 """`to_logger`: real loggers get the figures, as their own readers show."""
 
+import functools
+import json
 import os
 import select
 import signal
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import transformers
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -15,8 +18,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import stepring
 from stepring.adapters import lightning as lightning_adapter
 from stepring.adapters import transformers as transformers_adapter
-from stepring.recording.loggers import _feed
+from stepring.recording.loggers import _feed, _reporter
 from support import lightning_job
+from support.injection import ProgramError, survey
 from support.processes import wait_until, warnings_in
 from support.transformers_job import make_trainer
 
@@ -190,6 +194,83 @@ def test_training_does_not_depend_on_the_process_that_reports(number, warning, c
     assert trainer.global_step == 8
     assert [warning in each for each in warnings_in(capsys.readouterr().err)] == [True]
     wait_until(lambda: not reporters())
+
+
+@pytest.fixture
+def canned(monkeypatch):
+    """A reporter that starts at once, and has its first answer ready before it is asked."""
+    figures = {"numbers": {NET: 0.5}, "verdict": "Fine.", "cost_s": 0, "error": None}
+    live, final = (json.dumps(figures | {"final": each}) for each in (False, True))
+    script = """printf %s "$1" >&0
+        while asked=$(dd bs=16k count=1) && [ "$asked" ]; do
+            case $asked in ?true*) printf %s "$2" >&0;; *) printf %s "$1" >&0;; esac
+        done"""
+    command = ["sh", "-c", script, "sh", live, final], dict(os.environ)
+    monkeypatch.setattr(_reporter, "python_command", lambda *_: command)
+
+
+def await_answer(feed):
+    if feed is not None and feed._reporter is not None:
+        assert select.select([feed._reporter._socket], [], [], 200)[0]
+
+
+def lightning_fit(recorded, *, failing=False):
+    class Model(lightning_job.Model):
+        def on_train_start(self):
+            await_answer(callback._fit.feed)
+
+        def on_train_epoch_end(self):
+            if failing:
+                raise ProgramError
+
+    torch.manual_seed(0)
+    model, callback = Model(), lightning_adapter.StepringCallback(to_logger=True)
+    trainer = lightning_job.trainer(*[callback] * recorded, logger=CSVLogger("logs", version=0))
+
+    def train():
+        trainer.fit(model, lightning_job.loader(1))
+        return model.layer.weight.tolist()
+
+    return train
+
+
+def test_no_line_of_the_relay_can_harm_training(canned):
+    tried, problems = survey(
+        lightning_fit, functools.partial(lightning_fit, failing=True), only="loggers"
+    )
+    assert not problems, "\n".join(problems)
+    assert {"LoggerFeed.after_batch", "LoggerFeed.end", "Reporter.close", "_in_words"} <= set(tried)
+
+
+def test_a_slow_logger_takes_a_small_share_of_training(canned, monkeypatch):
+    now, calls = [0.0], []
+
+    def log(numbers, step):
+        calls.append(now[0])
+        now[0] += 120
+
+    monkeypatch.setattr(_feed, "INTERVAL_S", 10)
+    monkeypatch.setattr(_feed, "monotonic", lambda: now[0])
+    with stepring.start() as recorder:
+        feed = _feed.LoggerFeed(recorder, [_feed.Logger("slow", log)], int)
+        while now[0] < 200_000:
+            now[0] += 500
+            await_answer(feed)
+            feed.after_batch()
+        feed.end()
+    assert 2 < len(calls) < 8
+
+
+def test_a_subclass_of_a_transformers_logger_has_none_of_its_own_code_run(canned):
+    seen = []
+
+    class Own(transformers.integrations.TensorBoardCallback):
+        def on_log(self, *args, logs, **kwargs):
+            seen.extend(logs)
+
+    make_trainer(transformers_adapter.StepringCallback(to_logger=True), Own(), batches=2).train()
+    assert from_tensorboard("train/")[1] == "Fine."
+    assert NET not in seen
 
 
 def test_nothing_is_started_or_logged_unless_it_is_asked_for():

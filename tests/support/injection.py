@@ -27,6 +27,7 @@ _OURS = tuple(
         "recording/_steps",
         "recording/_barrier",
         "recording/_checkpoint",
+        "recording/loggers/",
     )
 )
 _EACH_BATCH = ("DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER", "RAY_REPORT")
@@ -123,9 +124,10 @@ def _after_interrupt(job, line, plain, whole, *, goes_on):
 
 
 def survey(*jobs, only="", goes_on=True):
-    """The functions whose lines were tried, and what went wrong. `only` is part of their names.
+    """The functions whose lines were tried, and what went wrong.
 
-    With `goes_on`, the program catches each interrupt and trains again.
+    `only` is part of their names or paths. With `goes_on`, the program catches each interrupt and
+    trains again.
     """
     names, problems = set(), []
     for job in jobs:
@@ -135,7 +137,7 @@ def survey(*jobs, only="", goes_on=True):
         assert outcome == plain, (outcome, plain)
         assert whole
         for line, thread in tracer.lines.items():
-            if only not in line[1]:
+            if only not in line[0] + line[1]:
                 continue
             names.add(line[1])
             if line in _tried:

@@ -1,6 +1,7 @@
 """The callbacks that `report_to` gives a Trainer, as a `LoggerFeed` calls them.
 
 They are called alone. `Trainer.log` would also print, and add to the history in each checkpoint.
+A subclass's own `on_log` is passed over: it may wait for the other ranks, or steer the training.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +36,7 @@ def feed_loggers(fit: Fit, trainer: Any, end_training: Callable[[], None]) -> No
     """Their `on_train_end` closes them, and comes before ours."""
     if (recorder := fit.steps.recorder) is None:
         return
-    callbacks = [each for each in trainer.callback_handler.callbacks if _reports(each)]
+    callbacks = [each for each in trainer.callback_handler.callbacks if _on_log(each)]
     loggers = [_logger(trainer, each) for each in callbacks]
     feed = fit.feed = fit.feed or LoggerFeed(recorder, loggers, lambda: trainer.state.global_step)
 
@@ -47,9 +48,10 @@ def feed_loggers(fit: Fit, trainer: Any, end_training: Callable[[], None]) -> No
         fit.patches.wrap(callback, "on_train_end", end)
 
 
-def _reports(callback: object) -> bool:
-    kinds = type(callback).__mro__
-    return any(each.__module__.startswith(_HOME) and "on_log" in vars(each) for each in kinds)
+def _on_log(callback: object) -> Any:
+    """The integration's, or None if it is no logger."""
+    kinds = [each for each in type(callback).__mro__ if each.__module__.startswith(_HOME)]
+    return next((vars(each)["on_log"] for each in kinds if "on_log" in vars(each)), None)
 
 
 def _logger(trainer: Any, callback: Any) -> Logger:
@@ -57,8 +59,9 @@ def _logger(trainer: Any, callback: Any) -> Logger:
         handler = trainer.callback_handler
         parts = ("model", "processing_class", "optimizer", "lr_scheduler")
         given = {name: getattr(handler, name, None) for name in parts}
-        callback.on_log(trainer.args, trainer.state, trainer.control, logs=numbers, **given)
+        on_log(callback, trainer.args, trainer.state, trainer.control, logs=numbers, **given)
 
+    on_log = _on_log(callback)
     names = [kind.__name__ for kind in type(callback).__mro__]
     text = next((partial(_TEXT[name], callback) for name in names if name in _TEXT), None)
     return Logger(names[0], log, text)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepring._warn import warn_once
 from stepring._words import clause
-from stepring.recording._exceptions import is_asynchronous
+from stepring.recording._exceptions import describe_exception, is_asynchronous
 from stepring.recording._recorder import Recorder
 from stepring.recording.loggers._reporter import Figures, Reporter
 
@@ -47,7 +47,7 @@ class LoggerFeed:
     ) -> None:
         self._recorder, self._loggers, self._step = recorder, loggers, step
         self._working = list(loggers)
-        self._asked = False
+        self._asked = self._logged = False
         self._due = monotonic() + INTERVAL_S
         self._reporter: Reporter | None = None
         if not loggers:
@@ -73,8 +73,9 @@ class LoggerFeed:
         if figures is not None:
             self._asked = False
             self._working = [each for each in self._working if self._log(each, figures)]
-            # A first call may have to open the logger, so the rest has its limit.
-            logging_s = min((monotonic() - began) * _REST_FOR_LOGGERS, 60 * INTERVAL_S)
+            logging_s = (monotonic() - began) * _REST_FOR_LOGGERS
+            if not self._logged:  # a first call may have to open the logger
+                self._logged, logging_s = True, min(logging_s, 60 * INTERVAL_S)
             reports_s = min(figures.cost_s * _REST_FOR_REPORTS, 60 * INTERVAL_S)
             self._due = monotonic() + max(INTERVAL_S, logging_s, reports_s)
 
@@ -88,8 +89,7 @@ class LoggerFeed:
         try:
             if (connection := self._recorder._connection) is not None:
                 connection.flush(timeout, export=False)
-            said = error and f"{type(error).__name__}: {clause(error)[:300]}".removesuffix(": ")
-            reporter.ask(final=True, error=said or None)
+            reporter.ask(final=True, error=None if error is None else _in_words(error))
             while (figures := reporter.answer(deadline - monotonic())) and not figures.final:
                 pass
         except OSError as failure:
@@ -120,8 +120,8 @@ class LoggerFeed:
                 raise
             warn_once(
                 f"logger {logger.name}",
-                f"{logger.name} refused stepring's figures ({clause(repr(error))[:300]}), and gets"
-                " no more until the end. Training goes on.",
+                f"{logger.name} refused stepring's figures ({_in_words(error)}), and gets no"
+                " more until the end. Training goes on.",
             )
             return False
         return True
@@ -133,3 +133,8 @@ class LoggerFeed:
         if reporter is not None:
             reporter.close()
         warn_once("figures", f"the logger gets no figures ({clause(error)}). Training goes on.")
+
+
+def _in_words(error: BaseException) -> str:
+    said = clause(describe_exception(error)["exception.message"])[:300]
+    return f"{type(error).__name__}: {said}".removesuffix(": ")
