@@ -211,6 +211,9 @@ def test_jax_arrays_and_dtensors_are_read_only_where_no_wait_is_needed():
             recorder.log(0, part=DTensor.from_local(torch.tensor(2.0), mesh, [Partial()]))
             recorder.log(1, array=jax.numpy.ones(()).block_until_ready(), many=jax.numpy.ones(2))
             jax.jit(lambda x: recorder.log(traced=x))(1.0)
+            recorder.log(2, deleted=(array := jax.numpy.ones(())))
+            array.delete()
+            recorder.log(3, deleted=array)
             print(recorder.stats()["bad_attributes"])
         dist.destroy_process_group()
     """
@@ -219,4 +222,4 @@ def test_jax_arrays_and_dtensors_are_read_only_where_no_wait_is_needed():
     assert "'part'" in warning
     readings = stepring.open_run("stepring-runs/job").report()["readings"]
     assert {name: each["last"] for name, each in readings.items()} == {"whole": 2, "array": 1}
-    assert result.stdout == "3\n"
+    assert result.stdout == "5\n"

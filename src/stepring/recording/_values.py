@@ -5,6 +5,7 @@ import numbers
 import sys
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from stepring._warn import warn_once
@@ -125,7 +126,7 @@ def _number_or_copy(value: Any) -> float | _Copy:
         _require(value.size == 1, _SEVERAL)
         _require(hasattr(value, "is_ready") and value.is_fully_replicated, _WOULD_WAIT)
         value.copy_to_host_async()
-        return _Copy(value.is_ready, value)
+        return _Copy(partial(_is_computed, value), value)
     if _is_a(value, "tensorflow", "Tensor"):
         _require("CPU" in getattr(value, "backing_device", ""), _WOULD_WAIT)
         value = value.numpy()
@@ -133,6 +134,12 @@ def _number_or_copy(value: Any) -> float | _Copy:
         _require(value.size == 1, _SEVERAL)
         value = value.item()
     return _plain(value)
+
+
+def _is_computed(array: Any) -> bool:
+    """JAX's `is_ready` crashes the process if the array has been deleted."""
+    _require(not array.is_deleted(), "it was deleted or donated before it could be read")
+    return bool(array.is_ready())
 
 
 def _of_tensor(tensor: Any) -> float | _Copy:
