@@ -64,7 +64,11 @@ cdef object to_number(object value):
     if type(value) is plain_tensor:
         try:
             return to_number(value.item()) if value.is_cpu else None
-        except RuntimeError:  # it has several elements, or none
+        except Exception as error:  # it has several elements, or a mode of PyTorch's refuses
+            from stepring.recording._exceptions import is_asynchronous
+
+            if is_asynchronous(error):
+                raise
             return None
     cdef Scalar scalar = numpy_scalar(value)
     return None if scalar == OTHER else float(value) if scalar == FLOATING else to_number(int(value))

@@ -74,6 +74,15 @@ def test_what_is_no_number_is_warned_of_once_and_counted(capfd):
     assert "'bad' given to log() was left out, as it is of type str" in warning
 
 
+def test_a_mode_that_refuses_to_read_a_tensor_raises_nothing():
+    loss = torch.ones(())
+    with stepring.start() as recorder:
+        recorder.log(loss=loss)
+        with torch._subclasses.FakeTensorMode():
+            recorder.log(loss=loss)
+        assert recorder.stats()["bad_attributes"] == 1
+
+
 def test_a_loss_that_is_not_finite_leaves_the_json_valid():
     with stepring.start() as recorder:
         for loss in (2.0, float("inf"), 1.0, 10**400, torch.tensor(float("nan"))):
