@@ -74,6 +74,15 @@ def test_what_is_no_number_is_warned_of_once_and_counted(capfd):
     assert "'bad' given to log() was left out, as it is of type str" in warning
 
 
+def test_a_value_that_is_left_out_is_not_kept_until_a_collection():
+    with stepring.start() as recorder:
+        losses = torch.ones(2, requires_grad=True) * 2
+        kept = weakref.ref(losses)
+        recorder.log(loss=losses)
+        del losses
+        assert kept() is None
+
+
 def test_a_mode_that_refuses_to_read_a_tensor_raises_nothing():
     loss = torch.ones(())
     with stepring.start() as recorder:

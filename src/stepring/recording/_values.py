@@ -108,6 +108,7 @@ def _give_up(key: str, scale: float, error: Exception) -> bool:
     """Whether the value was the program's, which is then told."""
     if is_asynchronous(error):
         raise error
+    error.__traceback__ = None  # its frames now hold it, and the cycle would keep the value's graph
     if not scale:
         ours = isinstance(error, _UnreadableError)
         why = error if ours else f"reading it raised {type(error).__name__}"
