@@ -71,7 +71,7 @@ void Segment::fill_window(uint64_t offset, size_t bytes) {
       filled += static_cast<size_t>(got);
     } else if (errno != EINTR) {
       window_.clear();
-      throw_errno("reading the journal");
+      throw_errno("the journal");
     }
   }
   window_.resize(filled);

@@ -87,7 +87,7 @@ def test_a_stall_and_a_hang_get_their_own_lines_live_offline_and_elsewhere(tmp_p
     outer = f"train.py:{line(JOB, 'begins')} <module>"
     assert live["ongoing"]
     assert live["stack"] == [outer, f"train.py:{line(JOB, 'calls deadlock')} main", place]
-    assert live["summary"].endswith(f" It was at {place}.")
+    assert live["summary"].endswith(f" Rank 1 was at {place}.")
     assert [(group["ranks"], group["stack"][-1]) for group in live["stacks"]] == [
         ([1], place),
         ([0, 2], f"train.py:{line(JOB, 'waits')} wait_for_peer"),

@@ -84,7 +84,8 @@ def _words(
 ) -> str:
     if stack is None:
         return ""
-    words = f" {'They were' if len(culprits) > 1 else 'It was'} at {own_frame(stack) or stack[-1]}"
+    who = f"Rank {min(culprits)} was" if len(culprits) == 1 else "Those ranks were"
+    words = f" {who} at {own_frame(stack) or stack[-1]}"
     if any("torch/utils/data/dataloader.py:" in frame for frame in stack):
         busy = {own_frame(g.stack) for g in groups if g.workers and culprits.intersection(g.ranks)}
         if len(busy := busy - {None}) == 1:
