@@ -160,6 +160,7 @@ def test_a_call_that_does_not_block_says_how_long_training_waited(launch):
         (4, {"world": [0, 1, 2, 3], "a": [0, 1], "b": [0, 2]}, {"dp": [0, 2]}, ["dp", "a"]),
         (4, {}, {"dp_shard": [0, 1], "dp_replicate": [0, 2]}, ["dp_replicate", "dp_shard"]),
         (4, {"shard": [0, 1], "replicate": [0, 2]}, {}, ["dp_replicate", "dp_shard"]),
+        (2, {"cp": [0, 1]}, {"dp_shard": [0, 1]}, ["cp"]),
         (4, {"tp": [0, 1]}, {}, []),  # what the other axis is for is not known
         (4, {"tp": [0, 3], "dp": [0, 1]}, {}, []),
         (4, {"world": [0, 1, 2, 3]}, {"pp": [0, 2]}, []),  # it would call the stages alike

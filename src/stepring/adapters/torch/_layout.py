@@ -89,4 +89,6 @@ class Layout:
             return f"dp_{names[0]}" if exact and name == "dp" != names[0] else name
         if not use.startswith("dp"):
             return use
+        if "cp" in names:  # its ranks share a batch, even if FSDP shards over them
+            return "cp"
         return use if exact else next((each for each in usual if each.startswith("dp")), "dp")
