@@ -77,7 +77,7 @@ test-newest: $(VENV)/.stepring
 		nice $(UV) --python build/newest/bin/python --reinstall-package stepring \
 			-Cbuild-dir=build/newest/native -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
 			-Ccmake.define.STEPRING_CORE="$(CURDIR)/build/python/csrc/libstepring.a" \
-			'.[otlp]' $(CORE_REQUIREMENTS) && \
+			'.[otlp,prometheus]' $(CORE_REQUIREMENTS) && \
 		build/newest/bin/pytest -q -p no:cacheprovider $(CORE_TESTS); \
 	else echo "There is no newer Python than $(VENV)'s."; fi
 

@@ -176,13 +176,17 @@ def test_two_dumps_of_one_rank_are_refused(tmp_path):
 
 
 GLOO = """
-    import datetime, os
+    import contextlib, datetime, os
     import torch, torch.distributed as dist
 
     def dump(folder, data):
         os.makedirs(folder, exist_ok=True)
         with open(f"{folder}/trace_{rank}", "wb") as file:
             file.write(data)
+
+    def meet(place):
+        store.set(f"{place} {rank}", "")
+        store.wait([f"{place} {each}" for each in range(3)])
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     c10d = torch._C._distributed_c10d
@@ -191,20 +195,18 @@ GLOO = """
     dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
     for _ in range(3):
         dist.all_reduce(torch.ones(4))
-    store.set(f"idle {rank}", "")
-    store.wait([f"idle {each}" for each in range(3)])
+    meet("idle")
     dump("healthy", c10d._dump_fr_trace())
+    work = None if rank == 1 else dist.all_reduce(torch.ones(4), async_op=True)
+    dump("waiting", c10d._dump_fr_trace_json())
+    meet("dumped")
+    (work or dist.all_reduce(torch.ones(4), async_op=True)).wait()
+    meet("idle again")
     if rank != 1:
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-        work = dist.all_reduce(torch.ones(4), async_op=True)
-    dump("waiting", c10d._dump_fr_trace_json())
-    if rank != 1:
-        try:
-            work.wait()
-        except RuntimeError:
-            pass
-    store.set(f"over {rank}", "")
-    store.wait([f"over {each}" for each in range(3)])
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(torch.ones(4))
+    meet("over")
     dump("timed-out", c10d._dump_fr_trace())
     for _ in range(2 * (rank == 0)):
         os.wait()
