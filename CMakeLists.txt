@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.20)
+# -O3 takes nearly twice as long to compile, and the hot paths force their own inlining.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
 project(stepring LANGUAGES CXX)
 
 option(STEPRING_WERROR "Treat compiler warnings as errors" OFF)
@@ -30,7 +32,7 @@ else()
   if(STEPRING_FUZZ)
     add_subdirectory(csrc/fuzz)
   endif()
-  # As one file each, so that a header is parsed and a template instantiated once. The wheel's build
-  # compiles the library file by file, and so still notices a missing #include.
-  set_target_properties(stepring stepring_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # As one file each, so that a header is parsed and a template instantiated once.
+  set_target_properties(stepring stepring_tests PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_MODE BATCH UNITY_BUILD_BATCH_SIZE 0)
 endif()
