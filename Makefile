@@ -38,7 +38,7 @@ FUZZ_address := seeded
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: demo test lint test-native test-thread test-address test-python dist-check bench format
-.PHONY: stress fuzz dependencies test-newest build-thread build-address
+.PHONY: wheels test-arm64 stress fuzz dependencies test-newest build-thread build-address
 MAKEFLAGS += --no-print-directory
 
 demo: $(VENV)/.stepring
@@ -66,6 +66,14 @@ build-thread build-address: build-%: $(VENV)/.build-tools
 test-thread test-address: test-%: build-%
 	$(FIXED_ADDRESSES) "$(BIN)/ctest" --test-dir build/$* -j 2 --output-on-failure --no-tests=error
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, which keeps the host's memory order.
+test-arm64: $(VENV)/.build-tools
+	"$(BIN)/cmake" -S . -B build/arm64 -G Ninja --log-level=WARNING -DSTEPRING_WERROR=ON \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-O2 \
+		-DCMAKE_CROSSCOMPILING_EMULATOR='qemu-aarch64;-L;/usr/aarch64-linux-gnu' -DSTEPRING_FUZZ=seeded
+	"$(BIN)/cmake" --build build/arm64
+	"$(BIN)/ctest" --test-dir build/arm64 -j 2 --output-on-failure --no-tests=error
+
 test-python: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" $(PYTEST_ARGS)
 
@@ -90,12 +98,17 @@ fuzz: $(VENV)/.build-tools
 	"$(BIN)/cmake" -S . -B build/fuzz -G Ninja --log-level=WARNING -DSTEPRING_FUZZ=libfuzzer \
 		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_address) -fsanitize=fuzzer-no-link"
-	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal fuzz_receive
-	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal receive
+	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal fuzz_receive fuzz_totals
+	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal receive totals
 
 # Installs a wheel, an sdist and a git URL as a user would: three builds, and the package index.
 dist-check: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/pytest" tests/test_packaging.py -o 'python_functions=check_*' --timeout 1200
+
+# Needs micromamba. Each wheel is then installed and tried as a user would.
+wheels: $(VENV)/.dev $(VENV)/.stepring
+	.ci/wheels
+	"$(BIN)/pytest" tests/test_wheels.py -o 'python_functions=check_*'
 
 bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.stepring
 	"$(BIN)/pytest" benchmarks --benchmark-quiet

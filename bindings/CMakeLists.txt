@@ -1,4 +1,8 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(Python_SOABI MATCHES "^cpython-[0-9]+t")
+  message(FATAL_ERROR "stepring does not support free-threaded Python: a recorder's calls rely on "
+                      "the GIL to exclude each other. Use the usual build of the same version.")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB cython_parts CONFIGURE_DEPENDS *.pxd *.pxi)

@@ -1,7 +1,6 @@
 """The native reader of stacks, against a running interpreter."""
 
 import _thread
-import json
 import os
 import platform
 import re
@@ -16,17 +15,9 @@ import stepring
 from stepring.recording import _connection, _writer
 from support.journal import events
 from support.processes import require_program, run_command, run_script, wait_until
+from support.stacks import walk_a_busy_rank
 
 ROOT = Path(__file__).parents[2]
-BUSY_RANK = ROOT / "tests/support/busy_rank.py"
-
-
-def walk_a_busy_rank(python, module, count):
-    tally = json.loads(run_command([python, BUSY_RANK, module, count, 1], timeout=3000).stdout)
-    assert tally["false"] == []
-    assert tally["true"] > count / 2
-    assert {"down", "flicker", "consume", "short_lived", "made"} <= set(tally["functions"])
-    return tally
 
 
 def test_no_frame_of_a_busy_thread_is_false():

@@ -24,7 +24,7 @@ def streams():
             yield json.loads(text[: text.index(b"\n")])["rank"], text
 
 
-@pytest.mark.parametrize("kills", [30, pytest.param(1000, marks=LONG)])
+@pytest.mark.parametrize("kills", [30, pytest.param(10_000, marks=LONG)])
 def test_no_returned_event_is_lost_torn_or_doubled(kills, tmp_path, record_property):
     command = [sys.executable, HERE / "killer.py", 7, kills // (WRITERS + 1)]
     result = run_command(command, env={"PYTHONPATH": str(HERE.parent)}, timeout=1500)
