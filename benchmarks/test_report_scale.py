@@ -13,6 +13,7 @@ from benchmarks.large.job import REDONE_STEPS, Job, write_job
 
 MOST_CLOCK_READS = 1.5
 MOST_MB = 1000
+MANY_RANKS, MOST_CLOCK_READS_OF_MANY, MOST_MB_OF_MANY = 16_384, 1, 2000
 MOST_GROWTH = 11
 ROUNDS = 2
 
@@ -55,7 +56,7 @@ def cost_of(tmp_path, clock_call, show):
             f" {job.attempts} attempts, {'50 ms' if job.flush_ns else 'full'} chunks:"
             f" {seconds:.1f} s, {cost.clock_reads:.2f} clock reads an event, {megabytes:.0f} MB"
         )
-        assert megabytes < MOST_MB
+        assert megabytes < (MOST_MB_OF_MANY if job.ranks == MANY_RANKS else MOST_MB)
         return cost
 
     return cost_of
@@ -88,9 +89,14 @@ def test_full_chunks_and_the_page_stay_within_the_same_bounds(cost_of):
     assert cost_of(Job(1024, 100_000_000, flush_ns=0), html=True).clock_reads <= MOST_CLOCK_READS
 
 
-def test_memory_does_not_grow_with_the_steps_of_two_ranks(cost_of):
+def test_sixteen_thousand_ranks_take_a_clock_read_an_event(cost_of):
+    assert cost_of(Job(MANY_RANKS, 100_000_000)).clock_reads <= MOST_CLOCK_READS_OF_MANY
+
+
+def test_two_ranks_are_reported_quickly_in_memory_that_does_not_grow(cost_of):
     small, large = (cost_of(Job(2, events), rounds=1) for events in (4_000_000, 40_000_000))
     assert large.megabytes < 1.2 * small.megabytes
+    assert large.clock_reads <= MOST_CLOCK_READS
 
 
 def test_hundreds_of_attempts_are_told_apart(cost_of):

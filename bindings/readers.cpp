@@ -1,6 +1,7 @@
 #include "core.h"
 #include "lines/feed.h"
 #include "otlp/feed.h"
+#include "records.h"
 #include "spans/summary.h"
 #include "spans/table.h"
 #include "spans/timeline.h"
@@ -27,9 +28,10 @@ py::dict to_dict(std::string_view attributes, const Names& names) {
 py::dict to_dict(const spans::Moment& moment, const Names& names) {
   py::list open_spans;
   for (const NameId name : moment.open_spans) open_spans.append(names[name]);
-  return py::dict("time_ns"_a = moment.time_ns, "step"_a = step_or_none(moment.step),
-                  "name"_a = names[moment.name], "attributes"_a = to_dict(moment.attributes, names),
-                  "open_spans"_a = open_spans);
+  return record({"time_ns"_key = moment.time_ns, "step"_key = step_or_none(moment.step),
+                 "name"_key = names[moment.name],
+                 "attributes"_key = to_dict(moment.attributes, names),
+                 "open_spans"_key = open_spans});
 }
 
 py::dict to_dict(const spans::Metrics& metrics, const Names& names) {
@@ -44,19 +46,21 @@ py::dict to_dict(const spans::Metrics& metrics, const Names& names) {
                                  each.first, each.last, each.first_nonfinite_step, each.streak,
                                  each.streak_step, each.streak_ns));
   }
-  return py::dict("series"_a = series, "omitted"_a = metrics.omitted,
-                  "layout"_a = to_dict(metrics.layout, names),
-                  "training_ns"_a = metrics.training_ns);
+  return record({"series"_key = series, "omitted"_key = metrics.omitted,
+                 "layout"_key = to_dict(metrics.layout, names),
+                 "training_ns"_key = metrics.training_ns});
 }
 
 py::dict losses_of(const spans::Summary& summary) {
   const spans::Pass<spans::Summary>& pass = summary.pass();
   const journal::Reader& reader = pass.reader();
-  py::dict losses("missing"_a = reader.missing_events(), "trimmed"_a = reader.trimmed_events(),
-                  "skipped_bytes"_a = summary.skipped_bytes(),
-                  "unpaired"_a = pass.pairer().unpaired_ends(),
-                  "out_of_order"_a = pass.pairer().backward_spans());
-  for (size_t i = 0; i < kLossCount; ++i) losses[py::str(kLossNames[i])] = reader.state().losses[i];
+  py::dict losses =
+      record({"missing"_key = reader.missing_events(), "trimmed"_key = reader.trimmed_events(),
+              "skipped_bytes"_key = summary.skipped_bytes(),
+              "unpaired"_key = pass.pairer().unpaired_ends(),
+              "out_of_order"_key = pass.pairer().backward_spans()});
+  for (size_t i = 0; i < kLossCount; ++i)
+    losses[shared_text(kLossNames[i])] = reader.state().losses[i];
   return losses;
 }
 
@@ -69,9 +73,9 @@ py::dict snapshot(const spans::Summary& summary) {
   for (NameId name = 0; name < summary.totals().size(); ++name) {
     const auto& [ok, by_status, singles, not_ok_ns] = summary.totals()[name];
     if (not_ok_ns > 0) not_ok[py::str(names[name])] = not_ok_ns;
-    if (singles > 0) single_events[py::str(names[name])] = singles;
+    if (singles > 0) single_events[shared_text(names[name])] = singles;
     if (by_status == decltype(by_status){}) continue;
-    totals[py::str(names[name])] = py::make_tuple(by_status, spans::Durations(ok));
+    totals[shared_text(names[name])] = py::make_tuple(by_status, spans::Durations(ok));
   }
   py::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
@@ -80,32 +84,71 @@ py::dict snapshot(const spans::Summary& summary) {
   for (const spans::Moment& moment : summary.stacks()) stacks.append(to_dict(moment, names));
   py::object folded = py::none();
   if (const auto& extent = summary.folded()) {
-    folded =
-        py::dict("events"_a = extent->end - extent->first, "from_ns"_a = extent->from_ns,
-                 "until_ns"_a = extent->until_ns, "from_step"_a = step_or_none(extent->from_step),
-                 "until_step"_a = step_or_none(extent->until_step));
+    folded = record({"events"_key = extent->end - extent->first, "from_ns"_key = extent->from_ns,
+                     "until_ns"_key = extent->until_ns,
+                     "from_step"_key = step_or_none(extent->from_step),
+                     "until_step"_key = step_or_none(extent->until_step)});
   }
   py::dict device_time;
   for (size_t i = 0; summary.device_steps() > 0 && i < spans::kDevicePhases.size(); ++i) {
     device_time[py::str(spans::kDevicePhases[i].key)] = summary.device_time()[i];
   }
+  py::dict about;
+  for (const auto& [key, text] : reader.about()) about[shared_text(key)] = text;
   const journal::State& state = reader.state();
-  return py::dict(
-      "folded"_a = folded, "device_steps"_a = summary.device_steps(), "device_time"_a = device_time,
-      "process"_a = reader.process(), "about"_a = reader.about(), "rank"_a = state.rank,
-      "child"_a = (state.flags & kChild) != 0, "steps_given"_a = (state.flags & kStepsGiven) != 0,
-      "cursor"_a = reader.cursor(), "last_ns"_a = summary.last_ns(),
-      "latest_step"_a = step_or_none(summary.latest_step()),
-      "first_global_step"_a = summary.first_global_step(),
-      "next_global_step"_a = summary.next_global_step(),
-      "latest_batch_ns"_a = summary.latest_batch_ns(),
-      "first_step"_a = step_or_none(summary.first_step()), "first_ns"_a = summary.first_ns(),
-      "alive_ns"_a = state.written_ns, "skew_ms"_a = state.skew_ms, "events"_a = reader.events(),
-      "trailing_bytes"_a = reader.trailing_bytes(), "losses"_a = losses_of(summary),
-      "spans"_a = totals, "not_ok_ns"_a = not_ok, "single_events"_a = single_events,
-      "exceptions"_a = exceptions, "metrics"_a = to_dict(summary.metrics(), names),
-      "stacks"_a = stacks, "ended"_a = summary.pass().ended(),
-      "last"_a = to_dict(summary.last(), names));
+  return record({"folded"_key = folded,
+                 "device_steps"_key = summary.device_steps(),
+                 "device_time"_key = device_time,
+                 "process"_key = reader.process(),
+                 "about"_key = about,
+                 "rank"_key = state.rank,
+                 "child"_key = (state.flags & kChild) != 0,
+                 "steps_given"_key = (state.flags & kStepsGiven) != 0,
+                 "cursor"_key = reader.cursor(),
+                 "last_ns"_key = summary.last_ns(),
+                 "latest_step"_key = step_or_none(summary.latest_step()),
+                 "first_global_step"_key = summary.first_global_step(),
+                 "next_global_step"_key = summary.next_global_step(),
+                 "latest_batch_ns"_key = summary.latest_batch_ns(),
+                 "first_step"_key = step_or_none(summary.first_step()),
+                 "first_ns"_key = summary.first_ns(),
+                 "alive_ns"_key = state.written_ns,
+                 "skew_ms"_key = state.skew_ms,
+                 "events"_key = reader.events(),
+                 "trailing_bytes"_key = reader.trailing_bytes(),
+                 "losses"_key = losses_of(summary),
+                 "spans"_key = totals,
+                 "not_ok_ns"_key = not_ok,
+                 "single_events"_key = single_events,
+                 "exceptions"_key = exceptions,
+                 "metrics"_key = to_dict(summary.metrics(), names),
+                 "stacks"_key = stacks,
+                 "ended"_key = summary.pass().ended(),
+                 "last"_key = to_dict(summary.last(), names)});
+}
+
+// One call for many, since each return to Python may have to wait for the GIL.
+std::pair<std::vector<bool>, size_t> update_summaries(const std::vector<spans::Summary*>& summaries,
+                                                      uint64_t enough_bytes) {
+  return without_gil([&] {
+    std::vector<bool> changed;
+    for (spans::Summary* const each : summaries) {
+      const uint64_t before = each->pass().reader().bytes_read();
+      changed.push_back(each->update(enough_bytes));
+      const uint64_t read = each->pass().reader().bytes_read() - before;
+      if (read >= enough_bytes) return std::pair(changed, changed.size() - 1);
+      enough_bytes -= read;
+    }
+    return std::pair(changed, changed.size());
+  });
+}
+
+py::tuple sum_up_durations(const std::vector<const spans::Durations*>& parts) {
+  spans::Durations all;
+  for (const spans::Durations* const each : parts) all.merge(*each);
+  if (all.count() == 0) return py::make_tuple(0, 0, py::none(), py::none());
+  const auto [p50, p99] = all.quantiles<2>({0.5, 0.99});
+  return py::make_tuple(all.count(), all.total(), p50, p99);
 }
 
 py::tuple read_table(const py::str& run_path, const std::string& stream) {
@@ -166,13 +209,18 @@ void bind_readers(py::module_& module) {
   py::class_<Durations>(module, "Durations", py::module_local(), py::is_final())
       .def(py::init())
       .def("merge", &Durations::merge)
-      .def("count_up_to", &Durations::count_up_to)
+      .def("counts_up_to",
+           [](const Durations& self, std::vector<uint64_t> bounds) {
+             for (uint64_t& each : bounds) each = self.count_up_to(each);
+             return bounds;
+           })
       .def("quantile",
            [](const Durations& self, double q) {
              return self.count() == 0 ? std::nullopt : std::optional(self.quantile(q));
            })
       .def_property_readonly("count", &Durations::count)
       .def_property_readonly("total", &Durations::total);
+  module.def("sum_up_durations", sum_up_durations);
 
   py::class_<spans::Summary>(module, "Summary", py::module_local(), py::is_final())
       .def(py::init([](const py::str& run_path, const std::string& stream) {
@@ -188,6 +236,7 @@ void bind_readers(py::module_& module) {
           "bytes_read",
           [](const spans::Summary& self) { return self.pass().reader().bytes_read(); })
       .def("snapshot", snapshot);
+  module.def("update_summaries", update_summaries);
 
   py::class_<otlp::Feed>(module, "OtlpFeed", py::module_local(), py::is_final())
       .def(py::init([](const py::str& run_path, const std::string& stream,

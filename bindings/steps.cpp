@@ -1,4 +1,5 @@
 #include "core.h"
+#include "records.h"
 #include "steps/file_calls.h"
 #include "steps/replay.h"
 #include "steps/step_reader.h"
@@ -95,13 +96,14 @@ py::list positions(const StepReader& self, bool in_pause) {
   py::list result;
   for (const auto& timer : self.timers()) {
     const spans::Position& at = in_pause ? timer->position_in_pause() : timer->position();
-    result.append(py::dict(
-        "key"_a = at.key, "step"_a = at.step, "phase"_a = int{at.phase},
-        "reached"_a = int{at.reached}, "entered_ns"_a = at.entered_ns, "moved_ns"_a = at.moved_ns,
-        "until_ns"_a = at.until_ns, "step_ns"_a = at.step_ns, "in_loop"_a = at.loops_open > 0,
-        "training_over"_a = at.training_over, "completed"_a = timer->completed(),
-        "at_edge"_a = at.at_edge, "edge_key"_a = at.edge_key, "sat_out"_a = timer->sat_out(),
-        "whole"_a = timer->lately_whole() && !timer->operations().overflowed()));
+    result.append(record(
+        {"key"_key = at.key, "step"_key = at.step, "phase"_key = int{at.phase},
+         "reached"_key = int{at.reached}, "entered_ns"_key = at.entered_ns,
+         "moved_ns"_key = at.moved_ns, "until_ns"_key = at.until_ns, "step_ns"_key = at.step_ns,
+         "in_loop"_key = at.loops_open > 0, "training_over"_key = at.training_over,
+         "completed"_key = timer->completed(), "at_edge"_key = at.at_edge,
+         "edge_key"_key = at.edge_key, "sat_out"_key = timer->sat_out(),
+         "whole"_key = timer->lately_whole() && !timer->operations().overflowed()}));
   }
   return result;
 }
@@ -112,8 +114,8 @@ void bind_steps(py::module_& module) {
   bind_replay(module);
   bind_file_calls(module);
   py::class_<StepReader>(module, "StepReader", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& path, std::map<std::string, int> kept) {
-        return std::make_unique<StepReader>(path_of(path), std::move(kept));
+      .def(py::init([](const py::str& path, std::map<std::string, int> kept, size_t threads) {
+        return std::make_unique<StepReader>(path_of(path), std::move(kept), threads);
       }))
       .def("add", &StepReader::add)
       .def("read",

@@ -1,10 +1,13 @@
 // The phases into which a step's time is divided. They are the columns of the table of steps.
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <span>
 #include <string>
-#include <vector>
 
 #include "base/event.h"
+#include "base/turns.h"
 
 namespace stepring::spans {
 
@@ -35,14 +38,14 @@ class Phases {
     bool collective;  // by its name, ranks wait for each other in it
   };
 
-  Phases() {
+  explicit Phases(Turns& turns) : turns_(turns) {
     for (const char* name : {"BETWEEN", "CHECKPOINT", "VALIDATION", "DATA", "BETWEEN", "BATCH",
                              "FORWARD", "BATCH", "BACKWARD", "BATCH", "OPTIMIZER", "BATCH"}) {
-      columns_.push_back({name, static_cast<Phase>(columns_.size()), false});
+      add({name, static_cast<Phase>(count_.load()), false});
     }
   }
 
-  const std::vector<Column>& columns() const { return columns_; }
+  std::span<const Column> columns() const { return {columns_.data(), count_}; }
 
   // The phase of a span of the program's own that begins in `outer`, which is a standard one.
   // Only a collective splits FORWARD, BACKWARD or OPTIMIZER.
@@ -51,14 +54,20 @@ class Phases {
     if (!collective && (outer == kInForward || outer == kInBackward || outer == kInOptimizer)) {
       return outer;
     }
-    size_t index = kFirstOwnPhase;
-    while (index < columns_.size() && columns_[index].name != name) ++index;
-    if (index == kPhaseLimit) return outer;
-    if (index == columns_.size()) columns_.push_back({std::string(name), outer, collective});
-    return static_cast<Phase>(index);
+    for (size_t index = kFirstOwnPhase; index < kPhaseLimit; ++index) {
+      if (index == count_) turns_.await();
+      if (index == count_) add({std::string(name), outer, collective});
+      if (columns_[index].name == name) return static_cast<Phase>(index);
+    }
+    return outer;
   }
 
  private:
+  void add(Column column) {
+    columns_[count_] = std::move(column);
+    ++count_;
+  }
+
   static bool is_collective(std::string_view name) {
     std::string text(name);
     for (char& each : text) each = each >= 'A' && each <= 'Z' ? static_cast<char>(each | 32) : each;
@@ -66,7 +75,9 @@ class Phases {
     return has("reduce") || has("barrier") || has("nccl") || text == "comm" || text == "sync";
   }
 
-  std::vector<Column> columns_;
+  Turns& turns_;
+  std::array<Column, kPhaseLimit> columns_;
+  std::atomic<size_t> count_ = 0;
 };
 
 }  // namespace stepring::spans

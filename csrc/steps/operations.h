@@ -5,6 +5,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/turns.h"
 #include "spans/pairer.h"
 
 namespace stepring::spans {
@@ -44,7 +45,10 @@ class Vocabulary {
   // has attributes. Python gives the first three by number.
   enum Role : uint8_t { kKept, kOverlay, kOverlayIfDescribed, kLayout, kIgnored, kUnknown };
 
-  explicit Vocabulary(std::map<std::string, int> kept) : kept_(std::move(kept)) { number(""); }
+  Vocabulary(std::map<std::string, int> kept, Turns& turns)
+      : kept_(std::move(kept)), turns_(turns) {
+    number("");
+  }
 
   bool keeps_changes() const { return kept_.contains(""); }
 
@@ -61,11 +65,16 @@ class Vocabulary {
   // Past the limits, that of the empty text.
   uint16_t number(std::string_view text) {
     if (const auto found = numbers_.find(text); found != numbers_.end()) return found->second;
+    turns_.await();
+    if (const auto found = fresh_.find(text); found != fresh_.end()) return found->second;
     if (texts_.size() > UINT16_MAX || bytes_ + text.size() > kMostBytes) return 0;
     bytes_ += text.size();
     const auto next = static_cast<uint16_t>(texts_.size());
-    return numbers_[texts_.emplace_back(text)] = next;
+    return fresh_[texts_.emplace_back(text)] = next;
   }
+
+  // While one thread alone has it. The texts so far then need no turn.
+  void settle() { numbers_.merge(fresh_); }
 
   const std::deque<std::string>& texts() const { return texts_; }
 
@@ -73,8 +82,9 @@ class Vocabulary {
   static constexpr size_t kMostBytes = 16 << 20;
 
   const std::map<std::string, int> kept_;
+  Turns& turns_;
   std::deque<std::string> texts_;
-  std::unordered_map<std::string_view, uint16_t> numbers_;
+  std::unordered_map<std::string_view, uint16_t> numbers_, fresh_;
   size_t bytes_ = 0;
 };
 
@@ -87,9 +97,8 @@ class OperationLog {
       : vocabulary_(vocabulary), names_(names), keeps_changes_(vocabulary.keeps_changes()) {}
 
   Vocabulary::Role role(NameId name) {
-    if (name >= roles_.size()) roles_.resize(name + 1, Vocabulary::kUnknown);
-    if (roles_[name] == Vocabulary::kUnknown) roles_[name] = vocabulary_.role(names_[name]);
-    return roles_[name];
+    const bool known = name < roles_.size() && roles_[name] != Vocabulary::kUnknown;
+    return known ? roles_[name] : learn_role(name);
   }
 
   // `span` is the one that the event starts, or null for a single event.
@@ -202,6 +211,11 @@ class OperationLog {
     int8_t phase;
     bool completed;  // its step
   };
+
+  [[gnu::noinline]] Vocabulary::Role learn_role(NameId name) {
+    if (name >= roles_.size()) roles_.resize(name + 1, Vocabulary::kUnknown);
+    return roles_[name] = vocabulary_.role(names_[name]);
+  }
 
   bool add(uint64_t id, int64_t time_ns, uint16_t name, int8_t phase) {
     overflowed_ |= entries_.size() - in_steps_ == kMostInStep;

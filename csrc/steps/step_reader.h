@@ -11,8 +11,8 @@ namespace stepring::spans {
 
 class StepReader {
  public:
-  StepReader(std::string run_path, std::map<std::string, int> kept)
-      : run_path_(std::move(run_path)), vocabulary_(std::move(kept)) {}
+  StepReader(std::string run_path, std::map<std::string, int> kept, size_t threads)
+      : run_path_(std::move(run_path)), threads_(threads), vocabulary_(std::move(kept), turns_) {}
 
   // Its place in what follows is the number of those added before it.
   void add(const std::string& stream) {
@@ -25,13 +25,13 @@ class StepReader {
   const std::vector<std::unique_ptr<StepTimer>>& timers() const { return timers_; }
 
   // Has each hold `count` rows, as far as it has them.
-  void read(size_t count) {
-    for (const auto& timer : timers_) timer->read(count, INT64_MAX);
-  }
+  void read(size_t count) { read_each(count, INT64_MAX); }
 
   // See UnevenInputs. There is a shift for each timer.
   bool align(int64_t until, std::span<const int64_t> shifts_ns) {
-    const bool moved = timers_.size() > 1 && UnevenInputs(timers_, shifts_ns).align(until);
+    if (timers_.size() < 2) return false;
+    read_each(SIZE_MAX, until);
+    const bool moved = UnevenInputs(timers_, shifts_ns).align(until);
     uneven_ |= moved;
     return moved;
   }
@@ -108,8 +108,17 @@ class StepReader {
   }
 
  private:
+  void read_each(size_t count, int64_t key) {
+    vocabulary_.settle();
+    const auto wants = [&](const auto& timer) { return timer->wants(count, key); };
+    const size_t threads = std::ranges::any_of(timers_, wants) ? threads_ : 1;
+    turns_.run(timers_.size(), threads, [&](size_t place) { timers_[place]->read(count, key); });
+  }
+
   const std::string run_path_;
-  Phases phases_;
+  const size_t threads_;
+  Turns turns_;
+  Phases phases_{turns_};
   Vocabulary vocabulary_;
   std::vector<std::unique_ptr<StepTimer>> timers_;
   int64_t passed_ = -1;

@@ -18,6 +18,13 @@ bool is_training_batch(const Span& span) {
   return span.name == name::kBatch && span.step != kNoStep && !span.in_validation;
 }
 
+// As plain stores: for `= {}`, GCC has a string instruction that is slow to start.
+void clear(std::array<int64_t, kPhaseLimit>& times) {
+  constexpr size_t kHalf = kPhaseLimit / 2;
+  std::memset(&times[0], 0, kHalf * sizeof times[0]);
+  std::memset(&times[kHalf], 0, (kPhaseLimit - kHalf) * sizeof times[0]);
+}
+
 double in_seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
 
 // Those in which a rank may be while others train, the likeliest first.
@@ -33,7 +40,7 @@ void for_each_idle_phase(const Phases& phases, Visit&& visit) {
 }  // namespace
 
 void StepTimer::read(size_t count, int64_t key) {
-  while (rows_.size() < count && released_ < key && pass_.advance()) {
+  while (wants(count, key) && pass_.advance()) {
   }
   pass_.rest();
   if (rows_.empty()) rows_.shrink_to_fit();  // there may be hundreds of attempts that are over
@@ -111,13 +118,15 @@ void StepTimer::on_chunk() {
 }
 
 // A span may be recorded in hindsight, so a sample's phase is known only once a later event is.
-void StepTimer::hold_sample(const Event& event) {
+[[gnu::noinline]] bool StepTimer::held_as_sample(Event event) {
+  if (!is_stack(event)) return false;
   if (operations_.role(event.name) == Vocabulary::kIgnored || samples_.size() == kMostSamplesHeld ||
       static_cast<uint32_t>(event.track) != thread_ ||
       find_attribute(event.attributes, name::kStillNs)) {
-    return;
+    return true;
   }
   samples_.push_back({event.time_ns, std::string(event.attributes)});
+  return true;
 }
 
 void StepTimer::place_samples(int64_t until_ns) {
@@ -156,12 +165,19 @@ inline void StepTimer::learn_silences() {
     second = completed_ == 1 ? quiet : std::min(longest, quiet);
     longest = std::max(longest, quiet);
   }
-  quiet_before_ = whole_ ? quiet_ : decltype(quiet_){};
+  if (whole_) [[likely]] {
+    quiet_before_ = quiet_;
+  } else {
+    quiet_before_ = {};
+  }
 }
 
 inline void StepTimer::release(const StepRow& row) {
   released_ = row.mark.key;
-  released_ > passed_ ? rows_.push_back(row) : operations_.pass_over(released_);
+  if (released_ <= passed_) return operations_.pass_over(released_);
+  // Not by doubling: a window often has a power of two, and its last chunk a few more.
+  if (rows_.size() == rows_.capacity()) rows_.reserve(rows_.size() + rows_.size() / 8 + 16);
+  rows_.push_back(row);
 }
 
 // A row for each batch of one call. What came before its wait for input belongs to the first, and
@@ -240,7 +256,10 @@ inline void StepTimer::enter(Phase phase) {
 }
 
 inline void StepTimer::on_event(const Event& event, const Span* span) {
-  if (is_stack(event)) return hold_sample(Event(event));
+  // Not is_stack(), whose one load of name and kind stalls on the two stores that just wrote them.
+  if (event.name == name::kPythonStack) [[unlikely]] {
+    if (held_as_sample(event)) return;
+  }
   const auto thread = static_cast<uint32_t>(event.track);
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;
@@ -354,8 +373,9 @@ inline void StepTimer::on_span(const Span& span, const Ending& ending) {
   enter(open_.empty() ? gap_ : open_.back().phase);
 }
 
-inline void StepTimer::end_batch(const Span& span, Status status) {
-  if (status == Status::kOk) {
+// Inlined so deep, it would be taken for cold, and compiled for size.
+[[gnu::noinline]] void StepTimer::end_batch(const Span& span, Status status) {
+  if (status == Status::kOk) [[likely]] {
     const int64_t shares = batches_in(span);
     const int64_t previous = std::exchange(last_step_, span.step + shares - 1);
     whole_ &= !drops_ || previous == kNoStep || span.step <= previous + 1;
@@ -389,7 +409,8 @@ inline void StepTimer::end_batch(const Span& span, Status status) {
   } else {
     operations_.end_step(now_.key, false);
   }
-  spent_ = quiet_ = {};
+  clear(spent_);
+  clear(quiet_);
   size_ = 0;
   whole_ = true;
   batch_.reset();

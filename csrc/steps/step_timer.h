@@ -58,6 +58,7 @@ class StepTimer {
 
   // Reads on until it has a row with `key` or more, or `count` rows, or there is no more.
   void read(size_t count, int64_t key);
+  bool wants(size_t count, int64_t key) const { return rows_.size() < count && released_ < key; }
   // Forgets the rows up to `key`, and those that have yet to come.
   void pass_over(int64_t key);
   // Reads on until a step has ended after that time, or has `key` or more.
@@ -94,7 +95,7 @@ class StepTimer {
   };
 
   void advance(int64_t time_ns);
-  void hold_sample(const Event& event);
+  bool held_as_sample(Event event);
   void place_samples(int64_t until_ns);
   void note_failure(int64_t time_ns);
   void enter(Phase phase);

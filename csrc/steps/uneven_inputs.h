@@ -15,9 +15,9 @@ class UnevenInputs {
                std::span<const int64_t> shifts_ns)
       : timers_(timers), shifts_ns_(shifts_ns) {}
 
-  // Closes the gaps that begin up to the step `until`. False if there was none.
+  // Closes the gaps that begin up to the step `until`, which all have been read to. False if
+  // there was none.
   bool align(int64_t until) {
-    for (const auto& timer : timers_) timer->read(SIZE_MAX, until);
     bool moved = false;
     for (auto first = edge_after(-1); first && first->key <= until;
          first = edge_after(first->key)) {

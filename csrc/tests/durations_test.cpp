@@ -49,5 +49,47 @@ TEST(many_equal_values_give_that_very_value) {
   }
 }
 
+TEST(a_copy_keeps_its_values_while_the_original_goes_on) {
+  const auto value = [](uint64_t i) { return (i % 100 == 70 ? uint64_t{1} << 40 : 0) + i; };
+  Durations original;
+  std::vector<Durations> copies;
+  for (uint64_t i = 0; i < Durations::kExact + 10; ++i) {
+    original.add(value(i) - 1 + (i == 0));
+    if (i < Durations::kExact) copies.push_back(original);
+    CHECK(original.lengthen(value(i) - 1 + (i == 0), 1));
+  }
+  std::vector<uint64_t> values;
+  for (uint64_t i = 0; i < copies.size(); values.push_back(value(i) + (i == 0)), ++i) {
+    if (i % 61 > 2 && i % 64 > 1) continue;
+    std::vector<uint64_t> held = values;
+    held.push_back(value(i) - 1 + (i == 0));
+    std::ranges::sort(held);
+    const auto [least, middle, most] = copies[i].quantiles<3>({0, 0.5, 1});
+    CHECK_EQ(least, held.front());
+    CHECK_EQ(middle, held[i / 2]);
+    CHECK_EQ(most, held.back());
+    CHECK_EQ(copies[i].count_up_to(UINT32_MAX),
+             static_cast<uint64_t>(std::ranges::upper_bound(held, UINT32_MAX) - held.begin()));
+  }
+}
+
+TEST(buckets_of_different_ranges_merge_and_are_stored) {
+  Durations slow, quick;
+  for (int i = 0; i < 3000; ++i) slow.add(1'000'000'000), quick.add(1000);
+  slow.add(1'000'000'000);
+  slow.merge(quick);
+  Archive stored;
+  slow.transfer(stored);
+  Archive loading(stored.bytes());
+  quick.transfer(loading);
+  CHECK(loading.ok());
+  for (const Durations& each : {slow, quick}) {
+    CHECK_EQ(each.count_up_to(900), 0);
+    CHECK_EQ(each.count_up_to(1'000'000), 3000);
+    CHECK_EQ(each.count_up_to(UINT64_MAX), 6001);
+    CHECK(each.quantile(0.25) <= 1008 && each.quantile(0.5) >= 992'000'000);
+  }
+}
+
 }  // namespace
 }  // namespace stepring::tests

@@ -90,7 +90,7 @@ class Durations:
     """A distribution of nanoseconds, in bounded memory."""
 
     def merge(self, other: Durations) -> None: ...
-    def count_up_to(self, ns: int) -> int: ...
+    def counts_up_to(self, bounds_ns: list[int]) -> list[int]: ...
     def quantile(self, q: float) -> int | None: ...
     @property
     def count(self) -> int: ...
@@ -159,6 +159,12 @@ class Summary:
     def bytes_read(self) -> int: ...
     def snapshot(self) -> Snapshot: ...
 
+def sum_up_durations(parts: list[Durations]) -> tuple[int, int, int | None, int | None]:
+    """Of them all: the count, the total, the median and the 99th percentile."""
+
+def update_summaries(summaries: list[Summary], enough_bytes: int) -> tuple[list[bool], int]:
+    """In turn, up to `enough_bytes` in all. Whether each changed, and how many reached the end."""
+
 def read_table(run_path: str, stream: str) -> tuple[bytes, list[str]]:
     """The rows of csrc/spans/table.h, and the names that they number."""
 
@@ -217,7 +223,7 @@ class Position(TypedDict):
 class StepReader:
     """The steps of an attempt's ranks, a window at a time. See csrc/steps/step_reader.h."""
 
-    def __init__(self, run_path: str, kept: dict[str, int]) -> None:
+    def __init__(self, run_path: str, kept: dict[str, int], threads: int) -> None:
         """`kept` has the names of the operations, and the Vocabulary::Role of each."""
     def add(self, stream: str) -> None: ...
     def read(self, count: int) -> list[int]:
@@ -307,6 +313,8 @@ class ReceivedStream:
     def __init__(
         self, run_path: str, stream: str, about: dict[str, str], max_bytes: int
     ) -> None: ...
+    def rest(self) -> None:
+        """Close its file until it is next stored to."""
 
 def deleted_streams(streams: list[ReceivedStream]) -> list[ReceivedStream]: ...
 
@@ -329,6 +337,8 @@ class LogsRequest:
         """
     def resource(self, number: int) -> tuple[int, dict[str, object]]:
         """Its rank, and its other attributes."""
+    def encoded_resources(self) -> list[bytes]:
+        """Each, by its number, as it came."""
     def record(self, number: int) -> tuple[int, str, int | None, dict[str, object], int, int]:
         """Its time, name, step, attributes, track and span id."""
     def store(self, batches: list[tuple[ReceivedStream, list[tuple[int, int]]]]) -> int:

@@ -43,7 +43,7 @@ def test_a_run_read_in_small_slices_has_the_same_report(tmp_path, monkeypatch, m
     with write_steps(tmp_path, range(80_000), max_bytes=max_bytes) as script:
         script.end(80_001)
     whole = stepring.open_run(tmp_path).report()
-    monkeypatch.setattr("stepring.run._reader._BYTES_AT_ONCE", 100)
+    monkeypatch.setattr("stepring.run._batch._BYTES_AT_ONCE", 100)
     monkeypatch.setattr("stepring.goodput._ledger._EVENTS_AT_ONCE", 10)
     assert stepring.open_run(tmp_path).report() == whole
     assert whole["metrics"]["training_batch_count"] == 80_000

@@ -1,12 +1,13 @@
 """`stepring report` and `stepring compare`."""
 
-import json
 import sys
 from pathlib import Path
 
 from rich.console import Console
 
 from stepring._words import plain
+from stepring.cli._json_text import json_text
+from stepring.cli._memory import few_collections
 from stepring.cli._progress import reading_bar
 from stepring.live import follow
 from stepring.model.report import to_json
@@ -14,6 +15,7 @@ from stepring.report import compare_runs
 from stepring.views import render_comparison, render_report
 
 
+@few_collections()
 def print_report(
     path: Path | None,
     use: int | None = None,
@@ -32,13 +34,14 @@ def print_report(
 
             report = write_html(run, html)
     if as_json:
-        print(json.dumps(to_json(report), indent=2))
+        print(json_text(to_json(report)))
     else:
         Console(highlight=False).print(render_report(report))
         if html is not None:
             print(plain(f"The page is in {html}."))
 
 
+@few_collections()
 def print_comparison(
     a: Path, b: Path, fail_over: float | None, rules: Path | None, window: str | None, as_json: bool
 ) -> int:
@@ -51,7 +54,7 @@ def print_comparison(
         print(f"stepring: {plain(error)}", file=sys.stderr)
         return 2
     if as_json:
-        print(json.dumps(to_json(comparison), indent=2))
+        print(json_text(to_json(comparison)))
     else:
         Console(highlight=False).print(render_comparison(comparison))
     return int(comparison.passed is False)

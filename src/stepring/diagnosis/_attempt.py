@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     samples: Samples
     whole_job: bool = True  # if not, only one node's ranks are in view
     live: bool = False  # a window counts only once it is over, and a silent sender is still alive
+    threads: int = 1
 
 
 class Activity(NamedTuple):
@@ -84,7 +85,9 @@ class AttemptDiagnosis:
         signals = [signal for each in detectors for signal in each.signals]
         self.communicates = _communicates(attempt)  # or the operations are not worth their cost
         signals += CAUSE_SIGNALS + REPLAY_SIGNALS * self.communicates
-        self.reader = WindowReader(settings.run_path, number, rules.windowing, signals, self._runs)
+        self.reader = WindowReader(
+            settings.run_path, number, rules.windowing, signals, self._runs, settings.threads
+        )
         self.unseen: tuple[int, ...] = ()
         self.blind_spots: dict[tuple[Scope, ...], str | None] = {}
         self.device_time = False

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -151,12 +152,12 @@ class Lead:
         step_s = self.window.step_s[at].astype(float)
         excess = np.maximum(step_s - step_s.mean() + lost_s / len(at), 0) + 1e-12
         edges = np.append(table.start_ns, table.end_ns)
-        count = min(len(at), _PERIODS)
+        count, total = min(len(at), _PERIODS), excess.sum()
+        size, longer = divmod(len(at), count)
+        cuts = [part * size + min(part, longer) for part in range(count + 1)]
         return [
-            (int(edges[steps[0]]), int(edges[steps[-1] + 1]), float(part.sum() / excess.sum()))
-            for steps, part in zip(
-                np.array_split(at, count), np.array_split(excess, count), strict=True
-            )
+            (int(edges[at[low]]), int(edges[at[end - 1] + 1]), float(excess[low:end].sum() / total))
+            for low, end in pairwise(cuts)
         ]
 
     def in_warmup(self, where: Mask) -> list[tuple[int, int, float]]:
@@ -185,6 +186,8 @@ class Lead:
     def _waits_aside(self) -> Iterator[Claim]:
         """For the ranks that took longer than the lead over a checkpoint or validation."""
         window, table = self.window, self.window.table
+        if not any(each.aside for each in table.phases):
+            return
         counted = [self._bucket(each) == "productive" for each in table.phases]
         spent = table.seconds[counted, :, 0].sum(axis=0, dtype=float)
         usual_s = np.median(spent[window.ordinary]) * (not window.ordinary.all())

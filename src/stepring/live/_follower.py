@@ -46,8 +46,8 @@ class Follower:
         self.prefix = prefix
         self._use = use
         self._live = live
-        threads = 1 if live else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-        self._reader = RunReader(path, threads)
+        self._threads = 1 if live else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._reader = RunReader(path, self._threads)
         self._rings = Rings(path, saves=saves)
         self._timelines = Timelines(path)
         self._diagnosis: Diagnosis | None = None
@@ -81,7 +81,7 @@ class Follower:
 
             rules, whole_job = self.rules or load_rules(), not self.prefix
             self._diagnosis = Diagnosis(
-                Settings(self.path, rules, self.samples, whole_job, self._live)
+                Settings(self.path, rules, self.samples, whole_job, self._live, self._threads)
             )
         return self._diagnosis
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from stepring import _core
@@ -18,6 +18,7 @@ MAX_RANKS = 1024
 MAX_SPAN_NAMES = 32
 
 _STANDARD_SPANS = ("BATCH", "DATA", "VALIDATION", "CHECKPOINT")
+_BOUNDS_NS = [round(bound * SECOND) for bound in BOUNDS_S]
 _LOSSES = ("dropped", "damaged", "missing", "trimmed")
 _RAY_TAGS = (
     *("ray_train_run_name", "ray_train_run_id"),
@@ -113,12 +114,10 @@ class RunSeries:
             yield from _ray_points(latest)
         yield from self._span_points(processes)
 
-        losses: Counter[str] = Counter()
-        for process in processes:
-            losses.update(process.facts["losses"])
         yield Point("stepring_events_total", {}, sum(each.facts["events"] for each in processes))
         for reason in _LOSSES:
-            yield Point("stepring_events_lost_total", {"reason": reason}, losses[reason])
+            lost = sum([each.facts["losses"][reason] for each in processes])
+            yield Point("stepring_events_lost_total", {"reason": reason}, lost)
 
         followed = [each for each in processes if each.stream in self._exported]
         if followed:
@@ -128,19 +127,24 @@ class RunSeries:
             yield Point("stepring_export_rejected_total", {}, rejected)
 
     def _span_points(self, processes: list[Process]) -> Iterator[Point]:
-        spans = defaultdict(_core.Durations, {name: _core.Durations() for name in _STANDARD_SPANS})
+        spans: dict[str, list[_core.Durations]] = {name: [] for name in _STANDARD_SPANS}
         for process in processes:
             for name, (_, ok) in process.facts["spans"].items():
-                spans[name].merge(ok)
-        for name, ok in sorted(spans.items(), key=lambda item: item[0]):
+                spans.setdefault(name, []).append(ok)
+        for name in sorted(spans):
             if len(self._span_names) < MAX_SPAN_NAMES:
                 self._span_names.add(name)
             if name in self._span_names:
-                yield Point("stepring_spans_total", {"span": name}, ok.count)
-                yield Point("stepring_span_seconds_total", {"span": name}, ok.total / SECOND)
+                count = total_ns = 0
+                for ok in spans[name]:
+                    count, total_ns = count + ok.count, total_ns + ok.total
+                yield Point("stepring_spans_total", {"span": name}, count)
+                yield Point("stepring_span_seconds_total", {"span": name}, total_ns / SECOND)
         yield Point("stepring_omitted_span_names", {}, len(spans.keys() - self._span_names))
-        batches = spans["BATCH"]
-        up_to = [batches.count_up_to(round(bound * SECOND)) for bound in BOUNDS_S]
+        batches = _core.Durations()
+        for ok in spans["BATCH"]:
+            batches.merge(ok)
+        up_to = batches.counts_up_to(_BOUNDS_NS)
         histogram = Histogram([*up_to, batches.count], batches.total / SECOND)
         yield Point("stepring_batch_duration_seconds", {}, histogram)
 

@@ -96,22 +96,27 @@ def _folded(processes: list[Process], ledger: Ledger) -> FoldedPeriod | None:
 
 
 def _span_totals(processes: list[Process]) -> Iterator[SpanTotal]:
-    parts, not_ok_ns = defaultdict(list), Counter[tuple[int, str]]()
+    by_rank = defaultdict(list)  # several, if it was restarted or has children
     for process in processes:
-        for name, part in process.facts["spans"].items():
-            parts[process.rank, name].append(part)
-            not_ok_ns[process.rank, name] += process.facts["not_ok_ns"].get(name, 0)
-    for rank, name in sorted(parts):
-        (by_status, ok), *others = parts[rank, name]
-        if others:  # a rank that was restarted, or has children
-            statuses, durations = zip(*parts[rank, name], strict=True)
-            by_status, ok = [sum(each) for each in zip(*statuses, strict=True)], _core.Durations()
-            for each in durations:
-                ok.merge(each)
-        p50, p99 = (None if (ns := ok.quantile(q)) is None else ns / SECOND for q in (0.5, 0.99))
-        not_ok = by_status[FAILED], by_status[SKIPPED], by_status[ABORTED]
-        ok_s, not_ok_s = ok.total / SECOND, not_ok_ns[rank, name] / SECOND
-        yield SpanTotal(rank, name, ok.count, ok_s, p50, p99, *not_ok, not_ok_s)
+        by_rank[process.rank].append((process.facts["spans"], process.facts["not_ok_ns"]))
+    for rank, own in sorted(by_rank.items()):
+        for name in sorted({name for spans, _ in own for name in spans}):
+            parts, failed, skipped, aborted, lost_ns = [], 0, 0, 0, 0
+            for spans, not_ok_ns in own:
+                if name in spans:
+                    by_status, ok = spans[name]
+                    parts.append(ok)
+                    failed += by_status[FAILED]
+                    skipped += by_status[SKIPPED]
+                    aborted += by_status[ABORTED]
+                    lost_ns += not_ok_ns.get(name, 0)
+            count, ok_ns, p50_ns, p99_ns = _core.sum_up_durations(parts)
+            times = ok_ns / SECOND, _seconds(p50_ns), _seconds(p99_ns)
+            yield SpanTotal(rank, name, count, *times, failed, skipped, aborted, lost_ns / SECOND)
+
+
+def _seconds(ns: int | None) -> float | None:
+    return None if ns is None else ns / SECOND
 
 
 def _per_rank(

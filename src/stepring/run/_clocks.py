@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise, permutations
+from itertools import pairwise
 
 from stepring._words import duration
 from stepring.model import SECOND
@@ -157,9 +157,9 @@ def _together(processes: list[Process]) -> Iterator[dict[int, Process]]:
 
 def _corrections(groups: list[_Group]) -> dict[str, Correction]:
     # Clocks that nearly agree are tied first, so that none is taken for another attempt's.
-    groups = _tie(groups, _by_steps, _NEAR_NS)
-    groups = _tie(groups, _by_steps, 1 << 63)
-    groups = _tie(groups, _by_starts, 2 * MOST_SKEW_NS)
+    groups = _tie(groups, _by_steps, _NEAR_NS, _has_steps)
+    groups = _tie(groups, _by_steps, 1 << 63, _has_steps)
+    groups = _tie(groups, _by_starts, 2 * MOST_SKEW_NS, _has_restarted)
     for group in groups:
         _believe_the_middle(group)
     _order_resumptions(groups)
@@ -172,12 +172,16 @@ def _corrections(groups: list[_Group]) -> dict[str, Correction]:
 
 
 def _tie(
-    groups: list[_Group], offsets: Callable[[_Group, _Group], Iterator[Offset]], most_ns: int
+    groups: list[_Group],
+    offsets: Callable[[_Group, _Group], Iterator[Offset]],
+    most_ns: int,
+    may_tie: Callable[[_Group], bool],
 ) -> list[_Group]:
+    """`may_tie` spares thousands of hosts that have nothing to show a look at each other."""
     tied: list[_Group] = []
     for group in groups:
         found = []
-        for other in tied:
+        for other in tied if may_tie(group) else ():
             for offset in offsets(group, other):
                 if support := other.support(group, offset.ns):
                     found.append(((-support, offset.error_ns, abs(offset.ns)), other, offset))
@@ -189,7 +193,15 @@ def _tie(
         else:
             other.take(group, offset)
     # One clock can be the link between two groups.
-    return tied if len(tied) in (1, len(groups)) else _tie(tied, offsets, most_ns)
+    return tied if len(tied) in (1, len(groups)) else _tie(tied, offsets, most_ns, may_tie)
+
+
+def _has_steps(group: _Group) -> bool:
+    return any(life.ends for life in group.lives)
+
+
+def _has_restarted(group: _Group) -> bool:
+    return len(group.lives) > 1
 
 
 def _partners(life: _Life, other: _Group) -> list[_Life]:
@@ -237,11 +249,18 @@ def _believe_the_middle(group: _Group) -> None:
 
 def _order_resumptions(groups: list[_Group]) -> None:
     """With no host in common, an attempt still comes after the one that it resumed."""
-    for earlier, later in permutations(groups, 2):
-        last, first = earlier.lives[-1], later.lives[0]
-        early_ns = last.end_ns - first.start_ns
-        if 0 < early_ns <= 2 * MOST_SKEW_NS and last.ranks & first.ranks and _resumes(first, last):
-            later.shift(Offset(early_ns, 0))
+    begun_by: dict[int, list[int]] = defaultdict(list)  # the groups whose first life has a rank
+    for number, group in enumerate(groups):
+        for rank in group.lives[0].ranks:
+            begun_by[rank].append(number)
+    for earlier in groups:
+        last = earlier.lives[-1]
+        for number in sorted({each for rank in last.ranks for each in begun_by[rank]}):
+            later = groups[number]
+            early_ns = last.end_ns - later.lives[0].start_ns
+            overlap = later is not earlier and 0 < early_ns <= 2 * MOST_SKEW_NS
+            if overlap and _resumes(later.lives[0], last):
+                later.shift(Offset(early_ns, 0))
 
 
 def _resumes(later: _Life, earlier: _Life) -> bool:

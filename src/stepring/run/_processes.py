@@ -52,7 +52,7 @@ class Process:
 
     @property
     def first_ns(self) -> int:
-        first = self.programs[0]
+        first = self.replaced[0] if self.replaced else self
         return (first.facts["first_ns"] or 0) + first.shift_ns
 
     @property

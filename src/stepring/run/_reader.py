@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepring import _core
 from stepring.run._attempts import Use, split_uses
+from stepring.run._batch import Batch, read_batches, stream_bytes
 from stepring.run._clocks import Clocks
 from stepring.run._exits import mark_failed_commands
 from stepring.run._lags import Lags
 from stepring.run._processes import Process, arrange, is_unnumbered
-from stepring.run._progress import tell
 
-# Ctrl-C and progress are seen to between native calls, so each is kept short.
-_BYTES_AT_ONCE = 8 << 20
-_MANY_STREAMS = 64
+_MANY_STREAMS, _MANY_BYTES = 64, 1 << 20
+_BATCH_STREAMS = 128
 
 Snapshots = dict[str, "_core.Snapshot"]  # by stream
 
@@ -65,61 +64,42 @@ class RunReader:
         began_ns = time.time_ns()
         with reading_journal():
             streams = [each for each in _core.list_streams(self._path) if each.startswith(prefix)]
-            with contextlib.closing(self._read_ahead(streams)) as begun:
-                for done, stream in enumerate(begun):
-                    if stream not in self._snapshots or stream in self._summaries:
-                        self._update(stream, done, len(streams))
+            unread = [s for s in streams if s not in self._snapshots or s in self._summaries]
+            try:
+                self._update(unread)
+            except BaseException:  # so that no stale one is left
+                for stream in self._summaries:
+                    self._snapshots.pop(stream, None)
+                raise
         snapshots = {stream: self._snapshots[stream] for stream in streams}
         self._lags.update(snapshots, began_ns)
         return snapshots
 
-    def _read_ahead(self, streams: list[str]) -> Generator[str]:
-        """Gives each stream, and has threads make a start on new ones meanwhile."""
-        known = self._snapshots.keys() | self._summaries.keys()
-        new = [stream for stream in streams if stream not in known]
-        if self._threads == 1 or len(new) < _MANY_STREAMS:
-            yield from streams
-            return
-        from concurrent.futures import ThreadPoolExecutor
-
-        pool = ThreadPoolExecutor(self._threads, "stepring-read")
-        try:
-            self._summaries |= {stream: _core.Summary(self._path, stream) for stream in new}
-            reads = {s: pool.submit(self._summaries[s].update, _BYTES_AT_ONCE) for s in new}
-            for stream in streams:
-                if stream in reads:
-                    reads[stream].result()
-                yield stream
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _update(self, stream: str, done: int, total: int) -> None:
+    def _update(self, streams: list[str]) -> None:
         """A stream that has not changed keeps the very same snapshot."""
-        if stream not in self._summaries:
-            self._summaries[stream] = _core.Summary(self._path, stream)
-        summary = self._summaries[stream]
-        facts = self._snapshots.pop(stream, None)  # so that an error leaves no stale one
-        while True:
-            before = summary.bytes_read
-            if summary.update(_BYTES_AT_ONCE):
-                facts = None
-            if summary.bytes_read - before < _BYTES_AT_ONCE:
-                break
-            tell("Reading", done + summary.bytes_read / self._size(stream, summary), total)
-        facts = self._snapshots[stream] = facts or summary.snapshot()
-        # Only a sender that does not number its records can have any come after its end.
-        if facts["ended"] and not is_unnumbered(facts):
-            del self._summaries[stream]
-        tell("Reading", done + 1, total)
+        threads = self._threads if self._threads > 1 and self._worth_threads(streams) else 1
+        size = max(min(len(streams) // (4 * threads), _BATCH_STREAMS), 1)
+        unread = (self._batch(streams[at : at + size]) for at in range(0, len(streams), size))
+        with contextlib.closing(read_batches(unread, len(streams), threads)) as batches:
+            for batch in batches:
+                for stream, changed in zip(batch.streams, batch.changed, strict=True):
+                    if changed or stream not in self._snapshots:
+                        self._snapshots[stream] = self._summaries[stream].snapshot()
+                    # Only a sender that does not number its records can have any after its end.
+                    if (facts := self._snapshots[stream])["ended"] and not is_unnumbered(facts):
+                        del self._summaries[stream]
 
-    def _size(self, stream: str, summary: _core.Summary) -> int:
-        size = 0
-        with (
-            contextlib.suppress(OSError),  # such as a segment that has just been folded
-            os.scandir(os.path.join(self._path, "journal", stream)) as segments,
-        ):
-            size = sum(segment.stat().st_size for segment in segments)
-        return max(size, summary.bytes_read)
+    def _worth_threads(self, streams: list[str]) -> bool:
+        new = [each for each in streams if each not in self._summaries]
+        return len(new) >= _MANY_STREAMS or (
+            len(new) > 1 and stream_bytes(self._path, new[0]) > _MANY_BYTES
+        )
+
+    def _batch(self, streams: list[str]) -> Batch:
+        for stream in streams:
+            if stream not in self._summaries:
+                self._summaries[stream] = _core.Summary(self._path, stream)
+        return Batch(self._path, {stream: self._summaries[stream] for stream in streams})
 
     def state(self, snapshots: Snapshots, number: int | None = None) -> RunState:
         """Of use `number`, counted from 1, or of the latest."""

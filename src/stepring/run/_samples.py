@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ from stepring.run._reader import reading_journal
 
 Labels = dict[str, str]
 
+_COARSEST_TIME_S = 1.1  # of a file system
 _KINDS: dict[str, Literal["counter", "code"]] = {"counter": "counter", "code": "code"}
 
 
@@ -72,6 +74,32 @@ class _Stream(NamedTuple):
     name: str
     native: _core.SampleStream
     about: dict[str, str]
+    number: int  # in the order in which they were found
+
+
+class _Listing:
+    """Says when thousands of streams need not be listed again, as they would be for each host."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._stamp: tuple[int, int] | None = None
+        self._since = self._asked = 0.0
+        self._confirmed = False
+
+    def is_current(self) -> bool:
+        try:
+            status = os.stat(self._path)
+            stamp = status.st_ino, status.st_mtime_ns
+        except OSError:
+            stamp = None
+        self._asked = time.monotonic()
+        if stamp is None or stamp != self._stamp:
+            self._stamp, self._since, self._confirmed = stamp, self._asked, False
+        return self._confirmed
+
+    def confirm(self) -> None:
+        """All were found since the last question. Just after a change, another may not show."""
+        self._confirmed = self._asked - self._since > _COARSEST_TIME_S
 
 
 class Samples:
@@ -82,6 +110,10 @@ class Samples:
         self._path = os.path.join(run_path, "samples")
         self._prefix = prefix
         self._streams: dict[str, _Stream] = {}
+        self._listed = _Listing(os.path.join(self._path, "journal"))
+        self._by_host: dict[str, list[_Stream]] = defaultdict(list)
+        self._by_flusher: dict[str, list[_Stream]] = defaultdict(list)
+        self._intervals_ns: set[int] = set()
         self._gpus: dict[str, dict[object, Labels]] = defaultdict(dict)  # by host, as met so far
         self._window: tuple[object, list[Folded]] = (None, [])
         self._stretches: tuple[object, list[Folded], set[int]] = (None, [], set())
@@ -97,8 +129,7 @@ class Samples:
         """Between the samples of the flusher that took them least often."""
         if not self._streams:
             self._find_streams()
-        intervals = (_nanoseconds(each.about, ".interval_ns") for each in self._streams.values())
-        return max(filter(None, intervals), default=SECOND)
+        return max(self._intervals_ns, default=SECOND)
 
     def during(self, process: Process, start_ns: int, end_ns: int) -> dict[str, float]:
         """What a rank's GPUs, its host's links and its own process showed.
@@ -165,21 +196,35 @@ class Samples:
 
     def _beside(self, process: Process) -> list[_Stream]:
         # Its own flusher's, too, since OTEL_RESOURCE_ATTRIBUTES can rename a process's host.
-        host, key = process.host, stream_prefix(process.stream)
-        return [
-            each
-            for each in self._streams.values()
-            if each.name.startswith(key) or each.about.get("host.name", "") == host
+        found = [
+            *self._by_flusher.get(stream_prefix(process.stream), ()),
+            *(() if process.host is None else self._by_host.get(process.host, ())),
         ]
+        return [each for _, each in sorted({each.number: each for each in found}.items())]
 
     def _find_streams(self) -> None:
+        if self._listed.is_current():
+            return
+        complete = True
         with reading_journal():
             for name in _core.list_streams(self._path):
                 if name.startswith(self._prefix) and name not in self._streams:
-                    stream = _Stream(name, _core.SampleStream(self._path, name), {})
-                    self._update([stream])
-                    if stream.about:  # or it is only just being made
-                        self._streams[name] = stream
+                    complete &= self._add_stream(name)
+        if complete:
+            self._listed.confirm()
+
+    def _add_stream(self, name: str) -> bool:
+        """False if it is only just being made."""
+        stream = _Stream(name, _core.SampleStream(self._path, name), {}, len(self._streams))
+        self._update([stream])
+        if not stream.about:
+            return False
+        self._streams[name] = stream
+        self._by_flusher[stream_prefix(name)].append(stream)
+        self._by_host[stream.about.get("host.name", "")].append(stream)
+        if interval_ns := _nanoseconds(stream.about, ".interval_ns"):
+            self._intervals_ns.add(interval_ns)
+        return True
 
     def _update(self, streams: Iterable[_Stream]) -> None:
         for stream in streams:

@@ -33,7 +33,7 @@ class StepEnds:
     def __init__(self, run_path: str, stream: str) -> None:
         self.times: dict[str, dict[int, int]] = {}  # by phase, then by step
         self.waits = {"BACKWARD"}  # the phases in which ranks are expected to meet
-        reader = _core.StepReader(run_path, {})
+        reader = _core.StepReader(run_path, {}, 1)
         reader.add(stream)
         reader.read(STEPS)
         marks = list(_MARK.iter_unpack(reader.marks(0, STEPS)))
@@ -47,13 +47,18 @@ class StepEnds:
         reader.gather([key for key, *_ in marks], False, table)
         backwards = sorted(enumerate(phases), key=lambda each: (each[1][1], each[0]), reverse=True)
         self.waits |= {name for name, _, collective in phases if collective}
-        for index, (key, _, end_ns, *_) in enumerate(marks):
-            self.times.setdefault(_BATCH_END, {})[key] = end_ns
-            for number, (name, _, _) in backwards:
-                if (spent := seconds[number * len(marks) + index]) > 0:
-                    if name not in ("BATCH", "BETWEEN"):
-                        self.times.setdefault(name, {})[key] = end_ns
-                    end_ns -= round(spent * SECOND)
+        keys, ends = [each[0] for each in marks], [each[2] for each in marks]
+        self.times[_BATCH_END] = dict(zip(keys, ends, strict=True))
+        for number, (name, _, _) in backwards:
+            if not any(spent := seconds[number * len(marks) : (number + 1) * len(marks)]):
+                continue
+            if name not in ("BATCH", "BETWEEN") and (
+                ended := {key: ns for key, ns, s in zip(keys, ends, spent, strict=True) if s > 0}
+            ):
+                self.times.setdefault(name, {}).update(ended)
+            ends = [
+                ns - round(s * SECOND) if s > 0 else ns for ns, s in zip(ends, spent, strict=True)
+            ]
 
 
 class _Fit(NamedTuple):
@@ -111,4 +116,4 @@ def _fit(phase: str, gaps: list[int], waits: bool) -> _Fit:
 
 def _spread(values: list[int]) -> float:
     middle = median_low(values)
-    return fsum(abs(each - middle) for each in values) / len(values)
+    return fsum([abs(each - middle) for each in values]) / len(values)

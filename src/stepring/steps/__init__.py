@@ -3,6 +3,7 @@
 from stepring.steps._calls import COMM
 from stepring.steps._file_calls import METADATA, WRITE, FileCalls, ProcessCalls
 from stepring.steps._measure import REPLAY_SIGNALS, measure
+from stepring.steps._median import median
 from stepring.steps._reader import Windowing, WindowReader
 from stepring.steps._replay import medians
 from stepring.steps._replayed import ReplayedWindow
@@ -59,6 +60,7 @@ __all__ = [
     "WindowReader",
     "Windowing",
     "measure",
+    "median",
     "medians",
     "middle",
 ]

@@ -19,13 +19,14 @@ _MOST_ERROR = 0.25  # of the replayed time, against the real
 
 def measure(table: StepTable, memory: Memory) -> Window:
     operations, why = table.operations, "no collective was recorded"
-    calls = operations.named(COMM) & (operations.text_numbers("op") >= 0)
-    if recorded := calls.any():
+    calls = operations.named(COMM)
+    ops = set()
+    if recorded := calls.any() and (calls := calls & (operations.text_numbers("op") >= 0)).any():
         replay = _replay(table)
         if isinstance(replay, Replay):
             return measure_replayed(table, replay, memory)
         why = replay
-    ops = {operations.texts[each] for each in np.unique(operations.text_numbers("op")[calls])}
+        ops = {operations.texts[each] for each in np.unique(operations.text_numbers("op")[calls])}
     sizes = {axis: len(set(each.tolist())) for axis, each in table.axes.items()}
     # One synchronisation a step can be found from the times alone. Many cannot.
     plain = ops.isdisjoint(("send", "recv")) and all(

@@ -52,11 +52,13 @@ class WindowReader:
         windowing: Windowing,
         signals: Sequence[Signal],
         running: Callable[[Process], bool],
+        threads: int = 1,
     ) -> None:
         self.native = _core.StepReader(
-            run_path, {each.event: _ROLES[each.overlay] for each in signals}
+            run_path, {each.event: _ROLES[each.overlay] for each in signals}, threads
         )
         self.processes: list[Process] = []  # in the native reader's order
+        self._ranks = self._clocks = np.empty(0, np.int64)  # likewise
         self.all_ranks = True
         self._signals = [signal for signal in signals if signal.column]
         self._events = {signal.event for signal in signals}
@@ -89,6 +91,11 @@ class WindowReader:
         for process in added:
             self.native.add(process.stream)
         self.processes = [*filter(None, known), *added]
+        if added:
+            self._ranks = np.array([process.rank for process in self.processes])
+            self._clocks = np.unique([each.clock for each in self.processes], return_inverse=True)[
+                1
+            ]
         if self._events:
             self._operations_in_step = sum(map(self._operations_of, self.processes))
         return True
@@ -98,7 +105,10 @@ class WindowReader:
 
     def _operations_of(self, process: Process) -> float:
         """In one of its steps."""
-        counts = {name: sum(by_status) for name, (by_status, _) in process.facts["spans"].items()}
+        spans = process.facts["spans"]
+        if CHANGES not in self._events and self._events.isdisjoint(spans):
+            return 0
+        counts = {name: sum(by_status) for name, (by_status, _) in spans.items()}
         kept = sum(count for name, count in counts.items() if name in self._events)
         changes = 2 * (sum(counts.values()) - kept) * (CHANGES in self._events)
         return (kept + changes) / max(counts.get("BATCH", 0), 1)
@@ -190,7 +200,7 @@ class WindowReader:
         warming_up = self._began_ns is None and self._windowing.warmup > 0
         warmup = self._warmup
         if consume:
-            lowest = min(range(len(self.processes)), key=lambda place: self.processes[place].rank)
+            lowest = self._ranks.argmin()
             self._warmup = np.nan_to_num(spent[:, lowest]) if warming_up else None
             self._before = spent[:, :, -1].copy()
             self._step_before, self._start_ns = int(marks["step"][-1]), int(marks["end_ns"][-1])
@@ -200,14 +210,15 @@ class WindowReader:
             return None
 
         places = np.flatnonzero(present.any(axis=1))
-        places = places[np.argsort([self.processes[place].rank for place in places])]
+        places = places[np.argsort(self._ranks[places])]
         kept = present.any(axis=0)
         if consume:
             self.steps += int(kept.sum())
             self.spoilt_steps += int((~kept).sum())
         if not len(places):
             return None
-        used = [each for each in sorted(phases) if (spent[each.number] > 0).any()]
+        has_time = np.logical_or.reduce(spent > 0, axis=(1, 2))
+        used = [each for each in sorted(phases) if has_time[each.number]]
         if not used:
             return None
         numbers = [phase.number for phase in used]
@@ -222,12 +233,16 @@ class WindowReader:
             before = before[numbers][:, places]
         # Only a step that a rank has whole gives operations, so their places and steps are kept.
         rows, shape = operations.rows, (len(marks), len(places))
-        ranks = np.array([self.processes[place].rank for place in places])
-        renumbered = np.zeros(len(self.processes), int)
-        renumbered[places] = np.arange(len(places))
-        rows["place"], rows["step"] = renumbered[rows["place"]], (kept.cumsum() - 1)[rows["step"]]
-        if len(rows) and (np.diff(places) < 0).any():  # some were first seen after higher ranks
-            operations = operations.by_place()
+        if len(rows):
+            renumbered = np.zeros(len(self.processes), int)
+            renumbered[places] = np.arange(len(places))
+            rows["place"] = renumbered[rows["place"]]
+            rows["step"] = (kept.cumsum() - 1)[rows["step"]]
+            if (np.diff(places) < 0).any():  # some were first seen after higher ranks
+                operations = operations.by_place()
+        clocks = self._clocks[places]
+        if len(places) < len(self.processes):
+            clocks = np.unique(clocks, return_inverse=True)[1]
         epochs = marks["epoch"]
         return StepTable(
             attempt=self._attempt,
@@ -236,10 +251,10 @@ class WindowReader:
             steps=marks["step"],
             start_ns=start_ns or int(marks["end_ns"][0] - seconds[:, 0, 0].sum() * SECOND),
             end_ns=marks["end_ns"],
-            ranks=ranks,
+            ranks=self._ranks[places],
             all_ranks=self.all_ranks,
             whole=self.all_ranks and len(places) == len(self.processes),
-            clocks=np.unique([self.processes[p].clock for p in places], return_inverse=True)[1],
+            clocks=clocks,
             warmup=0 if self.count else self._windowing.warmup,
             axes={name: each[places] for name, each in self.axes().items()},
             phases=tuple(used),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepring.steps._median import median
 from stepring.steps._table import WAITING, Phase, Seconds, StepTable
 
 _LEAST_S = 0.1
@@ -53,8 +54,10 @@ def find_stalls(
     larger = _over_usual(table.sizes)
     excess = work_s - usual * larger
     long = excess > np.maximum(usual * larger * np.maximum(larger - 1, 1), _LEAST_S)
-    if long.any() and len(work_s) >= _ENOUGH_STEPS:
-        long &= excess > 10 * np.median(np.abs(excess))
+    if not long.any():
+        return []
+    if len(work_s) >= _ENOUGH_STEPS:
+        long &= excess > 10 * median(np.abs(excess))
 
     stalls = []
     work = [not each.aside for each in phases]

@@ -7,10 +7,12 @@ trails the median rank on the way to the next. Only durations are compared, neve
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
+from stepring.steps._median import median
 from stepring.steps._table import (
     BACKWARD,
     BATCH,
@@ -20,8 +22,11 @@ from stepring.steps._table import (
     Mask,
     Seconds,
     StepTable,
+    Values,
 )
 from stepring.steps._window import Memory, Window, middle, some_ranks, sort_steps
+
+_Array = TypeVar("_Array", Seconds, Values)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class SyncedWindow(Window):
     arrival_s: Seconds  # when each rank reached the last phase
     loners: Mask  # ranks that take longer over every step, so that nobody waits for them
     unplayed: str | None  # why there is no replay, though one was called for
+    _meetings: dict[int, bool] = field(default_factory=dict, kw_only=True)
 
     def meeting_after(self, phase: int) -> int:
         """The last phase, from `phase` on, before the ranks next wait for each other.
@@ -42,12 +48,17 @@ class SyncedWindow(Window):
         if self.loners.any():
             return len(self.phases) - 1
         for index in range(phase, len(self.phases) - 2):
-            ends = some_ranks(self.ends_s[index])[self.ordinary]
-            ends = ends - ends.mean(axis=1, keepdims=True)
-            following = some_ranks(self.seconds[index + 1])[self.ordinary]
-            if (ends * following).sum() < -0.6 * (ends * ends).sum():
+            if self._meets_after(index):
                 return index
         return max(len(self.phases) - 2, phase)
+
+    def _meets_after(self, index: int) -> bool:
+        if index not in self._meetings:
+            ends = some_ranks(self.ends_s[index])[self.ordinary]
+            ends = ends - _mean_of_ranks(ends)
+            following = some_ranks(self.seconds[index + 1])[self.ordinary]
+            self._meetings[index] = bool((ends * following).sum() < -0.6 * (ends * ends).sum())
+        return self._meetings[index]
 
     def saving_s(self, removed: Seconds, phase: int) -> Seconds:
         at = self.ends_s[self.meeting_after(phase)]
@@ -76,11 +87,11 @@ def measure_synced(
     total = np.add(arrival, seconds[-1], out=ends[-1])
     typical_total = middle(total)
     behind = total - typical_total[:, None]
-    loners = (behind > 0.08 * np.median(typical_total)).mean(axis=0) >= 0.9
-    late[:, loners] = np.maximum(late[:, loners], behind[:, loners])
+    loners = (behind > 0.08 * median(typical_total)).mean(axis=0) >= 0.9
 
     step_s = arrival.max(axis=1) + seconds[-1].min(axis=1)  # the path on which nobody waits
     if loners.any():
+        late[:, loners] = np.maximum(late[:, loners], behind[:, loners])
         step_s = total[:, loners].max(axis=1)
     if blind:
         late[:], loners[:] = 0, False
@@ -97,7 +108,7 @@ def measure_synced(
         late_s=late,
         loners=loners,
         step_s=step_s,
-        median_step_s=float(np.median(step_s[ordinary])),
+        median_step_s=float(median(step_s[ordinary])),
         stalls=stalls,
         ordinary=ordinary,
         blind=unplayed if blind else None,
@@ -123,6 +134,14 @@ def _with_waits_set_aside(table: StepTable) -> Seconds:
     return seconds
 
 
+def _mean_of_ranks(values: _Array) -> _Array:
+    """Keeps the axis. NumPy is slow along one of two."""
+    if values.shape[-1] == 2:
+        return (values[..., :1] + values[..., 1:]) / 2
+    mean: _Array = values.mean(axis=-1, keepdims=True)
+    return mean
+
+
 def _find_sync(table: StepTable) -> int:
     """The phase at whose end the ranks are together."""
     phases = table.phases
@@ -135,11 +154,12 @@ def _find_sync(table: StepTable) -> int:
         for i, each in enumerate(phases)
         if each.collective and i > max(backward, default=-1) and sample[i].all(axis=1).mean() > 0.1
     ]
-    sizes = [
-        (each.place >= BATCH, each.number not in (FORWARD, OPTIMIZER), sample[i].sum())
-        for i, each in enumerate(phases)
-    ]
-    expected = (collectives[:1] or backward or [sizes.index(max(sizes))])[0]
+
+    def size(index: int) -> tuple[bool, bool, float]:
+        each = phases[index]
+        return each.place >= BATCH, each.number not in (FORWARD, OPTIMIZER), sample[index].sum()
+
+    expected = (collectives or backward or [max(range(len(phases)), key=size)])[0]
 
     # From one step to the next, the same time passes on all ranks only at a synchronisation. On a
     # GPU that is wherever the host waits for the device.
@@ -150,13 +170,13 @@ def _find_sync(table: StepTable) -> int:
     if ends.shape[1] < 8:
         return expected
     periods = np.diff(ends, axis=1)
-    spreads = np.abs(periods - periods.mean(axis=2, keepdims=True)).mean(axis=2)
-    scatter = np.stack([spreads.mean(axis=1), np.median(spreads, axis=1)])
+    spreads = _mean_of_ranks(np.abs(periods - _mean_of_ranks(periods)))[..., 0]
     # A wrong choice blames the rank that waits, so it takes much to overrule what is expected.
-    good = (3 * scatter + 1e-3 * periods.mean() < scatter[:, [expected]]).all(axis=0)
-    if backward:
-        good &= [not BATCH <= each.place < BACKWARD for each in phases]
-    if not good.any():
-        return expected
+    good = np.array([not (backward and BATCH <= each.place < BACKWARD) for each in phases])
+    for average in np.mean, np.median:
+        scatter = average(spreads, axis=1)
+        good &= 3 * scatter + 1e-3 * periods.mean() < scatter[expected]
+        if not good.any():
+            return expected
     # The phases just after it look as good, so take the one in which the time is spent.
     return int(np.argmax(np.where(good, sample.std(axis=2).mean(axis=1), -1)))

@@ -87,6 +87,9 @@ class Operations:
 
     def column(self, signal: Signal, shape: tuple[int, int]) -> Values:
         """By step and rank. `last` is NaN where a step has none, and the others are 0."""
+        column = np.full(shape, np.nan) if signal.measure == "last" else np.zeros(shape)
+        if signal.event not in self.texts:
+            return column
         chosen = self.named(signal.event)
         rows = self.rows[chosen]
         if signal.measure == "seconds":
@@ -97,7 +100,6 @@ class Operations:
             values = self.values(signal.attribute)[chosen]
         known = ~np.isnan(values)
         cells = rows["step"][known], rows["place"][known]
-        column = np.full(shape, np.nan if signal.measure == "last" else 0.0)
         if signal.measure == "last":
             column[cells] = values[known]
         else:

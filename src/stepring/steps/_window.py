@@ -47,7 +47,7 @@ class Window(ABC):
     @property
     def scale(self) -> float:
         """From the ordinary steps to all: what was measured in those went on in the others too."""
-        return len(self.ordinary) / int(self.ordinary.sum())
+        return len(self.ordinary) / int(np.count_nonzero(self.ordinary))
 
     def once(self, compute: Callable[[Window], _Result]) -> _Result:
         """For a result that several detectors need."""
@@ -92,7 +92,7 @@ def sort_steps(
         if each.aside:
             aside_s += spent.max(axis=1)
     apart = aside_s > 0
-    if apart.mean() > 0.5:
+    if 2 * np.count_nonzero(apart) > len(apart):
         apart[:] = False
     stalls = find_stalls(table, phases, seconds, late, step_s - aside_s, memory.usual_steps)
     ordinary = ~apart & known

@@ -105,7 +105,9 @@ def _stretch(growth_s: Seconds) -> Mask:
 def _jitter(step_s: Seconds) -> float:
     """From a step to a like one: while gradients accumulate, that is some steps later."""
     lags = range(1, min(len(step_s) // 2, _BASELINE_STEPS) + 1)
-    return min((float(np.abs(step_s[n:] - step_s[:-n]).mean()) for n in lags), default=0)
+    sums = [np.add.reduce(np.abs(step_s[n:] - step_s[:-n])) for n in lags]
+    counts = len(step_s) - np.array(lags, step_s.dtype)
+    return float((np.array(sums) / counts).min()) if sums else 0
 
 
 def _mean_size(sizes: Seconds) -> float:

@@ -18,7 +18,17 @@ from stepring.diagnosis.detectors._detector import (
 )
 from stepring.diagnosis.detectors._extent import Extent
 from stepring.diagnosis.detectors._steady import greatest, occurrences, steady_delay
-from stepring.steps import BATCH, DATA, Mask, ReplayedWindow, Seconds, SyncedWindow, Window, middle
+from stepring.steps import (
+    BATCH,
+    DATA,
+    Mask,
+    ReplayedWindow,
+    Seconds,
+    SyncedWindow,
+    Window,
+    median,
+    middle,
+)
 
 STRAGGLER = Scope(
     "straggler",
@@ -215,9 +225,9 @@ def _also_slow(window: Window, held: Mask, place: int, phase: str) -> Mask:
     """Steps beside those that it held, in which another rank's delay or save hid its own."""
     named = [each.name == phase for each in window.phases]
     own = window.seconds[named, :, place].sum(axis=0)
-    excess = np.median((own - window.usual_s[named].sum(axis=0))[held])
+    excess = median((own - window.usual_s[named].sum(axis=0))[held])
     beside = np.convolve(held, (1, 1, 1))[1:-1] > 0
-    also: Mask = beside & (np.abs(own - np.median(own[held])) < excess / 2)
+    also: Mask = beside & (np.abs(own - median(own[held])) < excess / 2)
     return also
 
 
@@ -236,14 +246,14 @@ def _work_noise(window: ReplayedWindow, late: Seconds) -> float:
 
 def _jitter(series: Seconds) -> float:
     """A standard deviation along the first axis, which neither drift nor a few outliers swell."""
-    return 1.05 * float(np.median(np.abs(np.diff(series, axis=0)))) if len(series) > 1 else 0.0
+    return 1.05 * float(median(np.abs(np.diff(series, axis=0)))) if len(series) > 1 else 0.0
 
 
 def _noise(window: SyncedWindow) -> float:
     """The standard deviation of a healthy rank's arrival."""
     arrival = window.arrival_s[window.ordinary]
     if arrival.shape[1] >= 8:
-        return float(np.median(middle(arrival) - middle(arrival, 0.2))) / 0.84
+        return float(median(middle(arrival) - middle(arrival, 0.2))) / 0.84
     return 1.19 * _jitter(middle(arrival))
 
 

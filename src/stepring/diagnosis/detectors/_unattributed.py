@@ -24,6 +24,7 @@ from stepring.steps import (
     LAST_PHASE,
     OPTIMIZER,
     Mask,
+    Numbers,
     ReplayedWindow,
     Signal,
     Stall,
@@ -68,10 +69,10 @@ class Gaps(Detector):
         # The other ranks may have been waiting for the one that has least.
         place = int(seconds.sum(axis=0).argmin())
         inside = rows["place"] == place
-        inside &= np.isin(rows["phase"], [window.phases[each].number for each in gaps])
+        inside &= _among(rows["phase"], [window.phases[each].number for each in gaps])
         stalls = [each for each in window.stalls if each.phase in gaps]  # findings of their own
         stalled = [_step_of(window, each) for each in stalls]
-        sampled = _sampled(window, inside & ~np.isin(rows["step"], stalled))
+        sampled = _sampled(window, inside & ~_among(rows["step"], stalled))
         self._recent = (self._recent + sampled)[-max(_SAMPLES_REMEMBERED, len(sampled)) :]
         recent = Counter(each for each in self._recent if not awaits_work(each))
 
@@ -82,7 +83,7 @@ class Gaps(Detector):
             awaited_s = max(awaited_s, _spent_s(window, (COMM,), inside))
         total_s = max(total_s - awaited_s, 0)
 
-        facts = [process.facts for process in around.ranks.values()]
+        ranks = around.ranks.values()
         where, count = commonest_place(recent), max(recent.total(), 1)
         metrics = {
             "gap_s": total_s / len(table.steps),
@@ -91,8 +92,8 @@ class Gaps(Detector):
             "gap_samples": min(recent.total(), _SAMPLES_REMEMBERED),
             "gap_place_share": where.share if where and not where.in_framework else 0,
             "gap_wait_share": sum(n for stack, n in recent.items() if waits_on(stack)) / count,
-            "gap_on_device": any("stepring.accelerator" in each["about"] for each in facts)
-            and not any(each["device_steps"] for each in facts),
+            "gap_on_device": any("stepring.accelerator" in each.facts["about"] for each in ranks)
+            and not any(each.facts["device_steps"] for each in ranks),
         }
         notable = metrics["gap_share"] >= _NOTABLE_SHARE and metrics["gap_s"] >= _NOTABLE_S
         if notable and metrics["gap_on_device"]:
@@ -123,6 +124,10 @@ def samples_in(window: Window, stall: Stall) -> Counter[tuple[str, ...]]:
     return Counter(each for each in _sampled(window, inside) if not awaits_work(each))
 
 
+def _among(values: Numbers, some: list[int]) -> Mask:
+    return np.isin(values, some) if len(values) else np.zeros(0, bool)
+
+
 def _step_of(window: Window, stall: Stall) -> int:
     """Its place in the table, whose steps are not timed from a synchronisation."""
     return stall.at - (stall.phase < window.carried)
@@ -146,6 +151,8 @@ def _sampled(window: Window, inside: Mask) -> list[tuple[str, ...]]:
 
 
 def _spent_s(window: Window, names: tuple[str, ...], inside: Mask) -> float:
+    if not inside.any():
+        return 0.0
     operations = window.table.operations
     chosen = inside & np.logical_or.reduce([operations.named(name) for name in names])
     return float(operations.rows["wait_ns"][chosen].sum(dtype=float)) / SECOND

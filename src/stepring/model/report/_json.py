@@ -8,17 +8,22 @@ from typing import Any
 NOT_IN_JSON = {"json": "never"}
 UNLESS_NONE = {"json": "unless none"}
 
+_SCALARS = {str, int, float, bool, type(None)}
+
 
 def to_json(value: Any) -> Any:
     """Dicts, lists and scalars, which share nothing with `value`."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, tuple):
         return [to_json(each) for each in value]
     if isinstance(value, Mapping):
         return {key: to_json(each) for key, each in value.items()}
-    pairs = ((name, getattr(value, name), always) for name, always in _keys(value.__class__))
-    return {name: to_json(each) for name, each, always in pairs if always or each is not None}
+    return {
+        name: each if type(each) in _SCALARS else to_json(each)
+        for name, always in _keys(value.__class__)
+        if (each := getattr(value, name)) is not None or always
+    }
 
 
 @functools.cache
