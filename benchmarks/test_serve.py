@@ -1,13 +1,15 @@
 """`stepring serve` on one core, fed by 128 nodes of 8 ranks, scraped, and diagnosing.
 
-Each node has a gRPC connection of its own, and sends four times as often as a flusher does. The
-records are what the flusher's encoder makes of two ranks, a usual and a slow one, under the
-resource of each rank in turn. That leaves the senders little to do.
+Each node has a gRPC connection of its own. It begins with a backlog, as after an outage. It then
+sends four times as often as a flusher does, and in the end at a flusher's pace. The records are
+what the flusher's encoder makes of two ranks, a usual and a slow one, under the resource of each
+rank in turn. That leaves the senders little to do.
 """
 
 import asyncio
 import bisect
 import os
+import re
 import resource
 import statistics
 import time
@@ -30,12 +32,14 @@ from support.serving import fetch, nested, serve_process
 NODES, RANKS_ON_A_NODE = 128, 8
 RANKS = NODES * RANKS_ON_A_NODE
 SLOW_RANK = 700
-SECONDS = 360
-SETTLED_S = 215  # each rank keeps its first 2,048 durations, and only counts from then on
+MOST_OF_A_CORE, MOST_MB = 0.4, 300
+# By the job's clock. Each rank keeps its first 2,048 durations, and only counts from then on.
+BACKLOG_S, SETTLED_S, SLOWER_S, SECONDS = 150, 210, 240, 270
 ROUND_S, STEPS_IN_A_ROUND, STEP_NS = 0.5, 5, 100_000_000
 ROUNDS = round(SECONDS / ROUND_S)
 METRICS_EVERY_S = SCRAPE_EVERY_S = 15
 
+_ROUNDS_AT_A_FLUSHERS_PACE = 4
 _ROUNDS_IN_A_FULL_REQUEST = 14  # a flusher stops at 1 MiB
 _SERVICE = "/opentelemetry.proto.collector.{}.v1.{}Service/Export"
 _REQUESTS = ExportLogsServiceRequest, ExportTraceServiceRequest
@@ -107,7 +111,7 @@ def resource_of(rank):
 class Cluster:
     def __init__(self):
         self._resources = [resource_of(rank) for rank in range(RANKS)]
-        self.began = time.time() + 1
+        self.began = time.time() - BACKLOG_S
         began_ns = round(self.began * 1e9)
         self._rounds = [encode_rounds(f"{slow:020x}", began_ns, slow) for slow in (False, True)]
         metrics, _ = encode_metrics(RunSeries(Follower("source", live=True)).collect(), began_ns)
@@ -125,6 +129,9 @@ class Cluster:
     async def send(self, node, address):
         """Like a flusher, a node that has been kept waiting sends all that is due at once."""
         due = [self.began + (turn + 1 + node / NODES) * ROUND_S for turn in range(ROUNDS)]
+        for turn in range(round(SLOWER_S / ROUND_S), ROUNDS):
+            wait = (node - turn) % _ROUNDS_AT_A_FLUSHERS_PACE
+            due[turn] = due[min(turn + wait, ROUNDS - 1)]
         # Without this option, the channels of a process share one connection.
         options = [("grpc.use_local_subchannel_pool", 1)]
         async with grpc.aio.insecure_channel(address, options) as channel:
@@ -149,6 +156,12 @@ def cpu_seconds(pid):
 
 def resident_mb(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def peak_mb(pid):
+    return (
+        int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
+    )
 
 
 def protobuf_read_ns(body):
@@ -177,16 +190,19 @@ def server():
 
 
 async def run(cluster, server):
-    """Gives the server's memory in each round, and the last scrape."""
+    """Gives the server's CPU time and memory as each stretch ends, and the last scrape."""
+
+    async def until(seconds):
+        await asyncio.sleep(cluster.began + seconds - time.time())
 
     async def weigh():
-        return [
-            await asyncio.sleep(ROUND_S) or resident_mb(server.process.pid) for _ in range(ROUNDS)
-        ]
+        pid = server.process.pid
+        ends = SETTLED_S, SLOWER_S, SECONDS
+        return [await until(end) or (cpu_seconds(pid), resident_mb(pid)) for end in ends]
 
     async def scrape():
-        for at in range(SCRAPE_EVERY_S // 2, SECONDS, SCRAPE_EVERY_S):
-            await asyncio.sleep(cluster.began + at - time.time())
+        for at in range(BACKLOG_S + SCRAPE_EVERY_S // 2, SECONDS, SCRAPE_EVERY_S):
+            await until(at)
             _, _, text = await asyncio.to_thread(fetch, f"{server.http}/metrics")
         return text.decode()
 
@@ -195,35 +211,32 @@ async def run(cluster, server):
 
 
 @pytest.mark.timeout(900)
-def test_serve_keeps_up_with_a_thousand_ranks(server, capsys):
+def test_serve_keeps_up_with_a_thousand_ranks(server, show):
     cluster = Cluster()
-    cpu = cpu_seconds(server.process.pid)
-    memory, scraped = asyncio.run(run(cluster, server))
-    cpu = cpu_seconds(server.process.pid) - cpu
-    wall = SECONDS + max(cluster.lags[-1])
+    weights, scraped = asyncio.run(run(cluster, server))
+    (settled_s, _), (slower_s, early_mb), (end_s, late_mb) = weights
+    often = (slower_s - settled_s) / (SLOWER_S - SETTLED_S)
+    usual = (end_s - slower_s) / (SECONDS - SLOWER_S)
+    most_mb = peak_mb(server.process.pid)
 
-    steps = RANKS * ROUNDS * STEPS_IN_A_ROUND
-    records, spans, quarter = RANKS + 10 * steps, 5 * steps, ROUNDS // 4
-    lags = sorted(lag for each in cluster.lags for lag in each)
-    late_lag = statistics.median(lag for each in cluster.lags[-quarter:] for lag in each)
-    early_mb = statistics.median(memory[round(SETTLED_S / ROUND_S) : -quarter])
-    late_mb = statistics.median(memory[-quarter:])
+    steps_per_s = RANKS * STEPS_IN_A_ROUND / ROUND_S
+    lags = sorted(lag for each in cluster.lags[round(SETTLED_S / ROUND_S) :] for lag in each)
     yardstick_ns = protobuf_read_ns(next(cluster.requests(0, [1])))
-    with capsys.disabled():
-        print(
-            f"\nserve, {NODES} senders for {RANKS:,} ranks: {records / wall:,.0f} records and"
-            f" {spans / wall:,.0f} spans a second on {cpu / wall:.0%} of one core;"
-            f" {cpu / records * 1e9:,.0f} ns a record with everything, against {yardstick_ns:,.0f}"
-            f" for protobuf to read one in Python; answered in {lags[len(lags) // 2] * 1e3:.0f} ms"
-            f" (p99 {lags[len(lags) * 99 // 100] * 1e3:.0f}, last quarter {late_lag * 1e3:.0f});"
-            f" {early_mb:.0f} MB once settled, {late_mb:.0f} late and {max(memory):.0f} at most,"
-            f" in {wall:.0f} s"
-        )
+    show(
+        f"serve, {NODES} senders for {RANKS:,} ranks: {10 * steps_per_s:,.0f} records and"
+        f" {5 * steps_per_s:,.0f} spans a second on {often:.0%} of one core, and {usual:.0%} at a"
+        f" flusher's pace; {often / steps_per_s * 1e8:,.0f} ns a record with everything, against"
+        f" {yardstick_ns:,.0f} for protobuf to read one in Python; answered in"
+        f" {statistics.median(lags) * 1e3:.0f} ms (p99 {lags[len(lags) * 99 // 100] * 1e3:.0f});"
+        f" {early_mb:.0f} MB once settled, {late_mb:.0f} late and {most_mb:.0f} at most"
+    )
 
     counts = stepring.open_run("served/job").report()["events"]
-    assert (counts["recorded"], counts["missing"]) == (records, 0)
+    assert (counts["recorded"], counts["missing"]) == (RANKS + 10 * steps_per_s * SECONDS, 0)
     assert scraped.count("\nstepring_running{") == RANKS
     found = [line for line in scraped.splitlines() if "stepring_finding_active{" in line]
     assert any(f'rank="{SLOW_RANK}"' in line for line in found)
-    assert late_lag < ROUND_S
+    assert statistics.median(lags) < ROUND_S
     assert late_mb < 1.1 * early_mb
+    assert most_mb <= MOST_MB
+    assert often <= MOST_OF_A_CORE

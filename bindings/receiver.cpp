@@ -72,6 +72,7 @@ void bind_receiver(py::module_& module) {
           return std::make_unique<Stream>(path, stream, about, max_bytes);
         });
       }))
+      .def("rest", [](Stream& self) { without_gil([&] { self.rest(); }); })
       .def_property_readonly("ours", &Stream::ours)
       .def_property_readonly("cursor", [](const Stream& self) { return self.appender().cursor(); })
       .def_property_readonly("latest_ns",
@@ -87,6 +88,12 @@ void bind_receiver(py::module_& module) {
       .def_property_readonly("unusable", &Request::unusable)
       .def("stretches", stretches_of)
       .def("resource", resource_of)
+      .def("encoded_resources",
+           [](const Request& self) {
+             py::list encoded;
+             for (const auto& each : self.resources()) encoded.append(py::bytes(each.encoded));
+             return encoded;
+           })
       .def("record", record_of)
       .def("store", store_batches);
 }

@@ -21,6 +21,9 @@ struct Field {
 // A tag or a size.
 inline uint32_t read_short_varint(ByteReader& in) {
   const size_t before = in.rest().size();
+  if (before > 0 && static_cast<uint8_t>(in.rest()[0]) < 0x80) [[likely]] {
+    return static_cast<uint8_t>(in.bytes(1)[0]);
+  }
   const uint64_t value = in.varint();
   if (value > UINT32_MAX || before - in.rest().size() > 5) in.fail();
   return static_cast<uint32_t>(value);

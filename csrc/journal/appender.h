@@ -42,6 +42,10 @@ class Appender {
   void begin_sync() { writer_->begin_sync(); }
   void sync() { writer_->sync(); }
   uint64_t segment() const { return end_.segment; }
+  // After sync(), lets go of the file until the next commit.
+  void rest() {
+    if (end_.bytes != 0) writer_->close(end_, /*sync=*/false);
+  }
 
  private:
   ChunkEncoder& encoder();

@@ -115,11 +115,12 @@ Request::Request(std::string_view bytes_untrusted, size_t max_records) {
 
 void Request::read_resource(std::string_view resource_logs) {
   pending_.clear();
-  for_each_of(resource_logs, 1, [&](std::string_view resource) {
-    for_each_of(resource, 1, [&](std::string_view pair) { pending_.add(pair); });
+  Resource& resource = resources_.emplace_back();
+  for_each_of(resource_logs, 1, [&](std::string_view message) {
+    resource.encoded += message;
+    for_each_of(message, 1, [&](std::string_view pair) { pending_.add(pair); });
   });
   pending_.merge_repeats();
-  Resource& resource = resources_.emplace_back();
   resource.rank =
       static_cast<uint32_t>(whole(pending_.take("stepring.rank"), INT32_MAX).value_or(0));
   resource.child = is_true(pending_.take("stepring.child"));

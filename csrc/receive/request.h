@@ -21,7 +21,8 @@ struct TooManyRecords : std::runtime_error {
 using Range = std::pair<size_t, size_t>;
 
 struct Resource {
-  Range attributes;  // other than the next two
+  std::string encoded;  // as it came, by which a sender is known again
+  Range attributes;     // other than the next two
   uint32_t rank = 0;
   bool child = false;
   bool samples = false;

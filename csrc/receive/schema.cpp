@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/wire.h"
+#include "receive/values.h"
 
 namespace stepring::receive {
 namespace {
@@ -64,13 +65,24 @@ constexpr auto kShapes = [] {
   return shapes;
 }();
 
+[[gnu::always_inline]] inline bool is_text(std::string_view bytes) {
+  return is_ascii(bytes) || is_utf8(bytes);
+}
+
 bool is_message(Shape message, std::string_view bytes, int depth) {
   bool valid = depth >= 0;
   const auto check = [&](const Field& field) {
     if (!valid || field.tag >> 3 >= kFieldLimit || (field.tag & 7) != kSized) return;
     const Shape shape = kShapes[message][field.tag >> 3];
     if (shape == kAnything) return;
-    valid = shape == kText ? is_utf8(field.bytes) : is_message(shape, field.bytes, depth - 1);
+    if (shape == kText) {
+      valid = is_text(field.bytes);
+    } else if (PlainPair pair;
+               shape == kKeyValue && depth >= 2 && read_plain_pair(field.bytes, pair)) {
+      valid = is_text(pair.key) && is_text(pair.value.bytes);
+    } else {
+      valid = is_message(shape, field.bytes, depth - 1);
+    }
   };
   return for_each_field(bytes, check, depth) && valid;
 }

@@ -50,7 +50,9 @@ uint64_t Stream::write(const Request& request, std::span<const Range> ranges) {
   for (const auto& [first, end] : ranges) {
     for (size_t i = first; i < end; ++i) records.push_back(&request.records().at(i));
   }
-  std::ranges::stable_sort(records, {}, &Record::sequence);
+  if (!std::ranges::is_sorted(records, {}, &Record::sequence)) {
+    std::ranges::stable_sort(records, {}, &Record::sequence);
+  }
 
   const uint64_t before = appender_.cursor();
   uint64_t too_late = 0;

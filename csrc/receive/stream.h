@@ -28,6 +28,7 @@ class Stream {
   uint64_t write(const Request& request, std::span<const Range> ranges);
   // Has all that the stream holds survive the loss of the host.
   void sync();
+  void rest() { appender_.rest(); }
 
  private:
   void add(const Request& request, const Record& record);

@@ -2,21 +2,23 @@
 
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceRequest,
 )
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
+from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stepring
 from stepring import _core
 from stepring.live._follower import Follower
 from stepring.live._job_ledger import FEW_PROCESSES
-from stepring.live._prometheus import exposition
+from stepring.live._prometheus import exposition, format_points
 from stepring.live._series import RunSeries
-from stepring.model._series import BOUNDS_S
+from stepring.model._series import BOUNDS_S, Histogram, Point
 from stepring.otlp._metrics import encode_metrics
 from support.collector import Collector, attributes_of
 from support.processes import run_script
@@ -218,3 +220,28 @@ def test_bad_options_and_a_missing_extra_are_refused_at_start(monkeypatch):
     monkeypatch.setattr("stepring.config._options.find_spec", lambda name: None)
     with pytest.raises(ImportError, match="`prometheus` extra: pip install prometheus-client"):
         stepring.start(metrics_textfile_dir="textfiles")
+
+
+def test_the_text_is_what_prometheus_client_writes():
+    labels = {"rank": "3", "job_name": 'a "b"\\\n{é}\udcff'}
+    up_to = [*range(len(BOUNDS_S)), 12_345_678]
+    gauges = [0, 1e-9, -2.5, 1e21, float("nan"), float("inf")]
+    points = [
+        Point("stepring_events_total", labels, 123_456_789),
+        Point("stepring_batch_duration_seconds", labels, Histogram(up_to, 0.5)),
+        Point("stepring_attempts", {}, 2),
+        *(Point("own", {"n": str(n)}, value, "Its\nhelp.") for n, value in enumerate(gauges)),
+    ]
+    families = {
+        p.name: Metric(p.name.removesuffix("_total"), *reversed(p.kind_and_help)) for p in points
+    }
+    shown = labels | {"job_name": labels["job_name"][:-1] + "?"}
+    families["stepring_events_total"].add_sample("stepring_events_total", shown, 123_456_789)
+    name = "stepring_batch_duration_seconds"
+    for bound, count in zip([*map(str, map(float, BOUNDS_S)), "+Inf"], up_to, strict=True):
+        families[name].add_sample(f"{name}_bucket", shown | {"le": bound}, count)
+    families[name].add_sample(f"{name}_count", shown, up_to[-1])
+    families[name].add_sample(f"{name}_sum", shown, 0.5)
+    for point in points[2:]:
+        families[point.name].add_sample(point.name, point.labels, point.value)
+    assert format_points(points) == generate_latest(SimpleNamespace(collect=families.values))

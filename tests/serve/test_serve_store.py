@@ -164,7 +164,7 @@ def test_a_record_too_old_to_check_is_rejected_rather_than_doubled(monkeypatch):
 
 
 def test_many_threads_that_send_the_same_records_store_them_once(monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_OPEN_STREAMS", 1)
+    monkeypatch.setattr(_limits, "MAX_KNOWN_STREAMS", 1)
     store = new_store()
     requests = [
         hyperpod_request(*batch(step, step, step + 0.5), job=job)
@@ -258,3 +258,46 @@ def test_a_run_that_is_deleted_while_it_is_received_begins_again():
     shutil.rmtree("served/job")
     send(store, hyperpod_request((2, "AFTER", {})))
     assert [each["event"] for each in stored_events("served/job")] == ["AFTER"]
+
+
+def numbered_requests(ranks, steps):
+    """For each step, a request of all ranks."""
+    scripts = [Script("source", 0, rank, **{"stepring.run": "job"}) for rank in range(ranks)]
+    feeds = [_core.OtlpFeed("source", script.stream, "logs", 0) for script in scripts]
+    for step in range(steps):
+        for script in scripts:
+            with script:
+                script.batches(step, step, step + 1)
+        yield b"".join(feed.next()[0] for feed in feeds)
+
+
+def test_more_processes_than_open_files_are_stored_without_being_read_again(monkeypatch):
+    monkeypatch.setattr(_limits, "MAX_OPEN_STREAMS", 4)
+    store = new_store()
+    for request in numbered_requests(12, 3):
+        for _ in range(2):  # a resend stores nothing
+            assert not store.export("logs", request)
+        files = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+        assert sum(each.startswith(os.path.realpath("served")) for each in files) <= 4
+    assert len(list(Path("served").rglob("*.seg"))) == 12
+    assert report("served/job") == report("source")
+
+
+def test_a_known_sender_whose_run_was_deleted_is_described_again():
+    store, requests = new_store(), numbered_requests(1, 2)
+    store.export("logs", next(requests))
+    shutil.rmtree("served/job")
+    store.export("logs", next(requests))
+    (stream,) = _core.list_streams("served/job")
+    summary = _core.Summary("served/job", stream)
+    summary.update()
+    assert summary.snapshot()["about"]["stepring.run"] == "job"
+    counts = report("served/job")["events"]
+    assert (counts["recorded"], counts["missing"]) == (2, 3)
+
+
+def test_the_limit_on_processes_is_exact_though_they_are_seldom_counted(monkeypatch):
+    monkeypatch.setattr(_limits, "MAX_RUN_STREAMS", 11)
+    monkeypatch.setattr("stepring.serve._streams._RECOUNT_EVERY", 4)
+    lives = b"".join(hyperpod_request((1, "X", {}), life=str(life)) for life in range(14))
+    assert send(new_store(), lives).rejected_log_records == 3

@@ -51,6 +51,7 @@ def serve(
     ] = None,
 ) -> None:
     """Receive OTLP into run directories, serve their metrics, and say why they are slow."""
+    from stepring.cli._memory import few_collections, share_one_heap
     from stepring.config import resolve_settings
     from stepring.diagnosis import load_rules
     from stepring.serve import (
@@ -63,6 +64,7 @@ def serve(
         serving_zeromq,
     )
 
+    share_one_heap()
     access = read_access(os.environ.get(TOKEN_VARIABLE), token_file, tls_cert, tls_key)
     options = resolve_settings({}, os.environ).options
     path = os.path.abspath(directory or options.dir)
@@ -76,6 +78,7 @@ def serve(
     max_bytes = int(options.max_journal_mb * (1 << 20))
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
+        enter(few_collections())
         forwarder = None if forward is None else enter(forwarding(forward, os.environ))
         urls = enter(serving(path, host, grpc_port, http_port, access, max_bytes, watch))
         streams = enter(serving_zeromq(path, zmq_in, zmq_out, zmq_run, zmq_ranks, max_bytes))

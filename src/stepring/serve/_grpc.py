@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
@@ -21,17 +22,22 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _OPTIONS = (
     ("grpc.max_receive_message_length", _limits.MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server would silently take half the requests
+    ("grpc.http2.bdp_probe", 0),  # or each request that waits its turn is read into memory whole
+    ("grpc.experimental.tcp_max_read_buffer_size", 64 << 10),  # or each connection keeps 1 MiB
 )
 _GRACE_S = 5
 
 
 class _Services(grpc.GenericRpcHandler):
     def __init__(self, store: Store, access: Access) -> None:
-        self._store = store
         self._access = access
+        self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            method: grpc.unary_unary_rpc_method_handler(partial(_export, store, signal))
+            for method, signal in _SIGNALS.items()
+        }
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
-        if (signal := _SIGNALS.get(details.method)) is None:
+        if (handler := self._handlers.get(details.method)) is None:
             return None
         try:
             self._access.check(str(dict(details.invocation_metadata).get("authorization", "")))
@@ -39,14 +45,14 @@ class _Services(grpc.GenericRpcHandler):
             denial = error
             # As a stream, so that the request is never read.
             return grpc.stream_unary_rpc_method_handler(lambda _, call: _refuse(call, denial))
+        return handler
 
-        def export(body: bytes, call: grpc.ServicerContext) -> bytes:
-            try:
-                return self._store.export(signal, body)
-            except RefusalError as refusal:
-                _refuse(call, refusal)
 
-        return grpc.unary_unary_rpc_method_handler(export)
+def _export(store: Store, signal: str, body: bytes, call: grpc.ServicerContext) -> bytes:
+    try:
+        return store.export(signal, body)
+    except RefusalError as refusal:
+        _refuse(call, refusal)
 
 
 def _refuse(call: grpc.ServicerContext, refusal: RefusalError) -> NoReturn:

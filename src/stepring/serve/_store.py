@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from stepring import _core
 from stepring._warn import warn_once
 from stepring.model import OFFER, WELCOME
-from stepring.serve._batches import StreamBatch, read_request, split_by_stream
+from stepring.serve._batches import Splitter, StreamBatch, read_request
 from stepring.serve._deduplication import Deduplicator, Record
 from stepring.serve._limits import RefusalError, Why
 from stepring.serve._streams import Streams
@@ -26,6 +26,7 @@ class Store:
     def __init__(self, directory: str, max_journal_bytes: int) -> None:
         self._directory = directory
         self._streams = Streams(directory, max_journal_bytes)
+        self._splitter = Splitter()
 
     def export(self, signal: str, body: bytes) -> bytes:
         """The response to a request, once that is stored. Raises RefusalError."""
@@ -42,7 +43,7 @@ class Store:
     def _store(self, request: _core.LogsRequest) -> Counter[str]:
         """How many records were rejected, by reason."""
         rejected: Counter[str] = Counter()
-        batches = split_by_stream(request, rejected)
+        batches = self._splitter.split(request, rejected)
         full = []
         try:
             for group in _groups(batches):
@@ -108,10 +109,11 @@ def _is_metrics_request(body: bytes) -> bool:
 
 
 def _response(rejected: Counter[str]) -> bytes:
+    if not rejected:
+        return b""
     response = ExportLogsServiceResponse()
-    if rejected:
-        response.partial_success.rejected_log_records = rejected.total()
-        response.partial_success.error_message = "; ".join(rejected)
+    response.partial_success.rejected_log_records = rejected.total()
+    response.partial_success.error_message = "; ".join(rejected)
     for reason in rejected:
         warn_once(f"serve: {reason}", f"records were rejected: {reason}")
     return response.SerializeToString()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import threading
 from collections.abc import Iterator
 
@@ -11,6 +12,8 @@ from stepring.run import is_run
 from stepring.serve import _limits
 from stepring.serve._batches import Key, StreamBatch
 from stepring.serve._limits import RefusalError, Why
+
+_RECOUNT_EVERY = 256
 
 
 def list_runs(directory: str) -> list[str]:
@@ -28,6 +31,9 @@ class Streams:
         self._lent: set[Key] = set()
         self._returned = threading.Condition()
         self._making = threading.Lock()
+        self._counts: dict[str, int] = {}  # of the streams in folders that have many
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most_open = min(_limits.MAX_OPEN_STREAMS, files // 2)
 
     @contextlib.contextmanager
     def borrow(self, keys: list[Key]) -> Iterator[dict[Key, _core.ReceivedStream]]:
@@ -44,11 +50,14 @@ class Streams:
             if deleted := _core.deleted_streams(list(streams.values())):
                 streams = {key: each for key, each in streams.items() if each not in deleted}
             yield streams
+            if len(self._idle) + len(self._lent) > self._most_open:
+                for each in streams.values():
+                    each.rest()
             sound = {key: each for key, each in streams.items() if not (each.ended and each.ours)}
         finally:
             with self._returned:
                 self._idle |= sound
-                while len(self._idle) > _limits.MAX_OPEN_STREAMS:
+                while len(self._idle) > _limits.MAX_KNOWN_STREAMS:
                     del self._idle[next(iter(self._idle))]
                 self._lent.difference_update(keys)
                 self._returned.notify_all()
@@ -64,11 +73,11 @@ class Streams:
                 # Samples that come before any event make a run too, or they would have no limit.
                 os.makedirs(os.path.join(run_path, "journal"), exist_ok=True)
                 os.makedirs(path, exist_ok=True)
-        return _core.ReceivedStream(folder, stream, first.about, self._max_journal_bytes)
+        return _core.ReceivedStream(folder, stream, first.about(), self._max_journal_bytes)
 
     def _require_room(self, run_path: str, folder: str) -> None:
         if is_run(run_path):
-            if len(_core.list_streams(folder)) < _limits.MAX_RUN_STREAMS:
+            if self._count_for_new(folder) < _limits.MAX_RUN_STREAMS:
                 return
             message = f"a run has its {_limits.MAX_RUN_STREAMS:,} processes: use a new run name"
         elif len(list_runs(self._directory)) < _limits.MAX_RUNS:
@@ -77,3 +86,12 @@ class Streams:
             message = f"the server has its {_limits.MAX_RUNS:,} runs: move or delete some"
         warn_once(f"serve: {message}", message)
         raise RefusalError(Why.FULL, message)
+
+    def _count_for_new(self, folder: str) -> int:
+        """How many streams it has before one more is made. Thousands are not listed each time."""
+        count = self._counts.pop(folder, 0)
+        if count % _RECOUNT_EVERY == 0 or count >= _limits.MAX_RUN_STREAMS:
+            count = len(_core.list_streams(folder))
+        if count >= _RECOUNT_EVERY:
+            self._counts[folder] = count + 1
+        return count
