@@ -97,7 +97,7 @@ class _Job:
         reached: dict[int, dict[str, int]] = defaultdict(dict)
         for dump in self._dumps:
             ids, numbers = _ids_in_order(dump) | dump.ids, frozenset(dump.enqueued)
-            for name in dump.members.keys() & highest.keys():
+            for name in sorted(dump.members.keys() & highest.keys()):
                 count = dump.enqueued.get(ids.get(name, alike.get((numbers, name), -1)), 0)
                 # Sends and receives overwrite the status with their own count.
                 if dump.rank not in self._issued[name] and 0 < count <= highest[name]:
