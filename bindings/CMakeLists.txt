@@ -18,7 +18,8 @@ target_link_libraries(_writer PRIVATE stepring)
 install(TARGETS _writer DESTINATION stepring/recording)
 
 pybind11_add_module(_core NO_EXTRAS appender.cpp core.cpp flusher.cpp readers.cpp
-                    receiver.cpp samples.cpp steps.cpp)
+                    receiver.cpp samples.cpp steps.cpp
+                    files/event_lines.cpp files/exports.cpp files/traces.cpp)
 target_compile_options(_core PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(_core PRIVATE stepring)
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)  # pybind11 once

@@ -50,20 +50,12 @@ void add(Appender& self, int64_t time_ns, const py::str& name, std::optional<int
   self.add(utf8_of(name, spare), event, builder);
 }
 
-void set_flag(Appender& self, ProcessFlag flag, std::optional<bool> on) {
-  if (on) self.state().flags = *on ? self.state().flags | flag : self.state().flags & ~flag;
-}
-
 void describe(Appender& self, std::optional<uint32_t> rank, std::optional<bool> child,
               std::optional<bool> steps_given, const std::map<std::string, uint64_t>& losses) {
   self.state().rank = rank.value_or(self.state().rank);
-  set_flag(self, kChild, child);
-  set_flag(self, kStepsGiven, steps_given);
-  for (size_t i = 0; i < kLossCount; ++i) {
-    const auto given = losses.find(std::string(kLossNames[i]));
-    uint64_t& count = self.state().losses[i];
-    if (given != losses.end()) count = std::max(count, given->second);
-  }
+  if (child) self.set_flag(kChild, *child);
+  if (steps_given) self.set_flag(kStepsGiven, *steps_given);
+  for (const auto& [kind, count] : losses) self.raise_loss(kind, count);
 }
 
 }  // namespace

@@ -15,6 +15,9 @@ PYBIND11_MODULE(_core, module) {
     }
   });
   bind_appender(module);
+  bind_event_lines(module);
+  bind_traces(module);
+  bind_exports(module);
   bind_steps(module);
   bind_flusher(module);
   bind_readers(module);

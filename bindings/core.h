@@ -24,6 +24,9 @@ auto without_gil(Call&& call) {
 }
 
 void bind_appender(py::module_& module);
+void bind_event_lines(py::module_& module);
+void bind_traces(py::module_& module);
+void bind_exports(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_flusher(py::module_& module);
 void bind_readers(py::module_& module);

@@ -11,11 +11,14 @@ set(sources
   steps/replay.cpp steps/step_timer.cpp
   samples/fold.cpp samples/stream.cpp
   lines/feed.cpp
+  files/event_import.cpp files/fields.cpp files/perfetto.cpp files/slice_reader.cpp files/sorter.cpp
+  files/trace_export.cpp files/trace_import.cpp
   otlp/feed.cpp otlp/hyperpod.cpp otlp/items.cpp
   receive/request.cpp receive/schema.cpp receive/stream.cpp receive/values.cpp
 )
 if(STEPRING_ONLY_THREADED)
-  list(FILTER sources EXCLUDE REGEX "^(lines|otlp|receive|samples)/")
+  list(FILTER sources EXCLUDE REGEX "^(files|lines|otlp|receive|samples)/")
+  list(APPEND sources files/sorter.cpp)
 endif()
 
 if(STEPRING_CORE)  # it knows nothing of Python, so one build serves every version

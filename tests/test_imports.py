@@ -24,6 +24,7 @@ NATIVE_LAYERS = (
     "steps",
     "samples",
     "lines",
+    "files",
     "otlp",
     "receive",
     "flusher",

@@ -30,9 +30,25 @@ Appender::Appender(const std::string& run_path, const std::string& stream, const
                   numbers.empty() ? 0 : numbers.back() + 1, std::move(before_trim));
 }
 
+void Appender::raise_loss(std::string_view kind, uint64_t count) {
+  for (size_t i = 0; i < kLossCount; ++i) {
+    if (kLossNames[i] == kind) state_.losses[i] = std::max(state_.losses[i], count);
+  }
+}
+
+inline std::optional<NameId> Appender::intern(std::string_view text, bool is_key) {
+  const auto byte = [&](size_t at) { return static_cast<uint8_t>(text[at]); };
+  const size_t hash = text.size() * 11 + byte(0) * 5u + byte(text.size() - 1);
+  uint16_t& recent = recent_[hash % recent_.size()];
+  if (index_.names()[recent] == text) return recent;
+  const std::optional<NameId> id = index_.intern(text, is_key);
+  if (id) recent = static_cast<uint16_t>(*id);
+  return id;
+}
+
 std::optional<NameId> Appender::key(std::string_view text) {
   if (text.empty() || text.size() > kMaxNameBytes) return std::nullopt;
-  const std::optional<NameId> id = index_.intern(text, /*is_key=*/true);
+  const std::optional<NameId> id = intern(text, /*is_key=*/true);
   return id && (*id < name::kBuiltInCount || !is_reserved_key(text)) ? id : std::nullopt;
 }
 
@@ -40,7 +56,7 @@ void Appender::add(std::string_view name, Event event, AttributeBuilder& attribu
   const auto [whole, kind] =
       event.kind == Kind::kSample ? SplitName{name, Kind::kSample} : split_event_name(name);
   const std::string_view base = cut_utf8(whole, kMaxNameBytes);
-  const std::optional<NameId> id = base.empty() ? std::nullopt : index_.intern(base, false);
+  const std::optional<NameId> id = base.empty() ? std::nullopt : intern(base, false);
   state_.losses[kBadNames] += base.empty() || base.size() < whole.size();
   if (!id && !base.empty()) {
     attributes.add_text(name::kTrueName, base);

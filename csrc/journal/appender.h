@@ -24,6 +24,11 @@ class Appender {
 
   // What the next chunk will say of the process.
   State& state() { return state_; }
+  void set_flag(ProcessFlag flag, bool on) {
+    state_.flags = on ? state_.flags | flag : state_.flags & ~flag;
+  }
+  // Counts of losses only ever go up. A `kind` that is not in kLossNames is passed over.
+  void raise_loss(std::string_view kind, uint64_t count);
 
   // Nothing if `text` is not a valid key, or there are too many.
   std::optional<NameId> key(std::string_view text);
@@ -48,9 +53,11 @@ class Appender {
   }
 
  private:
+  std::optional<NameId> intern(std::string_view text, bool is_key);
   ChunkEncoder& encoder();
 
   NameIndex index_;
+  std::array<uint16_t, 64> recent_{};  // ids, by a hash far cheaper than the index's
   StepCounter steps_;
   State state_;
   uint64_t first_ = 0;

@@ -1,54 +1,21 @@
 #include "lines/feed.h"
 
-#include <charconv>
-#include <cmath>
+#include "lines/json.h"
 
 namespace stepring::lines {
 namespace {
 
-constexpr char kHex[] = "0123456789abcdef";
-
-template <typename Number>
-void add_number(std::string& out, Number value) {
-  char text[32];
-  out.append(text, std::to_chars(text, text + sizeof text, value).ptr);
+void add_text(std::string& out, std::string_view text, std::string_view suffix = {}) {
+  add_escaped(out += '"', text, ShortEscapes::kFew);
+  out += suffix;
+  out += '"';
 }
 
 void add_float(std::string& out, double value) {
-  if (!std::isfinite(value)) {  // JSON has no such numbers
-    out += std::isnan(value) ? "\"NaN\"" : value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
-    return;
-  }
+  if (!std::isfinite(value)) return add_text(out, name_of_nonfinite(value));
   const size_t start = out.size();
   add_number(out, value);
   if (out.find_first_of(".e", start) == out.npos) out += ".0";
-}
-
-void add_escape(std::string& out, int32_t unit) {
-  out += "\\u";
-  for (int shift = 12; shift >= 0; shift -= 4) out += kHex[unit >> shift & 15];
-}
-
-// All but printable ASCII is escaped, so that no name can drive a terminal.
-void add_text(std::string& out, std::string_view text, std::string_view suffix = {}) {
-  out += '"';
-  while (!text.empty()) {
-    const int32_t point = take_code_point(text);
-    if (point < 0) break;
-    if (point == '"' || point == '\\' || point == '\n') {
-      out += '\\';
-      out += point == '\n' ? 'n' : static_cast<char>(point);
-    } else if (point >= ' ' && point < 0x7f) {
-      out += static_cast<char>(point);
-    } else if (point < 0x10000) {
-      add_escape(out, point);
-    } else {
-      add_escape(out, 0xd800 | (point - 0x10000) >> 10);
-      add_escape(out, 0xdc00 | (point & 0x3ff));
-    }
-  }
-  out += suffix;
-  out += '"';
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ if(STEPRING_ONLY_THREADED)
   foreach(suite IN LISTS suites)
     # The suite starts a thread, or includes a part that does.
     file(STRINGS ${suite} threaded
-      REGEX "std::(j?thread|async)|pthread_|include \"(flusher/|ring/(keeper|producer|session))")
+      REGEX "std::(j?thread|async)|pthread_|include \"(files/sorter|flusher/|ring/(keeper|producer|session))")
     if(NOT threaded)
       list(REMOVE_ITEM suites ${suite})
     endif()

@@ -347,6 +347,142 @@ class LogsRequest:
         Numbered records are sorted, and resent ones left out. Others are stored as they are given.
         """
 
+class SortError(OSError):
+    """There is no room under TMPDIR for what does not fit in memory."""
+
+YEAR_NS: int
+
+@final
+class EventLines:
+    """Takes event lines in any order, and writes a stream for each process.
+
+    A line is an instance of `shape`, whose values have been checked. `fit_id` makes a thread or
+    a task of what is no 32-bit number, and `fit_span_id` an id of what is not 16 hex digits.
+    """
+
+    def __init__(
+        self, shape: type, fit_id: Callable[[Any], int], fit_span_id: Callable[[object], int]
+    ) -> None: ...
+    def add(
+        self, line: object, about: dict[str, str], state: dict[str, int], file: int, number: int
+    ) -> None: ...
+    def take(
+        self, block: bytes, at: int, number: int, decode: Callable[[bytes], object], file: int
+    ) -> tuple[int, int]:
+        """Add the lines from the offset `at`, after line `number`, until `decode` refuses one.
+
+        Returns the offset and the number that it came to.
+        """
+    def leave_out_misdated(self, tell: Callable[[int, int], None]) -> tuple[int, int] | None:
+        """`tell` gets the file and number of each. Returns the first and last time of the rest."""
+    def write(
+        self,
+        begin_stream: Callable[[int, bytes | None, bool, int, dict[str, str]], Appender],
+        unit_and_kind: Callable[[str], tuple[str, str]],
+        number_in: Callable[[str], float | None],
+    ) -> dict[str, int]:
+        """Returns counts. csrc/files/event_import.h describes the arguments."""
+
+@final
+class Slice:
+    """A whole span or, with no `status`, a single event. A nested attribute becomes its JSON."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    meaning: str  # its name or, if that is an older one of DLIO's, ours
+    is_span: bool
+    attributes: dict[str, object]
+
+    def __init__(
+        self,
+        start_ns: int,
+        end_ns: int,
+        name: str,
+        track: int,
+        step: int | None,
+        status: str | None,
+        attributes: dict[str, object],
+    ) -> None: ...
+
+@final
+class TraceWords:
+    """Puts a DFTracer trace's slices in our words, with the names of files for their hashes."""
+
+    def name_file(self, hash: str, name: str) -> None: ...
+    def translate(self, span: Slice, category: str) -> Slice: ...
+
+@final
+class TraceSpans:
+    """The slices of one process. Give it each to `note`, and later to `write` in order."""
+
+    trains: bool
+    exported: bool  # by stepring
+    end_ns: int | None  # of the process
+    first_ns: int | None
+
+    def has(self, meaning: str) -> bool: ...
+    def note(self, span: Slice) -> None: ...
+    def write(self, appender: Appender, span: Slice) -> None: ...
+    def write_ends(self, appender: Appender, until_ns: int) -> None: ...
+
+@final
+class TraceLines:
+    """Takes the slices of numbered processes in any order: see csrc/files/trace_import.h."""
+
+    def __init__(self, words: TraceWords, shape: type, fit_id: Callable[[Any], int]) -> None: ...
+    def add(self, process: int, span: Slice, line_id: object) -> None: ...
+    def follow(self, host: str, pid: int, process: int, spans: TraceSpans) -> None: ...
+    def follow_none(self) -> None: ...
+    def take(
+        self, block: bytes, at: int, number: int, decode: Callable[[bytes], object]
+    ) -> tuple[int, int]:
+        """As `EventLines.take`, for the processes that it follows. It stops at their marks too."""
+    def middle_ns(self, marks: list[int]) -> int: ...
+    def write(
+        self,
+        process: int,
+        spans: TraceSpans,
+        middle_ns: int,
+        appender: Appender,
+        begin: Callable[[int], None],
+        tell_of_misdated: Callable[[Slice], None],
+    ) -> int:
+        """Call it in the order of the numbers. Returns how many slices were doubles."""
+
+@final
+class SliceSource:
+    """A stream, with what puts it on the run's timeline and its last time there."""
+
+    def __init__(self, run_path: str, stream: str, shift_ns: int, last_ns: int) -> None: ...
+
+@final
+class PerfettoTrace:
+    """Gives `write` the bytes of a trace: see csrc/files/perfetto.h."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None: ...
+    def track(self, name: str, parent: int, order: int, unit: str | None) -> int:
+        """A `parent` of 0 is none. With a `unit`, it is a track for `count`."""
+    def count(self, track: int, time_ns: int, value: float) -> None: ...
+    def add_row(self, title: str, parent: int, order: int, slices: list[Slice]) -> None: ...
+    def add_process(
+        self, parent: int, source: SliceSource, advance: Callable[[int], None]
+    ) -> None: ...
+    def flush(self) -> None: ...
+
+def write_trace(
+    source: SliceSource,
+    pid: int,
+    rank: int,
+    first_ns: int,
+    host: str,
+    description: str,
+    hash: Callable[[str], str],
+    write: Callable[[bytes], object],
+    advance: Callable[[int], None],
+) -> None:
+    """Give `write` a process's lines of a DFTracer trace, and `advance` counts of its events."""
+
 @final
 class Appender:
     """Writes a stream from events that come from elsewhere, or takes up one that exists.

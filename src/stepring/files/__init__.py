@@ -4,23 +4,18 @@ from stepring.files._dftracer import write_dftracer
 from stepring.files._export import folded_events, write_lines, write_parquet
 from stepring.files._import import import_run, list_files
 from stepring.files._json_lines import BadLine, parse_line
-from stepring.files._nesting import Slice
 from stepring.files._perfetto import write_perfetto
-from stepring.files._trace_import import YEAR_NS
 from stepring.files._trace_lines import TraceLine, TraceReader
-from stepring.files._trace_process import TraceProcess, meaning_of
+from stepring.files._trace_process import TraceProcess
 
 __all__ = [
-    "YEAR_NS",
     "BadLine",
-    "Slice",
     "TraceLine",
     "TraceProcess",
     "TraceReader",
     "folded_events",
     "import_run",
     "list_files",
-    "meaning_of",
     "parse_line",
     "write_dftracer",
     "write_lines",

@@ -17,6 +17,10 @@ def folded_events(process: Process) -> int:
     return folded["events"] if (folded := process.facts["folded"]) else 0
 
 
+def slice_source(run_path: str, process: Process) -> _core.SliceSource:
+    return _core.SliceSource(run_path, process.stream, process.shift_ns, process.last_ns)
+
+
 def write_lines(
     run_path: str, processes: list[Process], output: str, advance: Advance, *, samples: bool
 ) -> None:

@@ -1,16 +1,18 @@
 """Reads a JSON object from each line, as people and programs really save them."""
 
-import codecs
-import gzip
 import io
 import json
-import zlib
+import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
+
+from stepring.files._blocks import DAMAGE, read_blocks
 from stepring.files._values import Fields
 
 MAX_LINE = 1 << 20
+_MOST_OTHER_KEYS = 64
 
 
 class BadLine(NamedTuple):
@@ -23,23 +25,55 @@ Line = Fields | str | BadLine
 
 _TOO_LONG = BadLine("the line is over 1 MiB", True)
 
+# Is given a block of lines, an offset in it and the number of the line before that. It deals with
+# as many lines as it can, and returns the offset and the number that it came to.
+Take = Callable[[bytes, int, int], tuple[int, int]]
 
-def read_lines(raw: io.BufferedReader, advance: Callable[[], None]) -> Iterator[tuple[int, Line]]:
-    """Each line, with its number. `advance` is called now and then."""
+
+class PlainDecoder:
+    """Decodes a line that needs no mending straight into a `shape`, and refuses any other.
+
+    A key that the shape lacks may be one of its own in another spelling, so it is refused until
+    `learn` has seen it. The keys in `meaningful` are refused for good.
+    """
+
+    def __init__(self, shape: type[msgspec.Struct], *meaningful: str) -> None:
+        self._shape = shape
+        self._meaningful = {*shape.__struct_fields__, *meaningful}
+        self._others: list[str] = []
+        self.decode = msgspec.json.Decoder(shape).decode
+
+    def learn(self, fields: Fields) -> None:
+        new = [
+            key
+            for key in fields.spellings
+            if key.lower() not in self._meaningful
+            and key not in self._others
+            and re.fullmatch(r"[\w.@/:-]{1,100}", key, re.ASCII)
+        ]
+        if new and len(self._others) + len(new) <= _MOST_OTHER_KEYS:
+            self._others += new
+            keys = {f"other_{number}": key for number, key in enumerate(self._others)}
+            added = [(name, Any, None) for name in keys]
+            wider = msgspec.defstruct("Wider", added, bases=(self._shape,), rename=keys)
+            self.decode = msgspec.json.Decoder(wider).decode
+
+
+def read_lines(
+    raw: io.BufferedReader, take: Take, advance: Callable[[], None]
+) -> Iterator[tuple[int, Line]]:
+    """Each line that `take` leaves, with its number. `advance` is called now and then."""
     number = 0
     try:
-        text = _as_text(raw)
-        while line := text.readline(MAX_LINE):
-            number += 1
-            if number % 4096 == 0:
-                advance()
-            if len(line) == MAX_LINE and not line.endswith("\n"):
-                while line and not line.endswith("\n"):
-                    line = text.readline(MAX_LINE)
-                yield number, _TOO_LONG
-            else:
-                yield number, "" if (parsed := parse_line(line)) is None else parsed
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        for block in read_blocks(raw, MAX_LINE):
+            at, number = take(block, 0, number)
+            while at < len(block):
+                end = block.index(b"\n", at) + 1
+                line = parse_line(block[at:end].decode(errors="surrogateescape"))
+                yield number + 1, "" if line is None else line
+                at, number = take(block, end, number + 1)
+            advance()
+    except DAMAGE as error:
         yield number + 1, BadLine(f"the rest of the file is cut off or damaged ({error})", True)
 
 
@@ -60,13 +94,8 @@ def parse_line(line: str) -> Line | None:
         cause = str(error)
     else:
         if isinstance(given, dict):
-            return Fields({k.strip().lower(): v for k, v in given.items() if v is not None})
+            fields = Fields({k.strip().lower(): v for k, v in given.items() if v is not None})
+            fields.spellings = given.keys()
+            return fields
         cause = "it is not a JSON object"
     return BadLine(cause, "{" in line or "}" in line)
-
-
-def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
-    """Plain or gzipped; UTF-8, or UTF-16 with its mark."""
-    data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(data, "utf-16" if wide else "utf-8", errors="surrogateescape")

@@ -1,17 +1,13 @@
 """The samples of a run's devices, as counter tracks."""
 
-from typing import TYPE_CHECKING
-
+from stepring._core import PerfettoTrace
 from stepring.run import Folded, Samples, Use
-
-if TYPE_CHECKING:
-    from stepring.files._perfetto_trace import Trace
 
 _MOST_VALUES = 1_000_000
 _LEAST_BINS = 16
 
 
-def write_counters(trace: "Trace", parent: int, order: int, run_path: str, use: Use) -> None:
+def write_counters(trace: PerfettoTrace, parent: int, order: int, run_path: str, use: Use) -> None:
     samples = Samples(run_path)
     if not use.attempts or not samples.update():
         return
@@ -24,7 +20,7 @@ def write_counters(trace: "Trace", parent: int, order: int, run_path: str, use: 
     count = min(max(wall_ns // samples.interval_ns, 1), most)
     edges = [start_ns + wall_ns * index // count for index in range(count + 1)]
 
-    root = trace.track("Devices", parent, order)
+    root = trace.track("Devices", parent, order, None)
     for place, device in enumerate(samples.fold(use.processes, edges)):
         group = None
         for rank, name in enumerate(sorted(device.packed)):
@@ -33,7 +29,7 @@ def write_counters(trace: "Trace", parent: int, order: int, run_path: str, use: 
             for time_ns, tally in zip(edges, device.tallies(name), strict=False):
                 if (level := tally.level(kind)) is None or level == shown:
                     continue
-                group = group or trace.track(_title(device), root, place)
+                group = group or trace.track(_title(device), root, place, None)
                 track = track or trace.track(name, group, rank, unit + "/s" * (kind == "counter"))
                 trace.count(track, time_ns, shown := level)
 

@@ -1,23 +1,40 @@
 """Gathers the lines of DFTracer files, works out who is who, and writes their journals."""
 
+import functools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
 
 from stepring import _core
+from stepring._core import YEAR_NS, Slice
 from stepring.files._dates import doubt_about
-from stepring.files._nesting import Slice
-from stepring.files._sorter import Sorter
+from stepring.files._json_lines import PlainDecoder
 from stepring.files._trace_lines import TraceReader
-from stepring.files._trace_process import TraceProcess, meaning_of
-from stepring.files._values import MAX_NS, Fields
+from stepring.files._trace_process import TraceProcess
+from stepring.files._values import MAX_NS, MAX_US, NO_BOUND, Fields, remembered_id32
 
-NO_BOUND = 1 << 60
-YEAR_NS = 366 * 86_400 * 10**9
-
-_TELLING = ("TRAINING", "BATCH", "DATA")
 _RANK_IN_NAME = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+
+_Microseconds = Annotated[int, Meta(ge=0, le=MAX_US)] | Annotated[float, Meta(ge=0, le=MAX_US)]
+
+
+class _PlainLine(msgspec.Struct, forbid_unknown_fields=True, gc=False, kw_only=True):
+    """A line as DFTracer writes it. `TraceReader` reads any other."""
+
+    id: Any = None
+    name: Annotated[str, Meta(min_length=1)]
+    cat: str = ""
+    pid: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+    tid: int | str = 0
+    ts: _Microseconds | None = None
+    dur: _Microseconds | None = None
+    ph: Literal["X", "i", "I", "M"]
+    args: dict[str, Any] | None = None
 
 
 class _ImportedProcess(TraceProcess):
@@ -25,18 +42,20 @@ class _ImportedProcess(TraceProcess):
         super().__init__(key)
         self.number, self.path = number, path
         self.stream = f"d{number:019x}"
-        self.first_ns: int | None = None
         self.size: str | None = None
         self.closed = False  # by a bracket
         self.left_out = False  # of the end marks that others in its file have
-        self.meanings: set[str] = set()  # of its spans, among _TELLING
+
+    @property
+    def first_ns(self) -> int:
+        return self.spans.first_ns or 0
 
     @property
     def whole(self) -> bool:
         """Whether it was written to the end. Some versions write no bracket, and some no marks."""
         if self.end is not None or self.closed:
             return not self.left_out
-        return self.start is None and "TRAINING" in self.meanings  # which is written as it ends
+        return self.start is None and self.spans.has("TRAINING")  # which is written as it ends
 
     @property
     def cut_off(self) -> bool:
@@ -48,7 +67,9 @@ class _ImportedProcess(TraceProcess):
 class TraceImport:
     def __init__(self, counts: Counter[str], warn: Callable[[str], None]) -> None:
         self._counts, self._warn = counts, warn
-        self._reader, self._sorter = TraceReader(), Sorter()
+        self._reader = TraceReader()
+        self._lines = _core.TraceLines(self._reader.words, _PlainLine, remembered_id32)
+        self._plain = PlainDecoder(_PlainLine, "time_ns")
         self._processes: list[_ImportedProcess] = []
         self._latest: dict[object, _ImportedProcess] = {}
         self._lives: dict[object, _ImportedProcess] = {}  # a file may be given twice
@@ -56,12 +77,9 @@ class TraceImport:
         self._path = ""
         self._named: re.Match[str] | None = None
 
-    def close(self) -> None:
-        self._sorter.close()
-
     def begin_file(self, path: str) -> None:
         self._path, self._named = path, _RANK_IN_NAME.search(os.path.basename(path))
-        self._unclosed = set()
+        self.bracket(closing=False)
 
     def bracket(self, *, closing: bool) -> None:
         if closing:
@@ -69,6 +87,10 @@ class TraceImport:
             for process in self._unclosed:
                 process.closed, process.left_out = True, marks_ends and process.end is None
         self._unclosed = set()
+        self._lines.follow_none()  # so that the next line of each comes to `add`
+
+    def take(self, block: bytes, at: int, number: int) -> tuple[int, int]:
+        return self._lines.take(block, at, number, self._plain.decode)
 
     def add(self, fields: Fields) -> None:
         """Raises ValueError."""
@@ -83,24 +105,22 @@ class TraceImport:
         self._latest[key] = process
         self._unclosed.add(process)
         if (span := process.note(line)) is not None:
-            # With the line's id, only a line that is there twice is a double.
-            span.attributes[""] = repr(fields.get("id"))
-            self._sorter.add(process.number, span)
-            if (meaning := meaning_of(span)) in _TELLING:
-                process.meanings.add(meaning)
+            self._lines.add(process.number, span, fields.get("id"))
         elif process.start is not None:
             self._lives[key, process.start.start_ns] = process
         if self._named:
             process.rank, process.size = int(self._named[1]), self._named[2]
-        if line.span is not None:
-            start_ns = line.span.start_ns
-            process.first_ns = min(start_ns, process.first_ns or start_ns)
+        self._lines.follow(*line.process, process.number, process.spans)
+        self._plain.learn(fields)
 
     def write(self, run_path: str) -> None:
-        processes = [each for each in self._processes if each.first_ns is not None]
-        median_ns = self._sorter.median_ns()
+        processes = [each for each in self._processes if each.spans.first_ns is not None]
+        marks = [mark.start_ns for each in processes for mark in (each.start, each.end) if mark]
+        middle_ns = self._lines.middle_ns(marks)
         first_ns, last_ns = MAX_NS, 0
-        for process, (rank, parent) in self._assign_ranks(processes).items():
+        assigned = self._assign_ranks(processes)
+        for process in processes:
+            rank, parent = assigned[process]
             about = process.about(process.stream, self._reader.host(process.key))
             if process.size is not None and not process.exported:
                 about["stepring.world_size"] = process.size
@@ -109,32 +129,40 @@ class TraceImport:
             appender = _core.Appender(run_path, process.stream, about | {".imported": ""}, NO_BOUND)
             child = process.exported.child if process.exported else parent is not None
             appender.describe(rank=rank, child=child)
-            self._fill(appender, process, median_ns)
+            self._fill(appender, process, middle_ns)
             if appender.cursor:
-                first_ns = min(first_ns, max(process.first_ns or 0, median_ns - YEAR_NS))
+                first_ns = min(first_ns, max(process.first_ns, middle_ns - YEAR_NS))
                 last_ns = max(last_ns, appender.latest_ns)
             if process.cut_off and not child:
                 self._counts["cut_off"] += 1
                 self._warn(f"{process.path}: the trace of rank {rank} stops before its end")
-        trainers = [each for each in processes if "BATCH" in each.meanings and not each.exported]
-        if trainers and not any("DATA" in each.meanings for each in trainers):
+        trainers = [each for each in processes if each.spans.has("BATCH") and not each.exported]
+        if trainers and not any(each.spans.has("DATA") for each in trainers):
             self._counts["no_fetches"] += 1
             self._warn("no trace has fetch events, so the waits for input are unknown")
         if doubt := doubt_about("ts", "microseconds", first_ns, last_ns):
             self._counts["misdated"] += 1
             self._warn(f'{doubt}, with "dur" alike')
 
-    def _fill(self, appender: _core.Appender, process: _ImportedProcess, median_ns: int) -> None:
-        if median_ns:
-            process.start, process.end = (
-                mark if mark is None or self._is_plausible(process, mark, median_ns) else None
-                for mark in (process.start, process.end)
+    def _fill(self, appender: _core.Appender, process: _ImportedProcess, middle_ns: int) -> None:
+        def if_plausible(mark: Slice | None) -> Slice | None:
+            if mark is None or not middle_ns or abs(mark.start_ns - middle_ns) <= YEAR_NS:
+                return mark
+            tell_of_misdated(mark)
+            return None
+
+        def tell_of_misdated(span: Slice) -> None:
+            self._counts["bad_records"] += 1
+            self._warn(
+                f"{process.path}: {span.name[:80]} at ts {span.start_ns // 1000} is over a year"
+                " from the other lines. Is it in microseconds?"
             )
-        for span in self._distinct(process):
-            if self._is_plausible(process, span, median_ns):
-                if appender.cursor == 0:
-                    process.write_start(appender, span.start_ns)
-                process.write(appender, span)
+
+        process.start, process.end = if_plausible(process.start), if_plausible(process.end)
+        begin = functools.partial(process.write_start, appender)
+        self._counts["doubled"] += self._lines.write(
+            process.number, process.spans, middle_ns, appender, begin, tell_of_misdated
+        )
         if appender.cursor == 0:
             if (mark := process.start or process.end) is None:
                 return
@@ -145,34 +173,11 @@ class TraceImport:
         appender.commit()
         self._counts["events"] += appender.cursor
 
-    def _is_plausible(self, process: _ImportedProcess, span: Slice, median_ns: int) -> bool:
-        if median_ns - YEAR_NS <= span.start_ns and span.end_ns <= median_ns + YEAR_NS:
-            return True
-        self._counts["bad_records"] += 1
-        self._warn(
-            f"{process.path}: {span.name[:80]} at ts {span.start_ns // 1000} is over a year from"
-            " the other lines. Is it in microseconds?"
-        )
-        return False
-
-    def _distinct(self, process: _ImportedProcess) -> Iterator[Slice]:
-        seen: set[str] = set()
-        times = None
-        for span in self._sorter.in_order(process.number):
-            if span[:2] != times:
-                times, seen = span[:2], set()
-            if (text := repr(span)) in seen:
-                self._counts["doubled"] += 1
-            else:
-                seen.add(text)
-                del span.attributes[""]
-                yield span
-
     def _assign_ranks(
         self, processes: list[_ImportedProcess]
     ) -> dict[_ImportedProcess, tuple[int, _ImportedProcess | None]]:
         """The rank of each and, for a worker or a launcher, the process that is that rank."""
-        processes = sorted(processes, key=lambda each: each.first_ns or 0)
+        processes = sorted(processes, key=lambda each: each.first_ns)
         by_key = {each.key: each for each in processes}
         leaders = _rank_processes(processes, by_key)
         ranks = {each: each.rank for each in leaders if each.rank is not None}

@@ -1,45 +1,19 @@
-"""What a line of a DFTracer trace means. Files and streams both use it."""
+"""Checks a line of a DFTracer trace, and tells whose it is. Files and streams both use it."""
 
 import json
 from collections import OrderedDict
 from typing import NamedTuple
 
-from stepring.files._nesting import OPEN, Slice, Value
-from stepring.files._values import MAX_NS, MAX_RANK, MAX_STEP, Fields, encodable, track_of
+from stepring import _core
+from stepring._core import Slice
+from stepring.files._values import MAX_NS, MAX_RANK, MAX_STEP, Fields, encodable, id32
 from stepring.model import STATUS_NAMES
 
-# Each of ours as DFTracer's `cat` and `name`.
-CURRENT_NAMES = {
-    "TRAINING": ("pipeline", "train"),
-    "EPOCH": ("pipeline", "epoch"),
-    "VALIDATION": ("pipeline", "evaluate"),
-    "DATA": ("dataloader", "fetch.iter"),
-    "BATCH": ("compute", "compute"),
-    "FORWARD": ("compute", "forward"),
-    "BACKWARD": ("compute", "backward"),
-    "OPTIMIZER": ("compute", "step"),
-    "CHECKPOINT": ("checkpoint", "capture"),
-}
-# A trace can have these beside the current names, for the same stretch of time.
-OLDER_NAMES = {
-    "DLIOBenchmark.run": "TRAINING",
-    "DLIOBenchmark._train": "EPOCH",
-    "epoch.block": "EPOCH",
-    "DLIOBenchmark._eval": "VALIDATION",
-    "loop.iter": "DATA",
-    "<module>.iter": "DATA",
-    "fetch-data.iter": "DATA",
-    "TorchFramework.compute": "BATCH",
-    "TFFramework.compute": "BATCH",
-    "PyTorchCheckpointing.save_checkpoint": "CHECKPOINT",
-}
-CATEGORY = "dftracer.cat"  # the attribute that keeps it
 # In the `args` of our own exports, what DFTracer has no place for.
 STEP, STATUS, TASK, PROCESS = "stepring.step", "stepring.status", "stepring.task", "stepring.about"
 
-_OURS = {theirs: ours for ours, theirs in CURRENT_NAMES.items()}
-_BOOKKEEPING = {"hhash", "hostname", "p_idx", "level", STEP, STATUS, TASK, PROCESS}
-_MAX_NAMES = 100_000
+_OPEN = "open"  # the status of a span whose end was not recorded
+_MAX_HOSTS = 100_000
 _MAX_NAME = 1024
 _MAX_ABOUT_BYTES = 16 << 10  # a journal has room for this and for what we add
 
@@ -65,11 +39,12 @@ class TraceReader:
     """Remembers the names that hashes stand for."""
 
     def __init__(self) -> None:
-        self._names: dict[str, OrderedDict[str, str]] = {"HH": OrderedDict(), "FH": OrderedDict()}
+        self.words = _core.TraceWords()
+        self._hosts: OrderedDict[str, str] = OrderedDict()
 
     def host(self, process: tuple[str, int]) -> str | None:
         kind, _, text = process[0].partition(":")
-        return self._names["HH"].get(text) if kind == "hash" else text or None
+        return self._hosts.get(text) if kind == "hash" else text or None
 
     def read(self, fields: Fields) -> TraceLine:
         """Raises ValueError."""
@@ -96,13 +71,17 @@ class TraceReader:
         )
 
     def _metadata(self, kind: str, args: Fields) -> int | None:
-        if (names := self._names.get(kind)) is not None:
+        if kind in ("HH", "FH"):
             name, value = args.get("name"), args.get("value")
             if name in (None, "") or value is None:
                 raise ValueError(f'the "args" of an {kind} line need "name" and "value"')
-            names[str(value)[:_MAX_NAME]] = encodable(str(name)[:_MAX_NAME])
-            if len(names) > _MAX_NAMES:
-                names.popitem(last=False)
+            value, name = (encodable(str(each)[:_MAX_NAME]) for each in (value, name))
+            if kind == "FH":
+                self.words.name_file(value, name)
+            else:
+                self._hosts[value] = name
+                if len(self._hosts) > _MAX_HOSTS:
+                    self._hosts.popitem(last=False)
         elif kind in ("PR", "CM") and args.get("name") == "rank":
             return args.whole_number("value", MAX_RANK)
         return None
@@ -110,30 +89,12 @@ class TraceReader:
     def _slice(self, fields: Fields, name: str, args: Fields, is_span: bool) -> Slice:
         start_ns = fields.microseconds_as_ns("ts")
         end_ns = start_ns + fields.microseconds_as_ns("dur") if is_span else start_ns
-        category = str(fields.get("cat", ""))
-        attributes = {
-            key: value if isinstance(value, Value) else json.dumps(value)
-            for key, value in args.items()
-            if key not in _BOOKKEEPING and value is not None
-        }
         status = str(args.get(STATUS, "ok")) if is_span else None
-        if is_span and status not in (*STATUS_NAMES, OPEN):
+        if is_span and status not in (*STATUS_NAMES, _OPEN):
             raise ValueError(f'"{STATUS}" must be one of {", ".join(STATUS_NAMES)}')
-        if category == "dftracer" and name in ("start", "end"):
-            name, status, end_ns = f"PROCESS_{name.upper()}", None, start_ns
-        elif is_span and (category.lower(), name) in _OURS:
-            name = _OURS[category.lower(), name]
-        elif category != "stepring":
-            attributes[CATEGORY] = category
-            if name == "PROCESS":  # whose START and END would be those of the process
-                name = f"{category}.{name}"
-        if (file := self._names["FH"].get(str(attributes.get("fhash")))) is not None:
-            del attributes["fhash"]
-            attributes["file"] = file
-        track = track_of(args.get(TASK, 0), fields.get("tid", 0))
-        return Slice(
-            start_ns, end_ns, name, track, args.whole_number(STEP, MAX_STEP), status, attributes
-        )
+        track = id32(args.get(TASK, 0)) << 32 | id32(fields.get("tid", 0))
+        span = Slice(start_ns, end_ns, name, track, args.whole_number(STEP, MAX_STEP), status, args)
+        return self.words.translate(span, encodable(str(fields.get("cat", ""))))
 
 
 def _exported(text: object) -> Exported:

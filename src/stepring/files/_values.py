@@ -1,16 +1,22 @@
 """Checks the values in a user's JSON line, and fits them to a journal."""
 
+import functools
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Self
 
 MAX_STEP = (1 << 40) - 2
 MAX_RANK = (1 << 31) - 1
 MAX_NS = (1 << 62) - 1
+MAX_US = MAX_NS // 2000  # so that a start and a length can be added
+NO_BOUND = 1 << 60  # of a journal's size
 
 
 class Fields(dict[str, object]):
     """A JSON object that a user wrote. The methods raise ValueError for a value that won't do."""
+
+    spellings: Iterable[str] = ()  # a line's keys as they were written
 
     def whole_number(self, key: str, most: int) -> int | None:
         value = self.get(key)
@@ -29,7 +35,7 @@ class Fields(dict[str, object]):
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise ValueError(f'it needs "{key}", a number of microseconds')
-        if not 0 <= value <= MAX_NS // 2000:
+        if not 0 <= value <= MAX_US:
             raise ValueError(f'"{key}" is out of range. Is it in microseconds?')
         return round(value * 1000)
 
@@ -52,9 +58,9 @@ def hashed(value: object, size: int) -> int:
     return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:size]) or 1
 
 
-def track_of(task: object, thread: object) -> int:
-    return _id32(task) << 32 | _id32(thread)
-
-
-def _id32(value: object) -> int:
+def id32(value: object) -> int:
+    """Of a thread or a task."""
     return value if type(value) is int and 0 <= value < 1 << 32 else hashed(value, 4)
+
+
+remembered_id32 = functools.lru_cache(1024)(id32)  # of an int or a str

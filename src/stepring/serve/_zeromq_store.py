@@ -11,18 +11,10 @@ from typing import NamedTuple
 
 from stepring import _core
 from stepring._atomic import replace_file
+from stepring._core import YEAR_NS, Slice
 from stepring._ids import digest
 from stepring._warn import warn_once
-from stepring.files import (
-    YEAR_NS,
-    BadLine,
-    Slice,
-    TraceLine,
-    TraceProcess,
-    TraceReader,
-    meaning_of,
-    parse_line,
-)
+from stepring.files import BadLine, TraceLine, TraceProcess, TraceReader, parse_line
 from stepring.run import IMPORT_NOTES, import_notes, is_run
 from stepring.serve import _limits
 
@@ -177,7 +169,7 @@ class TraceStore:
         return sender
 
     def _hold(self, sender: _Sender, span: Slice, size: int, now: float) -> None:
-        meaning = meaning_of(span)
+        meaning = span.meaning
         if meaning == "BATCH":
             if sender.batch is not None and sender.batch.end_ns <= span.start_ns:
                 self._release(sender, sender.batch.end_ns, now)

@@ -1,0 +1,206 @@
+// From Python's objects, as a JSON parser gives them, to those of csrc/files.
+#pragma once
+
+#include <charconv>
+
+#include "../core.h"
+#include "files/slice.h"
+#include "structmember.h"
+
+namespace stepring::bindings {
+
+// Lets other threads run, and signals take effect.
+inline void tick() {
+  without_gil([] {});
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+inline py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// What it gives points into the objects, or into itself until reset().
+class Converter {
+ public:
+  // A list or an object becomes a value of type `nested`, whose text is what `describe` returns.
+  Converter(py::object describe, files::Value::Type nested)
+      : describe_(std::move(describe)), nested_(nested) {}
+
+  void reset() {
+    kept_.clear();
+    digits_end_ = 0;
+  }
+
+  // `errors` is for a lone surrogate.
+  std::string_view text(py::handle given, const char* errors = "backslashreplace") {
+    if (!PyUnicode_Check(given.ptr())) given = keep(PyObject_Str(given.ptr()));
+    if (PyUnicode_IS_COMPACT_ASCII(given.ptr())) [[likely]] {
+      return {static_cast<const char*>(PyUnicode_DATA(given.ptr())),
+              static_cast<size_t>(PyUnicode_GET_LENGTH(given.ptr()))};
+    }
+    PyObject* const bytes = keep(PyUnicode_AsEncodedString(given.ptr(), "utf-8", errors)).ptr();
+    return {PyBytes_AS_STRING(bytes), static_cast<size_t>(PyBytes_GET_SIZE(bytes))};
+  }
+
+  // Bytes that tell it from any other value.
+  std::string_view identity(py::handle given) {
+    if (given.is_none()) return {};
+    int overflow = 1;
+    if (PyLong_CheckExact(given.ptr())) {
+      put_fixed(identity_ + 1, PyLong_AsLongLongAndOverflow(given.ptr(), &overflow));
+    }
+    if (overflow == 0) return {identity_, sizeof identity_};
+    return text(keep(PyObject_Repr(given.ptr())));
+  }
+
+  files::Value value(py::handle given) {
+    using files::Value;
+    PyObject* const object = given.ptr();
+    if (PyBool_Check(object)) return {.type = object == Py_True ? Value::kTrue : Value::kFalse};
+    if (PyLong_Check(object)) {
+      int overflow = 0;
+      const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+      if (overflow == 0) return Value::of_integer(number);
+      return {.type = Value::kDigits, .text = digits(given)};
+    }
+    if (PyUnicode_Check(object)) return Value::of_text(text(given));
+    if (PyFloat_Check(object)) return Value::of_float(PyFloat_AS_DOUBLE(object));
+    if (given.is_none()) return {};
+    return {.type = nested_, .text = text(keep(PyObject_CallOneArg(describe_.ptr(), object)))};
+  }
+
+  // `given` is a dict or None.
+  void fill(files::Fields& fields, py::handle given) {
+    fields.clear();
+    if (given.is_none()) return;
+    PyObject *key = nullptr, *item = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(given.ptr(), &at, &key, &item);) {
+      fields.add(text(key), value(item));
+    }
+  }
+
+ private:
+  py::handle keep(PyObject* made) { return kept_.emplace_back(checked(made)); }
+
+  // DFTracer's hashes have 64 bits, and str() would cost as much as the rest of their line.
+  std::string_view digits(py::handle integer) {
+    const unsigned long number = PyLong_AsUnsignedLong(integer.ptr());
+    if (number == ULONG_MAX && PyErr_Occurred()) {
+      PyErr_Clear();
+      return text(integer);
+    }
+    char* const start = digits_ + digits_end_;
+    const auto [end, error] = std::to_chars(start, std::end(digits_), number);
+    if (error != std::errc()) return text(integer);
+    digits_end_ = static_cast<size_t>(end - digits_);
+    return {start, end};
+  }
+
+  py::object describe_;
+  files::Value::Type nested_;
+  std::vector<py::object> kept_;
+  char digits_[256];
+  size_t digits_end_ = 0;
+  char identity_[1 + sizeof(long long)] = {};  // no repr() begins with a zero byte
+};
+
+// Reads one field of a class with __slots__, without looking up its name each time.
+class Slot {
+ public:
+  Slot(const py::type& owner, const char* name) {
+    const py::object descriptor = owner.attr(name);
+    if (!Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type)) throw py::type_error(name);
+    const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member;
+    if (member.type != T_OBJECT_EX) throw py::type_error(name);
+    offset_ = member.offset;
+  }
+
+  // `object` has passed require_instance(). The result lives as long as it is unchanged.
+  py::handle of(py::handle object) const {
+    PyObject* const value = load<PyObject*>(reinterpret_cast<const char*>(object.ptr()) + offset_);
+    return value != nullptr ? value : Py_None;
+  }
+
+ private:
+  Py_ssize_t offset_;
+};
+
+inline void require_instance(py::handle object, const py::type& owner) {
+  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(owner.ptr()))) {
+    throw py::type_error("a line is not of the class that was named");
+  }
+}
+
+// Of an int whose range has been checked.
+inline int64_t integer_or(py::handle given, int64_t otherwise) {
+  if (given.is_none()) return otherwise;
+  const int64_t number = PyLong_AsLong(given.ptr());
+  if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return number;
+}
+
+// Of a thread or a task. `fit` makes one of anything else.
+inline uint32_t id32(py::handle given, const py::object& fit) {
+  if (PyLong_CheckExact(given.ptr())) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
+    if (number >= 0 && number <= UINT32_MAX) return static_cast<uint32_t>(number);
+  }
+  return fit(given).cast<uint32_t>();
+}
+
+// Goes through the lines of `block` from the offset `at`, where line `number` has just ended. It
+// stops before the first that `decode` refuses, or whose result `take(object, number)` does, and
+// returns the offset and the number that it came to.
+template <typename Take>
+std::pair<size_t, int64_t> take_lines(const py::bytes& block, size_t at, int64_t number,
+                                      const py::object& decode, Take&& take) {
+  constexpr size_t kLongest = (1 << 20) - 1;
+  constexpr int64_t kLinesInTick = 128;  // the thread that reads ahead waits for one
+  const auto lines = std::string_view(block);
+  for (size_t end; (end = lines.find('\n', at)) != lines.npos; at = end + 1, ++number) {
+    if (number % kLinesInTick == 0) tick();
+    std::string_view line = lines.substr(at, end - at);
+    if (line.size() > kLongest) break;
+    while (line.ends_with(' ') || line.ends_with('\t')) line.remove_suffix(1);
+    if (line.empty()) continue;
+    if (line.ends_with(',')) line.remove_suffix(1);
+    if (!line.ends_with('}')) break;
+    const py::bytes text(line.data(), line.size());
+    const auto object =
+        py::reinterpret_steal<py::object>(PyObject_CallOneArg(decode.ptr(), text.ptr()));
+    if (!object) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+      PyErr_Clear();
+      break;
+    }
+    try {
+      if (!take(object, number + 1)) break;
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_RecursionError)) throw;
+      break;
+    }
+  }
+  return {at, number};
+}
+
+// A slice that owns its texts.
+struct OwnedSlice {
+  explicit OwnedSlice(const files::Slice& slice) : start_ns(slice.start_ns), end_ns(slice.end_ns) {
+    std::string buffer;
+    packed = slice.pack(buffer);
+  }
+
+  files::Slice view() const {
+    files::Slice slice{start_ns, end_ns};
+    slice.unpack(packed);
+    return slice;
+  }
+
+  int64_t start_ns;
+  int64_t end_ns;
+  std::string packed;
+};
+
+}  // namespace stepring::bindings
