@@ -94,12 +94,13 @@ stress: $(VENV)/.dev $(VENV)/.stepring
 	$(MAKE) fuzz
 
 # Needs clang with libFuzzer. The targets run side by side.
-fuzz: $(VENV)/.build-tools
+fuzz: $(VENV)/.atheris $(VENV)/.stepring
 	"$(BIN)/cmake" -S . -B build/fuzz -G Ninja --log-level=WARNING -DSTEPRING_FUZZ=libfuzzer \
 		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fno-omit-frame-pointer $(SANITIZE_address) -fsanitize=fuzzer-no-link"
-	"$(BIN)/cmake" --build build/fuzz --target fuzz_ring fuzz_journal fuzz_receive fuzz_totals
-	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal receive totals
+	"$(BIN)/cmake" --build build/fuzz --target fuzz_{ring,journal,receive,totals,files}
+	$(FIXED_ADDRESSES) csrc/fuzz/run build/fuzz $(FUZZ_SECONDS) ring journal receive totals \
+		files event_lines dumps
 
 # Installs a wheel, an sdist and a git URL as a user would: three builds, and the package index.
 dist-check: $(VENV)/.dev $(VENV)/.stepring
@@ -152,4 +153,8 @@ $(VENV)/.dev: requirements-dev.txt | $(VENV)/.build-tools
 
 $(VENV)/.peers: benchmarks/peers/requirements.txt | $(VENV)/.stepring
 	$(UV) -r $<
+	@touch $@
+
+$(VENV)/.atheris: | $(VENV)/.dev $(VENV)/.stepring
+	$(UV) atheris
 	@touch $@

@@ -9,7 +9,7 @@ endif()
 target_include_directories(fuzz_driver PRIVATE ..)
 target_compile_options(fuzz_driver PUBLIC ${STEPRING_WARNINGS})
 
-foreach(name ring journal receive totals)
+foreach(name ring journal receive totals files)
   add_executable(fuzz_${name} ${name}.cpp)
   target_link_libraries(fuzz_${name} PRIVATE fuzz_driver stepring)
   if(STEPRING_FUZZ STREQUAL "seeded")
