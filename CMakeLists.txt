@@ -20,7 +20,7 @@ string(REGEX MATCH "-fsanitize=thread" STEPRING_ONLY_THREADED "${CMAKE_CXX_FLAGS
 
 # The hot paths force inlining, and a sanitizer would instrument each copy, which takes minutes.
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=")
-  add_compile_definitions(always_inline=unused flatten=unused)
+  add_compile_definitions(always_inline=unused)
 endif()
 
 add_subdirectory(csrc)

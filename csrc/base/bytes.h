@@ -95,7 +95,7 @@ class ByteReader {
     return raw.empty() ? T{} : load<T>(raw.data());
   }
 
-  uint64_t varint() {
+  [[gnu::always_inline]] uint64_t varint() {
     uint64_t value = 0;
     for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
       const auto byte = static_cast<uint8_t>(*at_++);

@@ -107,7 +107,7 @@ class ChunkDecoder {
 
   // A slow job's chunks hold a few events each, which passing a Place about would outweigh.
   template <typename Visit>
-  [[gnu::noinline, gnu::flatten]] uint64_t decode_few(Names& names, const Visit visit) const {
+  [[gnu::noinline]] uint64_t decode_few(Names& names, const Visit visit) const {
     Place at = beginning();
     while (decode_record(at, names, visit)) {
     }
@@ -119,8 +119,7 @@ class ChunkDecoder {
   // Goes on while the events are as nearly all are: with no attributes or id, a name of one byte,
   // and the same step or the next. The visitor is compiled a second time, knowing that.
   template <typename Visit>
-  [[gnu::noinline, gnu::flatten]] Place decode_plain(Place at, const Names& names,
-                                                     const Visit visit) const {
+  [[gnu::noinline]] Place decode_plain(Place at, const Names& names, const Visit visit) const {
     constexpr uint64_t kLongest = 2 + kMaxVarint;
     // So many can neither run off the payload nor pass the last step.
     const auto safe = [&] {
@@ -152,9 +151,10 @@ class ChunkDecoder {
     return decode_record(at, names, visit);
   }
 
-  // False if there is none, or it is malformed.
+  // False if there is none, or it is malformed. Inlining is forced link by link, down to the
+  // visitor: gnu::flatten takes in the standard library too, and GCC 14 then needs many minutes.
   template <typename Visit>
-  bool decode_record(Place& at, Names& names, Visit& visit) const {
+  [[gnu::always_inline]] bool decode_record(Place& at, Names& names, Visit& visit) const {
     ByteReader in({at.record, end()});
     if (in.done() || at.sequence == first_ + count_) return false;
     const auto head = in.fixed<uint8_t>();

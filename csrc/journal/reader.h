@@ -38,7 +38,8 @@ class Reader {
     }
     state_ = chunk_->state();
     visitor.on_chunk();
-    const uint64_t decoded = chunk_->decode(names_, [&](const Event& e) { visitor.on_event(e); });
+    const auto visit = [&](const Event& e) __attribute__((always_inline)) { visitor.on_event(e); };
+    const uint64_t decoded = chunk_->decode(names_, visit);
     events_ += decoded;
     next_ = chunk_->first() + chunk_->count();
     if (decoded < chunk_->count()) visitor.on_gap();

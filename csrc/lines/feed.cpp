@@ -43,7 +43,7 @@ void Feed::on_chunk() {
 }
 
 // Inlined into each of its callers, it takes minutes to compile.
-[[gnu::noinline, gnu::flatten]] void Feed::on_event(const Event& event, const spans::Span* span) {
+[[gnu::noinline]] void Feed::on_event(const Event& event, const spans::Span* span) {
   out_ += "{\"time_ns\": ";
   add_number(out_, event.time_ns);
   out_ += identity_;

@@ -137,15 +137,15 @@ inline char* put_log_record(char* start, Source& source, const Event& event,
   });
 }
 
-inline char* put_span(char* start, Source& source, const spans::Span& span,
-                      const spans::Ending& ending) {
+[[gnu::always_inline]] inline char* put_span(char* start, Source& source, const spans::Span& span,
+                                             const spans::Ending& ending) {
   using namespace detail;
   const bool plain = span.attributes.empty() && ending.attributes.empty();
   const bool given =
       !plain && (has_global_step(span.attributes) || has_global_step(ending.attributes));
   source.move_to(span.step, given ? kNoStep : span.global_step, span.track);
 
-  return put_long_message(start, kItemField, [&](char* out) {
+  return put_long_message(start, kItemField, [&](char* out) __attribute__((always_inline)) {
     const bool parent_in_trace = span.step != kNoStep && span.step == span.parent_step;
     out = put_trace_id(out, 1, source.trace_id(span.step, span.id));
     out = put_span_id(out, 2, span.id);

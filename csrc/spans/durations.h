@@ -22,7 +22,7 @@ class Durations {
  public:
   static constexpr size_t kExact = 2048;
 
-  void add(uint64_t ns) {
+  [[gnu::always_inline]] void add(uint64_t ns) {
     ++count_;
     total_ += ns;
     least_ = std::min(least_, ns);

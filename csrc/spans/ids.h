@@ -23,7 +23,7 @@ constexpr uint64_t hash_text(std::string_view text) {
 }
 
 // Never 0, which OTLP reads as no id.
-constexpr uint64_t span_id(uint64_t process_hash, uint64_t sequence) {
+[[gnu::always_inline]] constexpr uint64_t span_id(uint64_t process_hash, uint64_t sequence) {
   const uint64_t id = mix(process_hash + sequence);
   return id + (id == 0);
 }

@@ -22,7 +22,8 @@ namespace stepring::spans {
 }
 
 // Of a span, `attributes` are its START's.
-inline bool is_pause(NameId name, std::string_view attributes, const Names& names) {
+[[gnu::always_inline]] inline bool is_pause(NameId name, std::string_view attributes,
+                                            const Names& names) {
   return name >= name::kFirstUser && !attributes.empty() && names_a_pause(name, attributes, names);
 }
 

@@ -88,7 +88,7 @@ void Summary::note_global_step(std::string_view attributes) {
   if (!first_global_step_) first_global_step_ = given->integer;
 }
 
-inline void Summary::on_event(const Event& event, const Span* span) {
+[[gnu::always_inline]] inline void Summary::on_event(const Event& event, const Span* span) {
   if (is_stack(event) && first_ns_) [[unlikely]] {
     return keep_stack(Event(event));
   }
@@ -123,7 +123,7 @@ inline void Summary::on_event(const Event& event, const Span* span) {
   }
 }
 
-inline void Summary::on_span(const Span& span, const Ending& ending) {
+[[gnu::always_inline]] inline void Summary::on_span(const Span& span, const Ending& ending) {
   NameTotals& totals = totals_of(span.name);
   uint64_t& count = totals.by_status[static_cast<size_t>(ending.status)];
   if (ending.status != Status::kOk) {

@@ -175,7 +175,7 @@ inline Timeline::Depths& Timeline::depths_of(const Span& span) {
 }
 
 // An event that is out of order takes no time, so no bucket is ever negative.
-inline void Timeline::advance(int64_t time_ns, const Span* ended) {
+[[gnu::always_inline]] inline void Timeline::advance(int64_t time_ns, const Span* ended) {
   time_ns = std::min(time_ns, until_ns_);
   if (!first_batch_ || time_ns <= tally_.time_ns) return;
   const int64_t elapsed = wrapping_sub(time_ns, std::exchange(tally_.time_ns, time_ns));
@@ -192,7 +192,7 @@ inline void Timeline::advance(int64_t time_ns, const Span* ended) {
   if (bucket != nullptr) *bucket = wrapping_add(*bucket, elapsed);
 }
 
-inline void Timeline::on_event(const Event& event, const Span* span) {
+[[gnu::always_inline]] inline void Timeline::on_event(const Event& event, const Span* span) {
   const bool ends = event.kind == Kind::kEnd && span != nullptr;
   if (is_pause(event.name, ends ? span->attributes : event.attributes, pass_.names())) return;
   if (is_stack(event)) return;
@@ -226,7 +226,7 @@ inline void Timeline::begin_batch(const Span& span) {
   for_each_redo([&](Redo& redo) { redo.going_on &= span.step <= redo.done_before; });
 }
 
-inline void Timeline::on_span(const Span& span, const Ending& ending) {
+[[gnu::always_inline]] inline void Timeline::on_span(const Span& span, const Ending& ending) {
   const Cover cover = cover_of(span);
   if (cover == kNone || is_pause(span.name, span.attributes, pass_.names())) return;
   advance(ending.time_ns);

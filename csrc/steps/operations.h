@@ -96,7 +96,7 @@ class OperationLog {
   OperationLog(Vocabulary& vocabulary, const Names& names)
       : vocabulary_(vocabulary), names_(names), keeps_changes_(vocabulary.keeps_changes()) {}
 
-  Vocabulary::Role role(NameId name) {
+  [[gnu::always_inline]] Vocabulary::Role role(NameId name) {
     const bool known = name < roles_.size() && roles_[name] != Vocabulary::kUnknown;
     return known ? roles_[name] : learn_role(name);
   }

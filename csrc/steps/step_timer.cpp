@@ -141,7 +141,7 @@ void StepTimer::place_samples(int64_t until_ns) {
   });
 }
 
-inline void StepTimer::advance(int64_t time_ns) {
+[[gnu::always_inline]] inline void StepTimer::advance(int64_t time_ns) {
   if (time_ns <= now_.moved_ns) return;
   if (!samples_.empty()) [[unlikely]] {
     place_samples(time_ns);
@@ -255,7 +255,7 @@ inline void StepTimer::enter(Phase phase) {
   operations_.change(now_.moved_ns, static_cast<int8_t>(phase));
 }
 
-inline void StepTimer::on_event(const Event& event, const Span* span) {
+[[gnu::always_inline]] inline void StepTimer::on_event(const Event& event, const Span* span) {
   // Not is_stack(), whose one load of name and kind stalls on the two stores that just wrote them.
   if (event.name == name::kPythonStack) [[unlikely]] {
     if (held_as_sample(event)) return;
@@ -299,7 +299,7 @@ inline void StepTimer::on_event(const Event& event, const Span* span) {
   }
 }
 
-inline void StepTimer::begin(const Span& span) {
+[[gnu::always_inline]] inline void StepTimer::begin(const Span& span) {
   if (is_training_batch(span)) return begin_batch(span);
   if (span.name == name::kTraining || span.name == name::kEpoch) {
     ++now_.loops_open;
@@ -344,7 +344,7 @@ inline void StepTimer::begin_batch(const Span& span) {
   enter(now_.reached = gap_ = kInBatch);
 }
 
-inline void StepTimer::on_span(const Span& span, const Ending& ending) {
+[[gnu::always_inline]] inline void StepTimer::on_span(const Span& span, const Ending& ending) {
   const auto role = operations_.role(span.name);
   if (role != Vocabulary::kIgnored) [[unlikely]] {
     operations_.end(span, ending);
