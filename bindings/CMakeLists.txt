@@ -5,7 +5,7 @@ if(Python_SOABI MATCHES "^cpython-[0-9]+t")
 endif()
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB cython_parts CONFIGURE_DEPENDS *.pxd *.pxi)
+file(GLOB_RECURSE cython_parts CONFIGURE_DEPENDS *.pxd *.pxi)
 add_custom_command(
   OUTPUT writer.cpp
   COMMAND Python::Interpreter -m cython --cplus --module-name stepring.recording._writer

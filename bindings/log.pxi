@@ -97,18 +97,20 @@ cdef dict read_values(Tracer tracer, int64_t step, dict values, double scale, bi
 
 
 def log_batch(SpanStack stack not None, tuple size, loss=None, double scale=1, /):
+    record_batch(stack, Size(0, 0) if size is None else Size(size[0], size[1]), loss, scale)
+
+
+cdef int record_batch(SpanStack stack, Size size, object loss, double scale) except -1:
     cdef AttributeBuilder builder
     cdef Tracer tracer = stack.tracer
-    if tracer is None or not tracer._infers or not is_open(tracer) or find(stack, native.kBatch) < 0:
-        return
+    if tracer is None or not tracer._infers or not is_open(tracer) or not in_batch(stack):
+        return 0
     add_attribute(tracer, builder, INFERRED, True, True)
     cdef size_t bare = builder.bytes().size()
-    if size is not None:
-        samples, tokens = size
-        if samples and not is_logged(tracer, SAMPLES):
-            add_attribute(tracer, builder, SAMPLES, samples, True)
-        if tokens and not is_logged(tracer, TOKENS):
-            add_attribute(tracer, builder, TOKENS, tokens, True)
+    if size.samples and not is_logged(tracer, SAMPLES):
+        add_attribute(tracer, builder, SAMPLES, size.samples, True)
+    if size.tokens and not is_logged(tracer, TOKENS):
+        add_attribute(tracer, builder, TOKENS, size.tokens, True)
     if loss is not None and not is_logged(tracer, LOSS):
         if tracer.values_waiting or (number := to_number(loss)) is None:
             number = read_values(tracer, kNoStep, {LOSS: loss}, scale).get(LOSS)
@@ -118,6 +120,7 @@ def log_batch(SpanStack stack not None, tuple size, loss=None, double scale=1, /
         read_values(tracer, kNoStep, None, scale)
     if builder.bytes().size() > bare:
         record_metrics(tracer, kNoStep, builder)
+    return 0
 
 
 cdef inline bint is_logged(Tracer tracer, object key) except -1:

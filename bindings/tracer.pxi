@@ -44,6 +44,8 @@ cdef class Tracer:
     cdef object poll  # see Pauses.poll_with
     cdef int64_t until_poll  # ends of batches, or 0 for never
     cdef dict names
+    cdef Py_ssize_t names_counted  # see programs_spans()
+    cdef uint32_t standard_names
     cdef PyObject* recent[CACHE_SLOTS]  # borrowed from `names`, and found by a string's address
 
     def __cinit__(self):
@@ -53,7 +55,7 @@ cdef class Tracer:
     cdef forget_names(self):
         for slot in range(CACHE_SLOTS):
             self.recent[slot] = <PyObject*>BLANK_NAME
-        self.names = {}
+        self.names, self.names_counted = {}, -1
 
     @property
     def step(self):

@@ -38,19 +38,24 @@ cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object text, Py_ssize_t* size) except NULL
     Py_ssize_t Py_REFCNT(PyObject* object)
     bint PyUnicode_CheckExact(PyObject* object)
+    void* PyEval_GetFrame()
 
 include "tracer.pxi"
 include "convert.pxi"
 include "calls.pxi"
 include "iterate.pxi"
-include "span_stack.pxi"
-include "batch_size.pxi"
+include "hooks/span_stack.pxi"
+include "hooks/batch_size.pxi"
 include "log.pxi"
-include "hook.pxi"
-include "outermost.pxi"
-include "collective.pxi"
-include "pauses.pxi"
-include "exit_code.pxi"
+include "hooks/hook.pxi"
+include "hooks/outermost.pxi"
+include "hooks/loop_batches.pxi"
+include "hooks/loop_work.pxi"
+include "hooks/loop.pxi"
+include "hooks/lightning.pxi"
+include "hooks/collective.pxi"
+include "hooks/pauses.pxi"
+include "hooks/exit_code.pxi"
 
 
 def sweep(bytes directory, str keep, double timeout):

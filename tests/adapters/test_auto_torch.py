@@ -136,6 +136,60 @@ def test_a_compiled_model_is_one_graph(recorder, how):
     assert counts(recorder) == Counter(dict.fromkeys(PHASES, 4))
 
 
+def test_what_a_hook_runs_at_a_graph_break_is_not_compiled(recorder, monkeypatch):
+    files, compile_frame = set(), torch._dynamo.convert_frame._compile
+
+    def note(code, *args, **kwargs):
+        files.add(code.co_filename)
+        return compile_frame(code, *args, **kwargs)
+
+    def step(batch):
+        model(batch).sum().backward()
+        optimizer.step()
+
+    monkeypatch.setattr(torch._dynamo.convert_frame, "_compile", note)
+    torch.compiler.reset()
+    model, optimizer = new_model()
+    for batch in DataLoader(ROWS, 2):
+        torch.compile(step, backend="eager")(batch)
+    assert __file__ in files
+    assert not [each for each in files if each.startswith(os.path.dirname(stepring.__file__))]
+    assert counts(recorder)["BACKWARD"] == 4
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_module_inside_a_fetch_is_part_of_it_and_finds_no_hook(recorder, compiled):
+    transform, seen = torch.nn.Linear(2, 2).requires_grad_(False), []
+    transform = torch.compile(transform, backend="eager") if compiled else transform
+
+    def collate(rows):
+        batch = transform(torch.stack(rows))
+        seen.append(len(torch.nn.modules.module._global_forward_pre_hooks))
+        return batch
+
+    train(*new_model(), DataLoader(ROWS, 2, collate_fn=collate))
+    assert (seen, counts(recorder)) == ([0] * 4, Counter(dict.fromkeys(PHASES, 4)))
+
+
+@pytest.mark.parametrize("every_frame", [False, True])
+def test_a_trace_function_sees_what_it_would_and_we_do_too(recorder, every_frame):
+    returns, earlier = Counter(), sys.gettrace()
+
+    def trace(frame, event, argument):
+        returns[frame.f_code.co_qualname] += event == "return"
+        return trace if every_frame else None
+
+    model, optimizer = new_model()
+    sys.settrace(trace)
+    try:
+        train(model, optimizer)
+    finally:
+        sys.settrace(earlier)
+    assert returns["Optimizer.profile_hook_step.<locals>.wrapper"] == 4 * every_frame
+    assert counts(recorder) == Counter(dict.fromkeys(PHASES, 4))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
 def test_a_trained_model_is_traced_and_exported_as_without_us(recorder, capsys):
     model, optimizer = new_model()
@@ -267,7 +321,7 @@ def test_the_optimizers_hooks_break_no_graph(recorder):
         ("torch", "__version__", "2.2.2", "Upgrade to 2.3"),
         ("torch.utils.data.dataloader", "_BaseDataLoaderIter", None, "_BaseDataLoaderIter"),
         ("torch.jit", "_builtins", None, "_get_builtin_table"),
-        ("torch._dynamo.eval_frame", "FrameAction", None, "SKIP"),
+        ("torch._dynamo.variables.builder", "VariableBuilder", None, "_type_dispatch"),
     ],
 )
 def test_a_pytorch_that_is_too_old_or_lacks_a_name_gets_no_hook_and_one_warning(

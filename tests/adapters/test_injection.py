@@ -86,16 +86,29 @@ def test_plain_pytorch():
         functools.partial(plain_loop, failing="step"),
     )
     assert not problems, "\n".join(problems)
-    hooks = (
-        "add_optimizer",
-        "start_pass",
-        "fetch",
-        "forward",
-        "backward",
-        "end_step",
-        "before_save",
-    )
-    assert {*(f"Loop.{name}" for name in hooks), "absorb", "StepMachine.recover"} <= set(tried)
+    hooks = ("Loop.add_optimizer", "Loop.start_pass", "Loop.before_save", "Inference._hold_call")
+    assert {*hooks, "absorb", "StepMachine.recover"} <= set(tried)
+
+
+def test_the_native_hooks_of_plain_pytorch():
+    """They have no lines, so the fault is in each of their questions to PyTorch, in turn."""
+    loop = _auto._hooks.loop
+
+    def job(recorded):
+        train, asked = plain_loop(recorded), itertools.count()
+        # A tracer takes each for a line of its own.
+        source = "\n".join(f"def ask_{n}(): return answer()" for n in range(40))
+        names = {"answer": torch.is_grad_enabled}
+        exec(compile(source, _auto.__file__, "exec"), names)
+        loop._has_grad = lambda: names[f"ask_{next(asked)}"]()
+        return train
+
+    try:
+        tried, problems = survey(job, only="ask_")
+    finally:
+        loop._has_grad = loop._autograd.is_on
+    assert not problems, "\n".join(problems)
+    assert len(tried) >= 24  # a fetch and a call for each batch
 
 
 def test_a_compiled_module():

@@ -68,6 +68,31 @@ def test_a_fit_is_recorded_as_nested_spans(capsys):
     assert (not_ok(path), state(path), warnings_in(capsys.readouterr().err)) == ([], "finished", [])
 
 
+def test_hooks_that_lightning_need_not_call_are_still_methods_for_everyone_else():
+    losses = []
+
+    class Watching(StepringCallback):
+        def on_before_backward(self, trainer, pl_module, loss):
+            losses.append(loss.item())
+            super().on_before_backward(trainer, pl_module, loss)
+
+    def call_by_hand(trainer):
+        for each in trainer.callbacks:
+            each.on_before_zero_grad(trainer, trainer.lightning_module, None)
+            each.on_after_backward(trainer, trainer.lightning_module)
+
+    callback = Watching()
+    fitted = trainer(callback, At(0, call_by_hand), profiler="simple")
+    fitted.fit(Model(), loader(2))
+    assert len(losses) == 2
+    assert [steps(callback.path, name) for name in PHASES] == [[0, 1]] * len(PHASES)
+    called = {
+        name.rpartition(".")[2] for name in fitted.profiler.recorded_durations if "Watching" in name
+    }
+    assert "on_before_backward" in called
+    assert not called & {"on_train_batch_start", "on_after_backward", "on_before_optimizer_step"}
+
+
 def test_accumulated_batches_are_distinct_steps():
     path = fit(loader(10), accumulate_grad_batches=4)
     assert steps(path, "BATCH") == steps(path, "BACKWARD") == list(range(10))

@@ -12,13 +12,24 @@ from stepring.recording._recorder import Recorder, current_options, current_reco
 from stepring.recording._start import make_way_for_hyperpod, start_for_framework, start_until_exit
 from stepring.recording._torch_compile import hide_hooks
 from stepring.recording._writer import (
+    BatchesBase,
     Collective,
     Collectives,
+    DoubtsBase,
     Flag,
     Group,
+    LightningBase,
+    LoopBase,
+    ModelBase,
+    ModelsBase,
     Outermost,
+    PassBase,
+    Sequel,
+    Sizes,
     Span,
     Transfer,
+    UndecidedBase,
+    WorkBase,
     log_batch,
     size_of_batch,
     uses_cycle_counter,
@@ -54,4 +65,6 @@ __all__ = [  # noqa: RUF022
     "Checkpoint", "Recorder", "Span", "current_options", "current_recorder", "uses_cycle_counter",
     "make_way_for_hyperpod", "start_for_framework", "start_until_exit",
     "Collective", "Collectives", "Group", "Transfer", "absorb", "log_batch", "size_of_batch",
+    "BatchesBase", "DoubtsBase", "LoopBase", "ModelBase", "ModelsBase", "PassBase", "Sequel",
+    "Sizes", "UndecidedBase", "WorkBase", "LightningBase",
 ]  # fmt: skip

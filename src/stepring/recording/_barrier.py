@@ -34,7 +34,7 @@ machines: "WeakSet[_Machine]" = WeakSet()  # to be told when a hook fails
 def guarded(function: _Function, *, default: object = None, tries: int = 1) -> _Function:
     """`function`, which returns `default` if it fails."""
     hook = Hook(function, absorb, default=default, tries=tries)
-    return cast(_Function, _dress(hook, function, function, _do_nothing))
+    return cast(_Function, _dress(hook, function, _do_nothing))
 
 
 def guarded_and_retried(function: _Function) -> _Function:
@@ -48,7 +48,7 @@ def around(original: Method, hook: Method, *, tries: int = 1) -> Method:
     `hook` gets the call's arguments if it takes any. It may be a generator, whose one `yield` is
     the call and gives `(result, error)`. It may yield a `Flag` to raise for the length of the call,
     or `(args, kwargs)` to call with instead, and may return a result to give instead. `tries`
-    is for the part before the call.
+    is for the part before the call. A native `hook` returns a `Sequel` in place of a generator.
     """
     code: CodeType | None = getattr(hook, "__code__", None)
     takes_arguments = (
@@ -57,16 +57,16 @@ def around(original: Method, hook: Method, *, tries: int = 1) -> Method:
         or bool(code.co_flags & VARARGS)
     )
     wrapper = Hook(hook, absorb, original=original, tries=tries, takes_arguments=takes_arguments)
-    return _dress(wrapper, hook, original, original)
+    return _dress(wrapper, original, original)
 
 
 def on_error(original: Method, hook: Callable[[BaseException], object]) -> Method:
     """`original`. What it raises is shown to `hook` on its way out."""
-    return _dress(Hook(hook, absorb, original=original, errors_only=True), hook, original, original)
+    return _dress(Hook(hook, absorb, original=original, errors_only=True), original, original)
 
 
-def _dress(wrapper: Hook, ours: object, model: Method, traced: Method) -> Method:
-    hide_hook(wrapper, getattr(ours, "__code__", None), traced)
+def _dress(wrapper: Hook, model: Method, traced: Method) -> Method:
+    hide_hook(wrapper, traced)
     return functools.update_wrapper(wrapper, model, updated=())
 
 

@@ -7,14 +7,11 @@ It cannot trace native code, so it would otherwise break the graph at each one, 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import CodeType
 from typing import Any
 
 from stepring.recording._after_import import after_import
 from stepring.recording._wrappers import apart, timed
-from stepring.recording._writer import Hook, Span, show_binding
-
-_hooks_code: set[CodeType] = set()
+from stepring.recording._writer import Hook, Span, pause_compiler_with, show_binding
 
 
 @functools.cache
@@ -22,17 +19,20 @@ def hide_from_torch_compile(recorder_class: Any) -> None:
     after_import("torch._dynamo", functools.partial(_register, recorder_class))
 
 
-def hide_hook(hook: Hook, code: CodeType | None, traced: object) -> None:
-    """Have `traced` traced in place of `hook`, and `code`, which it runs, never compiled."""
+def hide_hook(hook: Hook, traced: object) -> None:
+    """Have `traced` traced in place of `hook`, and nothing that `hook` runs compiled."""
     vars(hook)["_traced"] = traced
-    if code is not None and code not in _hooks_code:
-        _hooks_code.add(code)
-        after_import("torch._dynamo", hide_hooks)
+    _hide_hooks_after_import()
+
+
+@functools.cache
+def _hide_hooks_after_import() -> None:
+    after_import("torch._dynamo", hide_hooks)
 
 
 def hide_hooks() -> None:
     """It raises if this version of PyTorch lacks a way, and needs torch._dynamo imported."""
-    from torch._dynamo import eval_frame
+    from torch._C._dynamo.eval_frame import set_eval_frame
     from torch._dynamo.source import AttrSource
 
     def as_traced(builder: Any, hook: Hook) -> object:
@@ -40,12 +40,7 @@ def hide_hooks() -> None:
 
     _trace_as(Hook, as_traced)
     show_binding(_bind)
-    for code in list(_hooks_code):
-        if hasattr(eval_frame, "set_code_exec_strategy"):  # this covers all that it calls
-            skip = eval_frame.FrameAction.SKIP
-            eval_frame.set_code_exec_strategy(code, eval_frame.FrameExecStrategy(skip, skip))
-        else:  # before PyTorch 2.7
-            eval_frame.skip_code(code)
+    pause_compiler_with(set_eval_frame)
 
 
 def _bind(hook: Callable[..., Any], instance: object, owner: object = None) -> object:

@@ -1,7 +1,7 @@
 """The per-event calls."""
 
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
 from stepring.recording._device_timer import DeviceTimer
@@ -120,14 +120,128 @@ class Outermost:
     @property
     def returned(self) -> int:
         """When the latest call did, or 0 while it is under way."""
+    @property
+    def lapsed(self) -> bool:
+        """The hook is in the table only until a call finds it there."""
     def watch(self) -> None: ...
-    def unwatch(self) -> object:
-        """The hook, if it was in the table."""
-    def enter(self, frame: FrameType | None, ends_phase_of: SpanStack | None, /) -> None:
-        """A call begins. It returns when `frame` is released or, with none, at `see_return`."""
+    def unwatch(self) -> bool:
+        """Whether it was watching."""
     def see_return(self) -> None: ...
     def leave(self) -> int:
         """When the call returned. Now, if it has not, or if something keeps its frame alive."""
+    def is_step(self, frame: FrameType) -> bool:
+        """Whether it is that of the latest optimizer's step."""
+
+# The bases of adapters/torch/loop's classes. Times are `monotonic_ns()`, with 0 for none.
+
+class PassBase:
+    iterator: Callable[[], object]
+    began: int  # of a wait that its first fetch ends: iter() starts a loader's workers
+    feeds: bool  # it has given training a batch
+    exhausted: bool
+    items: int  # that were fetched
+    batches: int  # that it has fed
+    batch: int  # how many batches had begun at its latest fetch
+    in_step: bool  # that was its only fetch since then
+
+class ModelBase:
+    trainable: bool
+    trains_in: bool | None  # its `training` when it last fed a backward pass
+
+class ModelsBase:
+    def of(self, module: object, /) -> Any:
+        """Its `Model`, or None if it has no parameters."""
+
+class UndecidedBase:
+    item: int  # how many fetches there have been
+    in_doubt: bool  # only a backward pass can tell whether some of the acts train
+    first_batch: bool  # so no model's habits are known
+    aside: str | None  # the span that is open
+
+class DoubtsBase:
+    @property
+    def trained(self) -> bool: ...
+    @property
+    def updates(self) -> int:
+        """How many batches have had an optimizer's step."""
+
+class BatchesBase:
+    count: int
+    last: int  # when training was last seen at work
+    returned: int  # when its latest call did, if no other phase has come since
+    passes: int  # the open batch's backward passes and optimizers' steps
+    fetched: bool  # or tried to, since it began
+    renewed: bool  # the next batch is another training's
+    _sole: int  # the id of the one optimizer that has stepped in this training, or 0
+    @property
+    def _in_step(self) -> bool:
+        """Whether the loader gave just one item since the batch before."""
+    def begin(self, since: int, source: PassBase | None, model: ModelBase | None, /) -> None: ...
+    def end(self, status: int, /) -> None: ...
+    def call(self, start: int, /) -> None:
+        """One of the batch's calls began."""
+    def end_forward(self, now: int, /) -> None:
+        """Something else begins `now`, or with 0, has been going on."""
+
+@final
+class Sizes:
+    """Of what a loader has given, and no batch has yet taken. `rows` is its batch size."""
+
+    def __new__(cls, rows: int, /) -> Self: ...
+    def __len__(self) -> int: ...
+
+class WorkBase:
+    needs_calls: bool  # no batch has come from a loader
+    _given: object  # the loss as the program knows it, before a wrapper scaled it
+    def forget(self) -> None: ...
+    def learn(self, batches: BatchesBase, /) -> None:
+        """Log the size of a batch whose loss is not seen."""
+
+class LoopBase:
+    resting: Flag  # a framework's adapter is recording its fit
+    _busy: Flag  # inside a call whose own calls are not phases
+    _calls: Outermost
+    _has_grad: Callable[[], bool]
+    _call: object  # who is to hear when the latest call returned
+    _thread: int
+    _shared: bool  # another thread trains too
+    _retired: bool  # the program records its own batches
+    _in_forward: bool  # so a call is the open batch's
+    _stepping: bool  # an optimizer's step is under way
+    _fetched_at: int
+    def fetch(self, iterator: object, /) -> Sequel | None: ...
+    def forward(self, module: object, args: object = None, /) -> None: ...
+    def backward(self, /, *args: object, **kwargs: object) -> Sequel | None: ...
+    def begin_step(self, optimizer: object, args: object, kwargs: object, /) -> None: ...
+    def end_step(self, optimizer: object, args: object, kwargs: object, /) -> None: ...
+    def _begin_call(self, module: object, inputs: object, /) -> None:
+        """One whose return is told to `Outermost.see_return`."""
+    def _see_return(self) -> None:
+        """Note when the latest call returned, unless that is done."""
+    def _join_batch(self, head: int, model: ModelBase | None, since: int, /) -> bool:
+        """The undecided acts from `head` on train. Record them, in the open batch or a new one."""
+    def _end_batch(self, status: int = ..., /) -> None: ...
+
+class LightningBase:
+    """The hooks that every batch of a Lightning fit calls."""
+
+    _trainer: Any
+    _module: Any
+    _batches: Any  # whose `processed` is the next step
+    _rows: int | None  # the loader's batch size, or None if there are several loaders
+    _timing_input: bool
+    _starting_loader: Flag
+    _loader_start_ns: int  # how long that took, until a fetch has counted it
+    _prefetched: bool
+    def _before_fetch(self) -> None: ...
+    def _after_fetch(self) -> None: ...
+    def begin_batch(self) -> None: ...
+    def end_batch(self, trainer: object, outputs: object, batch: object, /) -> None: ...
+    def begin_backward(self) -> None: ...
+    def end_backward(self) -> None: ...
+    def begin_step(self) -> None: ...
+    def _training_step(self) -> Sequel: ...
+    def _optimizer_step(self) -> Sequel: ...
 
 class SpanStack:
     """Nested spans, each name at most once. The phases are FORWARD, BACKWARD and OPTIMIZER."""
@@ -149,7 +263,6 @@ class SpanStack:
         """Forget what is open. With `apart`, these spans do not nest with the program's."""
     def program_records(self, name: str) -> bool:
         """Whether the program has made a span of this name itself."""
-    def program_records_batches(self) -> bool: ...
     def before_next_span(self, action: Callable[[str, int], object]) -> None:
         """Call `action` once, with that span's name and `since_ns`. A phase does not count."""
     def begin(
@@ -196,6 +309,12 @@ class Flag:
     def __bool__(self) -> bool: ...
     def __call__(self, /, *args: object, **kwargs: object) -> Self: ...
 
+class Sequel:
+    """What a native hook gives in place of a generator: the part that follows the call."""
+
+def pause_compiler_with(function: Callable[[Any], object]) -> None:
+    """`function` sets what compiles this thread's frames, and returns what did before."""
+
 @final
 class Hook:
     """The exception barrier. `absorb` is given what `function` raises, and says if it is ours."""
@@ -211,6 +330,8 @@ class Hook:
         takes_arguments: bool = True,
         errors_only: bool = False,
     ) -> Self: ...
+    def run_at_look_up(self, callers: list[CodeType], arguments: tuple[object, ...], /) -> None:
+        """When one of `callers` looks for this method, run it at once, and give None."""
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def __getattr__(self, name: str) -> Any: ...
 

@@ -3,16 +3,20 @@
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters._fit import gpu_index
 from stepring.adapters.lightning._fit import LightningFit
 from stepring.config import GivenOptions
-from stepring.recording import Attachment, export_token, guarded, guarded_and_retried
+from stepring.recording import Attachment, Method, export_token, guarded, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_dispatchers: list[
+    CodeType
+] = []  # that look up each callback's hook, and skip what is not callable
 
 if TYPE_CHECKING:
     _Callback = Any  # so that either package's Trainer takes it
@@ -20,6 +24,13 @@ else:
 
     class _Callback:
         """Holds the place of Lightning's class, which `_adopt_bases` adds."""
+
+
+def _at_look_up(method: Method) -> Method:
+    """For a hook of each batch that reads no argument. Lightning's call would cost more than it."""
+    hook: Any = guarded(method)
+    hook.run_at_look_up(_dispatchers, (None,) * (method.__code__.co_argcount - 1))
+    return hook  # type: ignore[no-any-return]
 
 
 class StepringCallback(_Callback):  # type: ignore[misc]
@@ -109,11 +120,11 @@ class StepringCallback(_Callback):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end("VALIDATION")
 
-    @guarded
+    @_at_look_up
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._fit.begin_batch(trainer)
+        self._fit.begin_batch()
 
     @guarded
     def on_train_batch_end(
@@ -123,17 +134,21 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         if self._fit.feed is not None:
             self._fit.feed.after_batch()
 
-    @guarded
+    @_at_look_up
+    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        """Lightning would otherwise call its own empty one."""
+
+    @_at_look_up
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._fit.begin_backward()
 
-    @guarded
+    @_at_look_up
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end_backward()
 
-    @guarded
+    @_at_look_up
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._fit.steps.begin_phase("OPTIMIZER")
+        self._fit.begin_step()
 
 
 def _adopt_bases(*, required: bool) -> None:
@@ -149,6 +164,10 @@ def _adopt_bases(*, required: bool) -> None:
         base = getattr(sys.modules.get(name), "Callback", None)
         if base is not None and base not in StepringCallback.__mro__:
             StepringCallback.__bases__ += (base,)
+            found = getattr(sys.modules.get(f"{name}.trainer.call"), "_call_callback_hooks", None)
+            code = getattr(found, "__code__", None)
+            if code is not None and {"getattr", "callable"} <= set(code.co_names):
+                _dispatchers.append(code)
 
 
 _adopt_bases(required=False)

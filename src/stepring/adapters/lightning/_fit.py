@@ -1,6 +1,5 @@
 """Follows one Lightning fit, from set-up to its true end, through the methods that have no hook."""
 
-import sys
 from concurrent.futures import Future
 from time import monotonic_ns
 from types import SimpleNamespace
@@ -10,23 +9,14 @@ from stepring.adapters._fit import Fit
 from stepring.adapters._loaders import loader_rows
 from stepring.adapters._writes import Writes
 from stepring.model import SKIPPED
-from stepring.recording import Around, Flag, log_batch, size_of_batch
+from stepring.recording import Around, Flag, LightningBase
 
 
-class LightningFit(Fit):
-    """Per-batch methods have microseconds in all."""
-
+class LightningFit(Fit, LightningBase):
     def __init__(self) -> None:
         super().__init__()
-        self._manual_since = 0  # in a manual training_step, when the last phase ended
-        self._timing_input = False
-        self._rows: int | None = 0  # the loader's batch size, or None if there are several loaders
-        self._starting_loader = Flag()
-        self._prefetched = False
-        self._loader_start_ns = 0
-        self._global_step: int | None = None  # from a fetch to its batch: it is slow to read
-        self._handling: BaseException | None = None
-        self._batches: Any = SimpleNamespace(processed=None)
+        self._rows, self._starting_loader = 0, Flag()
+        self._batches = SimpleNamespace(processed=None)
         self._writes = Writes()
         self._handed_over: Future[None] | None = None
         self._error: BaseException | None = None
@@ -123,70 +113,6 @@ class LightningFit(Fit):
             # Ranks wait for each other before they fetch, so a span opened here would cover that.
             self._loader_start_ns = monotonic_ns() - began
             self._prefetched = bool(args and getattr(args[0], "batches", None))
-
-    def _before_fetch(self) -> None:
-        if not self._timing_input or self._starting_loader:
-            return
-        self._handling = sys.exception()
-        since_ns, global_step = 0, self._trainer.global_step
-        if not self.steps.in_batch:
-            self._global_step = global_step
-        if self._loader_start_ns:
-            since_ns, self._loader_start_ns = monotonic_ns() - self._loader_start_ns, 0
-        self.steps.begin_fetch(self._batches.processed, global_step, since_ns)
-
-    def _after_fetch(self) -> None:
-        """Lightning calls this in a `finally`, so a loader's exception is the one in flight."""
-        error = sys.exception()
-        # A loader of unknown length is read one ahead, so a batch follows even its last wait.
-        if error is self._handling or (self._prefetched and isinstance(error, StopIteration)):
-            self.steps.end("DATA")
-        elif "DATA" in self.steps:
-            self.steps.end_fetch(error)
-
-    # A batch and its phases.
-
-    def begin_batch(self, trainer: Any) -> None:
-        global_step, self._global_step, self._manual_since = self._global_step, None, 0
-        if global_step is None:
-            global_step = trainer.global_step
-        self.steps.begin_batch(self._batches.processed, global_step)
-
-    def end_batch(self, trainer: Any, outputs: object, batch: object) -> None:
-        """Lightning has divided the loss by the batches that it accumulates."""
-        size = None if self._rows is None else size_of_batch(batch, self._rows)
-        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
-        log_batch(self.steps, size, loss, trainer.accumulate_grad_batches)
-        self.steps.end_batch()
-
-    def begin_backward(self) -> None:
-        if self._manual_since and self.steps.phase is None:
-            # In hindsight: only now is it known to be a forward pass, and an open one would cut
-            # across any span that the program has around its `manual_backward`.
-            self.steps.begin_phase("FORWARD", self._manual_since)
-        self.steps.begin_phase("BACKWARD")
-
-    def end_backward(self) -> None:
-        self.steps.end("BACKWARD")
-        if self._manual_since:
-            self._manual_since = monotonic_ns()
-
-    def _training_step(self) -> Around:
-        """L-BFGS runs it again from inside the optimizer."""
-        if self._module is None or self._module.automatic_optimization:
-            self.steps.begin_phase("FORWARD")
-        else:
-            self._manual_since = monotonic_ns()
-        _, error = yield None
-        if error is None:
-            self.steps.end_phase()
-        self._manual_since = 0
-
-    def _optimizer_step(self) -> Around:
-        """This call holds the forward and backward passes too, so only its end is of use."""
-        _, error = yield None
-        if error is None and self.steps.end_phase() and self._manual_since:
-            self._manual_since = monotonic_ns()
 
     # Checkpoints.
 

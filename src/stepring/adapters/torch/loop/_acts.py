@@ -4,22 +4,18 @@ import weakref
 from dataclasses import dataclass
 
 from stepring.adapters.torch.loop._modules import Model
+from stepring.recording import PassBase
 
 
-class Pass:
+class Pass(PassBase):
     """One pass over a loader."""
 
     def __init__(self, iterator: object, began: int = 0) -> None:
-        self.iterator = weakref.ref(iterator)
-        self.began = began  # of a wait that its first fetch ends: iter() starts a loader's workers
-        self.feeds = False  # it has given training a batch
-        self.exhausted = False
+        self.iterator, self.began = weakref.ref(iterator), began
+        self.batch, self.in_step = -1, True
         self.called_in = False  # a module has been called while it went on
-        self.items = self.used = 0  # those fetched, and those that evaluation was seen to take
+        self.used = 0  # the items that evaluation was seen to take
         self.last_used = -1
-        self.batches = 0  # that it has fed
-        self.batch = -1  # how many batches had begun at its latest fetch
-        self.in_step = True  # that was its only fetch since then
 
     def is_over(self) -> bool:
         return self.exhausted or self.iterator() is None

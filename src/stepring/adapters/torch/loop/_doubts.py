@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from stepring.adapters.torch.loop._acts import Call
 from stepring.adapters.torch.loop._inputs import ONE_EXAMPLE, UNKNOWN
 from stepring.model import INFERENCE, UNSURE_VALIDATION, UNUSED_FORWARD
-from stepring.recording import StepMachine
+from stepring.recording import DoubtsBase, StepMachine
 
 _FEW = 2  # calls, one for each split of the data
 _PAUSE_NS = 1_000_000
@@ -34,13 +34,11 @@ class Evidence:
         self.calls, self.frozen, self.latest = self.calls + 1, self.frozen or frozen, call
 
 
-class Doubts:
+class Doubts(DoubtsBase):
     def __init__(self, steps: StepMachine) -> None:
-        self.updates = 0  # batches in which an optimizer stepped
         self.held: list[tuple[str, Evidence]] = []  # came before training, so not yet judged
         self._steps = steps
         self._sizes: set[int] = set()  # of training's inputs
-        self._trained = False
         self._led: set[str] = set()  # names of spans that came before training, as rollouts must
         self._latest: dict[str, tuple[int, int]] = {}  # the next step and `updates`, at each's end
 
@@ -48,16 +46,10 @@ class Doubts:
         if size != UNKNOWN and len(self._sizes) < _MOST_SIZES:
             self._sizes.add(size)
 
-    def add_batch(self, *, updated: bool) -> None:
-        self._trained = True
-        self.updates += updated
-        if self.held and self.updates > 1:
-            self.settle()
-
     def add_span(self, name: str, evidence: Evidence, end: int) -> None:
         step, updates = self._latest.get(name, (self._steps.next_step, 0))
         self._latest[name] = self._steps.next_step, self.updates
-        if not self._trained and len(self.held) < _MOST_HELD:
+        if not self.trained and len(self.held) < _MOST_HELD:
             self._led.add(name)
             self.held.append((name, evidence))
             return

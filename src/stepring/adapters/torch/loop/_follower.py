@@ -8,7 +8,7 @@ from threading import get_ident
 from time import monotonic_ns
 from types import FrameType
 
-from stepring.adapters.torch.loop._acts import Call, Pass
+from stepring.adapters.torch.loop._acts import Pass
 from stepring.adapters.torch.loop._autograd import Autograd
 from stepring.adapters.torch.loop._batches import Batches
 from stepring.adapters.torch.loop._doubts import Doubts
@@ -16,16 +16,24 @@ from stepring.adapters.torch.loop._modules import Models
 from stepring.adapters.torch.loop._undecided import Undecided
 from stepring.adapters.torch.loop._work import Work
 from stepring.model import ABORTED, SECOND, SKIPPED, UNFOLLOWED_THREAD
-from stepring.recording import Flag, Outermost, Recorder, StepMachine, guarded, guarded_and_retried
+from stepring.recording import (
+    Flag,
+    LoopBase,
+    Outermost,
+    Recorder,
+    StepMachine,
+    guarded,
+    guarded_and_retried,
+)
 
 
-class Follower:
+class Follower(LoopBase):
     """Follows one thread. Times are `monotonic_ns()`, with 0 for none."""
 
     def __init__(
         self, find_recorder: Callable[[], Recorder | None], on_connect: Callable[[], object]
     ) -> None:
-        self.resting = Flag()  # a framework's adapter is recording its fit
+        self.resting = Flag()
         self._find_recorder, self._on_connect = find_recorder, on_connect
         self._models = Models()
         self.work = Work(self.resting)
@@ -36,7 +44,7 @@ class Follower:
     def see_with(self, calls: Outermost, autograd: Autograd) -> None:
         self._calls.leave()
         self._calls.unwatch()
-        self._calls, self._autograd = calls, autograd
+        self._calls, self._autograd, self._has_grad = calls, autograd, autograd.is_on
         self.forget()
 
     def forget(self) -> None:
@@ -47,9 +55,8 @@ class Follower:
         self._steps = StepMachine(self._recover)
         self._doubts = Doubts(self._steps)
         self._batches = Batches(self._steps, self._models, self._doubts)
-        self._thread, self._shared = get_ident(), False  # another thread trains too
-        self._busy = Flag()  # inside a call whose own calls are not phases
-        self._retired = False  # the program records its own batches
+        self._thread, self._shared = get_ident(), False
+        self._busy, self._retired = Flag(), False
         self._passes: dict[int, Pass] = {}  # by the id of the iterator
         self._fetches_before_step = False
         self._forget_calls()
@@ -58,10 +65,8 @@ class Follower:
         """Drop what is not yet recorded."""
         self._undecided = Undecided(self._steps, self._models, self._doubts, self._make_way)
         self._undecided.first_batch = not self._batches.count
-        self._call: Call | Batches | None = None  # who is to hear when the latest call returned
-        self._in_forward = False  # so a call is the open batch's
-        self._strays = 0  # such calls since the last that had gradients
-        self._step_frame: weakref.ref[set[int]] | None = None  # the id of a step's, while it lasts
+        self._call = None
+        self._in_forward = self._stepping = False
         self._fetched_at = 0
 
     def _recover(self) -> None:
@@ -88,21 +93,15 @@ class Follower:
             self._on_connect()
         return self._steps.recording
 
-    def _is_ours(self) -> bool:
-        """Whether batches are ours to record."""
-        if self._retired or not (self._steps.recording or self._connect()):
-            return False
-        if not self._steps.program_records_batches():
-            return True
+    def _retire(self) -> None:
         self._retired = True
         self._end_batch(SKIPPED)
         self._calls.leave()
         self._calls.unwatch()
-        return False
 
     def _is_idle(self) -> bool:
         """Whether this is the thread that trains, and it is in no call that we are timing."""
-        return not (self._busy or self.resting or self._step_frame) and get_ident() == self._thread
+        return not (self._busy or self.resting or self._stepping) and get_ident() == self._thread
 
     def _is_in_call(self) -> bool:
         return self._call is not None and not self._calls.returned
@@ -143,35 +142,13 @@ class Follower:
 
     # Ending what is open.
 
-    def _see_return(self) -> None:
-        call, self._call, end = self._call, None, self._calls.leave()
-        if type(call) is Call:
-            call.end = end
-        else:
-            self._batches.returned = self._batches.last = end
-
-    def _is_step(self, frame: FrameType) -> bool:
-        return self._step_frame is not None and id(frame) in (self._step_frame() or ())
-
     def _leave_step_that_raised(self) -> None:
         """No hook says so, but its frame is no longer on the stack."""
         frame: FrameType | None = sys._getframe()
-        while frame is not None and not self._is_step(frame):
+        while frame is not None and not self._calls.is_step(frame):
             frame = frame.f_back
         if frame is None and get_ident() == self._thread:
             self._end_batch(ABORTED)
-
-    def _leave_step(self, status: int) -> None:
-        self._step_frame = None
-        self._steps.end_phase(status)
-        self._batches.last = monotonic_ns()
-        self._calls.watch()
-
-    def _end_batch(self, status: int | None = None) -> None:
-        if self._step_frame:
-            self._leave_step(status or ABORTED)
-        self._in_forward = False
-        self._batches.end(status)
 
     def _make_way(self) -> bool:
         self._end_batch()
@@ -179,8 +156,7 @@ class Follower:
 
     def _settle(self) -> None:
         """End what is open, each span when it was last seen at work."""
-        if self._call is not None:
-            self._see_return()
+        self._see_return()
         self._end_batch()
         self._undecided.settle()
         self._doubts.settle()

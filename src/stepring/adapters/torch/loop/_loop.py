@@ -1,16 +1,13 @@
-"""A hook for each call that a loop makes of PyTorch."""
+"""A hook for each call that a loop makes of PyTorch. Those of every batch are `LoopBase`'s."""
 
 import sys
-import weakref
 from threading import get_ident
 from time import monotonic_ns
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
 
-from stepring.adapters.torch.loop._acts import Fetch, Pass
+from stepring.adapters.torch.loop._acts import Pass
 from stepring.adapters.torch.loop._inference import Inference
-from stepring.model import OK
-from stepring.recording import Around, Flag, StepMachine
+from stepring.recording import Around, Flag, Sequel, StepMachine
 
 _GRAD_ARGUMENTS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
 
@@ -29,7 +26,7 @@ class Loop(Inference):
         if error is not None:
             return
         self._models.add_optimizer(optimizer)
-        if self._busy or self.resting or self._step_frame or self._retired or self._is_in_call():
+        if self._busy or self.resting or self._stepping or self._retired or self._is_in_call():
             return
         if get_ident() != self._thread and not self._take_over():
             return
@@ -49,91 +46,32 @@ class Loop(Inference):
                 passes = {key: each for key, each in self._passes.items() if not each.is_over()}
                 self._passes = passes | {id(iterator): Pass(iterator, began)}
 
-    def fetch(self, iterator: object) -> Around:
-        if self.resting or get_ident() != self._thread:
-            return
-        if self._step_frame:  # the step raised, or its closure reads a loader
-            self._leave_step_that_raised()
-        if self._busy or self._retired or self._step_frame:
-            return
-        source, steps, undecided = self._passes.get(id(iterator)), self._steps, self._undecided
-        if source is None or source.iterator() is not iterator:
-            source = self._passes[id(iterator)] = Pass(iterator)
-        if self._call is not None:
-            self._see_return()
-        self._calls.unwatch()  # a data set's transforms may be modules
-        grad = self._autograd.is_on()
-        live = source.feeds and grad
-        if live and (undecided.acts or undecided.aside):
-            live = undecided.make_way_for_input()
-        if steps.in_batch:
-            live = self._fetch_in_batch(source, grad, live)
-        start = 0 if live else source.began or monotonic_ns()
-        if live and not steps.program_records("DATA"):
-            steps.begin_fetch()
-        item, error = yield self._busy
-        if error is None:
-            steps.end("DATA")
-            self.work.fetched(source, iterator, item)
-            undecided.source, undecided.item = source, undecided.item + 1
-            source.in_step, source.batch = source.batch != self._batches.count, self._batches.count
-            source.items += 1
-        else:
-            source.exhausted = True
-            if "DATA" in steps:
-                steps.end_fetch(error)
-        source.began, self._fetched_at = 0, monotonic_ns()
-        if not live:
-            undecided.add_fetch(Fetch(start, self._fetched_at, source, error is None, grad))
-        if steps.recorder is not None or self._models.optimizers:
-            self._calls.watch()
+    def _add_pass(self, iterator: object) -> Pass:
+        """Its start was not seen."""
+        source = self._passes[id(iterator)] = Pass(iterator)
+        return source
 
     # Forward passes.
 
-    def forward(self, module: Any, args: object = None) -> None:
-        if self._busy or self.resting or get_ident() != self._thread:
-            return
-        frame = sys._getframe(1)
-        inputs = args or frame.f_locals.get("kwargs")
-        if self._step_frame:
-            self._see_call_in_step(module, inputs)
-        else:
-            self._begin_call(module, inputs, frame)
-
     def call_compiled(self, module: object, /, *args: object, **kwargs: object) -> Around:
         """A compiled module warns if it finds a global hook, so we stop watching meanwhile."""
-        if self._step_frame and get_ident() == self._thread:
+        if self._calls.lapsed or (self._stepping and get_ident() == self._thread):
             self._calls.unwatch()
-        if not self._is_idle() or self._calls.unwatch() is None:
+        if not self._is_idle() or not self._calls.unwatch():
             return
-        self._begin_call(module, args or kwargs, None)
+        self._begin_call(module, args or kwargs)
         _, error = yield None
         self._calls.see_return() if error is None else self._calls.watch()
 
     def export(self) -> Around:
         """A strict export fails if it finds a global hook."""
-        if self._calls.unwatch() is not None:
+        if self._calls.unwatch():
             yield None
             self._calls.watch()
 
     # Backward passes and steps.
 
-    def backward(self, /, *args: object, **kwargs: object) -> Around:
-        if self._begin_learning("BACKWARD", args[0] if args else kwargs.get("tensors")):
-            batches = self._batches
-            steps_before = len(batches.stepped)
-            self.work.learn(self._steps, batches.count, len(self._models.optimizers), args)
-            _, error = yield self._busy
-            if error is None:
-                self._steps.end("BACKWARD")
-            batches.last = monotonic_ns()
-            if error is not None:
-                self._end_batch(self._steps.status_after(error))
-            elif len(batches.stepped) > steps_before and batches.is_complete():
-                self._end_batch()
-            self._calls.watch()
-
-    def grad(self, /, *args: object, **kwargs: object) -> Around | None:
+    def grad(self, /, *args: object, **kwargs: object) -> Around | Sequel | None:
         """A backward pass if it is for the weights and no other runs through it, else a call."""
         given = dict(zip(_GRAD_ARGUMENTS, args, strict=False)) | kwargs
         optimized = bool(self._models.optimizers)
@@ -146,22 +84,21 @@ class Loop(Inference):
 
     def pipeline_step(self, training: bool) -> Around:
         """All its microbatches are one batch, which begins before the stage waits for any."""
-        if self._step_frame:
+        if self._stepping:
             self._leave_step_that_raised()
-        if self._busy or self.resting or self._step_frame or not self._follows_this_thread():
+        if self._busy or self.resting or self._stepping or not self._follows_this_thread():
             return
-        if self._call is not None:
-            self._see_return()
+        self._see_return()
         batches, undecided = self._batches, self._undecided
         if batches.passes or not training:
             self._end_batch()
         if not training:
             call = undecided.add_evaluation(monotonic_ns())
-        elif self._in_forward or self._join_batch(len(undecided.acts), None):
+        elif self._in_forward or self._join_batch(len(undecided.acts), None, 0):
             batches.end_forward(monotonic_ns())
             batches.passes += 1
             self._in_forward = undecided.first_batch = False
-            self.work.learn(self._steps, batches.count, 1, ())
+            self.work.learn(batches)
         else:
             return
         self._calls.unwatch()
@@ -174,26 +111,6 @@ class Loop(Inference):
             self._end_batch(self._steps.status_after(error))
         self._calls.watch()
 
-    def begin_step(self, optimizer: object, args: object, kwargs: object) -> None:
-        first = self._undecided.first_batch
-        if self._begin_learning("OPTIMIZER"):
-            self._step_frame = _mark(sys._getframe(1))
-            if first:  # no backward pass came before it, so it may have a closure
-                self._calls.watch()
-
-    def end_step(self, optimizer: object, args: object, kwargs: object) -> None:
-        if not self._step_frame:
-            if (
-                self._steps.phase == "BACKWARD" and not self._shared
-            ):  # a hook steps it, on any thread
-                self._batches.stepped.append(id(optimizer))
-        elif get_ident() == self._thread:
-            self._batches.stepped.append(id(optimizer))
-            if self._is_step(sys._getframe(1)):  # else one optimizer is inside another
-                self._leave_step(OK)
-                if self._batches.is_complete():
-                    self._end_batch()
-
     # Checkpoints: what `Saves` needs of a loop.
 
     def before_save(self) -> tuple[StepMachine, Flag] | None:
@@ -203,20 +120,13 @@ class Loop(Inference):
         if left_alone or not steps.recording or not self._is_idle():
             return None
         if not self._is_in_call():
-            if self._call is not None:
-                self._see_return()
+            self._see_return()
             if self._in_forward:
                 self._batches.end_forward(monotonic_ns())
             else:
                 self._end_batch()
                 self._undecided.settle(but_training=True)
         return steps, self._busy
-
-
-def _mark(frame: FrameType) -> weakref.ref[set[int]]:
-    """To hold the frame would keep the optimizer of a step that ran out of memory."""
-    mark = frame.f_locals["stepring_mark"] = {id(frame)}
-    return weakref.ref(mark)
 
 
 def _program_imports_stepring() -> bool:

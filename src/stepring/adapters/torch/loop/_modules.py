@@ -5,19 +5,19 @@ import weakref
 from functools import partial
 from typing import Any
 
+from stepring.recording import ModelBase, ModelsBase
+
 _SPARE = 4096  # entries for modules that may be gone
 
 
-class Model:
+class Model(ModelBase):
     """A module with parameters. Losses, metrics and transforms are modules too, but have none."""
 
-    __slots__ = ("helps", "module", "owners", "trainable", "trains_in")
+    __slots__ = ("helps", "module", "owners")
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
-        self.trainable = False
         self.owners: frozenset[int] | None = None  # its optimizers' ids, once asked for
-        self.trains_in: bool | None = None  # its `training` when it last fed a backward pass
         self.helps = 0  # its calls with no gradient that led up to a batch, as a teacher's do
 
     def parameters(self) -> list[Any]:
@@ -37,7 +37,7 @@ class Model:
         return bool(getattr(self.module(), "training", False))
 
 
-class Models:
+class Models(ModelsBase):
     def __init__(self) -> None:
         # By id. It is counted at each batch, for which a WeakValueDictionary is too slow.
         self.optimizers: dict[int, weakref.ref[Any]] = {}
@@ -45,14 +45,12 @@ class Models:
         self._most = _SPARE
         self._owners: dict[int, set[int]] | None = None  # by the id of a parameter
 
-    def of(self, module: Any) -> Model | None:
-        known = self._known.get(id(module))
-        if known is None or known[0]() is not module:
-            if len(self._known) > self._most:
-                self._known = {k: each for k, each in self._known.items() if each[0]() is not None}
-                self._most = 2 * len(self._known) + _SPARE
-            model = Model(module)
-            known = self._known[id(module)] = (model.module, model if model.look() else None)
+    def _add(self, module: Any) -> Model | None:
+        if len(self._known) > self._most:
+            self._known = {k: each for k, each in self._known.items() if each[0]() is not None}
+            self._most = 2 * len(self._known) + _SPARE
+        model = Model(module)
+        known = self._known[id(module)] = (model.module, model if model.look() else None)
         return known[1]
 
     def add_optimizer(self, optimizer: object) -> None:

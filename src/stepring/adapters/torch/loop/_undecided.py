@@ -13,25 +13,22 @@ from stepring.adapters.torch.loop._doubts import Doubts, Evidence
 from stepring.adapters.torch.loop._inputs import UNKNOWN
 from stepring.adapters.torch.loop._modules import Model, Models
 from stepring.model import INFERENCE, OK
-from stepring.recording import StepMachine
+from stepring.recording import StepMachine, UndecidedBase
 
 _MOST_ACTS = 4096
 # How often one model may be called on the way to a batch. More is a rollout or an evaluation.
 _LEAD_UP, _TEACHERS_FIRST_LEAD_UP, _LOSSES_SUMMED = 2, 16, 16
 
 
-class Undecided:
+class Undecided(UndecidedBase):
     def __init__(
         self, steps: StepMachine, models: Models, doubts: Doubts, end_batch: Callable[[], bool]
     ) -> None:
         """`end_batch` makes way for a span that is no part of one, and says if any is recorded."""
         self.acts: list[Act] = []
         self.source: Pass | None = None
-        self.item = 0
-        self.in_doubt = False  # only a backward pass can tell whether some of the acts train
-        self.first_batch = True  # so no model's habits are known
+        self.first_batch = True
         self.blind = False  # the last batch's calls were not seen, so evaluation's may not be
-        self.aside: str | None = None  # the span that is open
         self._steps, self._models, self._end_batch = steps, models, end_batch
         self._doubts, self._evidence = doubts, Evidence()
         self._streaks: dict[Model | None, Streak] = {}
@@ -39,11 +36,10 @@ class Undecided:
         self._latest: Act | None = None  # in that span
         self._loader: Pass | None = None  # its own
 
-    def add_fetch(self, fetch: Fetch) -> None:
-        source = fetch.source
-        self.acts.append(fetch)
+    def add_fetch(self, start: int, end: int, source: Pass, got: bool, grad: bool) -> None:
+        self.acts.append(Fetch(start, end, source, got, grad))
         self.in_doubt |= not source.feeds
-        if not fetch.got and not source.feeds and not any(map(_may_train, self.acts)):
+        if not got and not source.feeds and not any(map(_may_train, self.acts)):
             self._end_of_loader(source)
         if len(self.acts) > _MOST_ACTS:
             self._set_aside(_MOST_ACTS // 2)

@@ -39,10 +39,12 @@ cdef tuple shape_of(object value):
         shape = value.shape
     except RuntimeError:  # a nested tensor
         return ()
-    for length in (shape := tuple(shape)):
+    if not isinstance(shape, tuple):
+        shape = tuple(shape)
+    for length in <tuple>shape:
         if type(length) is not int:
             return ()
-    return shape
+    return <tuple>shape
 
 
 cdef bint is_ids(object array) except -1:

@@ -32,7 +32,7 @@ cdef class SpanStack:
 
     @property
     def recording(self):
-        return self.tracer is not None and self.tracer.accepting
+        return is_recording(self)
 
     @property
     def next_step(self):
@@ -40,7 +40,7 @@ cdef class SpanStack:
 
     @property
     def in_batch(self):
-        return find(self, native.kBatch) >= 0
+        return in_batch(self)
 
     @property
     def phase(self):
@@ -51,14 +51,6 @@ cdef class SpanStack:
 
     def program_records(self, name):
         return self.tracer is not None and name in self.tracer.names
-
-    def program_records_batches(self):
-        if self.tracer is None:
-            return False
-        cdef dict names = self.tracer.names
-        return (self.tracer.producer.latest_step() != self.tracer.latest_stack_step
-                or "BATCH" in names or "FORWARD" in names or "BACKWARD" in names
-                or "OPTIMIZER" in names)
 
     def before_next_span(self, action):
         self.waiting = [*(self.waiting or ()), action]
@@ -73,29 +65,19 @@ cdef class SpanStack:
         return find(self, number) < 0 and push(self, number, step, None, attributes, since_ns)
 
     def begin_fetch(self, step=None, global_step=None, int64_t since_ns=0):
-        announce(self, "DATA", since_ns)
-        if not self.open.empty():
-            end(self, native.kBatch if self.spoiled else native.kData, ABORTED, 0, None)
-        push(self, native.kData, step, global_step, None, since_ns)
+        begin_fetch(self, step, global_step, since_ns)
 
     def begin_batch(self, step=None, global_step=None, int64_t since_ns=0, dict attributes=None):
-        announce(self, "BATCH", since_ns)
-        end(self, native.kData, OK, 0, None)
-        end(self, native.kBatch, SKIPPED, 0, None)
-        push(self, native.kBatch, step, global_step, attributes, since_ns)
+        begin_batch(self, step, global_step, since_ns, attributes)
 
     def begin_phase(self, name, int64_t since_ns=0):
-        if find(self, native.kBatch) < 0:
-            return False
-        end_phase(self, OK)
-        return push(self, number_of(self, name), None, None, None, since_ns)
+        return in_batch(self) and begin_phase(self, number_of(self, name), since_ns)
 
     def end_phase(self, int status=OK):
         return end_phase(self, status)
 
     def end_batch(self, int status=OK, int64_t at_ns=0):
-        end_phase(self, status)
-        end(self, native.kBatch, status, at_ns, None)
+        end_batch(self, status, at_ns)
 
     def end(self, name, int status=OK, int64_t at_ns=0, dict attributes=None):
         if not self.open.empty():
@@ -108,7 +90,7 @@ cdef class SpanStack:
     def end_unsure(self, int status):
         while not self.open.empty() and self.open.back() not in (TRAINING, EPOCH, native.kBatch):
             pop(self, status, 0, None)
-        self.spoiled = find(self, native.kBatch) >= 0
+        self.spoiled = in_batch(self)
 
 
 def with_fast_spans(type cls not None):
@@ -143,6 +125,64 @@ cdef inline Py_ssize_t find(SpanStack stack, NameId name) noexcept:
     while index >= 0 and stack.open[index] != name:
         index -= 1
     return index
+
+
+cdef inline bint is_recording(SpanStack stack) noexcept:
+    return stack.tracer is not None and stack.tracer.accepting
+
+
+cdef inline bint in_batch(SpanStack stack) noexcept:
+    return find(stack, native.kBatch) >= 0
+
+
+cdef inline bint is_innermost(SpanStack stack, NameId name) noexcept:
+    return not stack.open.empty() and stack.open.back() == name
+
+
+cdef inline bint program_records(SpanStack stack, NameId name) except -1:
+    return stack.tracer is not None and programs_spans(stack.tracer) & 1u << name != 0
+
+
+cdef inline bint program_records_batches(SpanStack stack) except -1:
+    cdef uint32_t batches = 1u << native.kBatch | 1u << FORWARD | 1u << BACKWARD | 1u << OPTIMIZER
+    return stack.tracer is not None and (
+        stack.tracer.producer.latest_step() != stack.tracer.latest_stack_step
+        or programs_spans(stack.tracer) & batches != 0)
+
+
+cdef inline uint32_t programs_spans(Tracer tracer) except? 0xffffffff:
+    """A bit for each standard span that the program has named. Names are only ever added."""
+    if tracer.names_counted != len(tracer.names):
+        tracer.names_counted, tracer.standard_names = len(tracer.names), 0
+        for text, number in STANDARD_NUMBERS.items():
+            tracer.standard_names |= <uint32_t>(text in tracer.names) << <NameId>number
+    return tracer.standard_names
+
+
+cdef int begin_fetch(SpanStack stack, object step, object global_step, int64_t since_ns) except -1:
+    announce(stack, "DATA", since_ns)
+    end(stack, native.kBatch if stack.spoiled else native.kData, ABORTED, 0, None)
+    return push(stack, native.kData, step, global_step, None, since_ns)
+
+
+cdef int begin_batch(SpanStack stack, object step, object global_step, int64_t since_ns,
+                     dict attributes) except -1:
+    announce(stack, "BATCH", since_ns)
+    end(stack, native.kData, OK, 0, None)
+    end(stack, native.kBatch, SKIPPED, 0, None)
+    return push(stack, native.kBatch, step, global_step, attributes, since_ns)
+
+
+cdef inline int end_batch(SpanStack stack, int status, int64_t at_ns) except -1:
+    end_phase(stack, status)
+    return end(stack, native.kBatch, status, at_ns, None)
+
+
+cdef bint begin_phase(SpanStack stack, NameId name, int64_t since_ns) except -1:
+    if not in_batch(stack):
+        return False
+    end_phase(stack, OK)
+    return push(stack, name, None, None, None, since_ns)
 
 
 cdef inline bint in_phase(SpanStack stack) noexcept:

@@ -48,7 +48,6 @@ cdef extern from *:
     """
     dict system_exit_dict()
     void have_exit_raise_instances()
-    void* PyEval_GetFrame()
     unsigned int PyType_ClearCache()
 
 
