@@ -76,14 +76,22 @@ def table(verdicts):
     return aligned(rows, "<><>>>><")
 
 
-def added_costs(title, timers, clock_call, rounds):
-    """Run the timers in turn, and give a table of what each adds to the first's best round.
+def best_costs(timers, clock_call, rounds):
+    """Run the timers in turn, and give the nanoseconds of a clock read and of each's best round.
 
     A timer gives the nanoseconds of one operation. Short rounds are the likelier to meet no noise.
     """
     clock = replace(clock_call, count=20_000)
     times = [[timer() for timer in (clock.time_one, *timers.values())] for _ in range(rounds)]
-    read_ns, *best = map(min, zip(*times, strict=True))
+    return [*map(min, zip(*times, strict=True))]
+
+
+def added_costs(title, timers, clock_call, rounds):
+    return added_table(title, timers, *best_costs(timers, clock_call, rounds))
+
+
+def added_table(title, timers, read_ns, *best):
+    """What each timer adds to the first."""
     rows = [("", "µs", "adds µs", "adds clock reads")]
     for name, each in zip(timers, best, strict=True):
         added = each - best[0]

@@ -1,23 +1,25 @@
 """What the Lightning callback adds to a batch.
 
-A real batch varies by more than the whole gate. So the gate is on the calls of one batch, in
-Lightning's order, on a Trainer whose training and optimizer steps do nothing. A real `fit` also
-pays for dispatching to one more callback, and gives a figure.
+A real `fit` pays for dispatching to one more callback, so its yardstick is an empty callback. The
+other test makes the calls of one batch, in Lightning's order, on a Trainer whose steps do nothing.
 """
 
-import functools
+import contextlib
+import threading
 import time
+from queue import SimpleQueue
 
 import lightning
-import numpy as np
 import pytest
 import torch
 
-from benchmarks.gates import Gate, Work, added_costs
+from benchmarks.gates import Gate, Work, added_table, best_costs
 from stepring.adapters.lightning import StepringCallback
 
 BATCHES = 50_000
-FITS, BATCHES_IN_FIT, BATCHES_IN_ROUND = 40, 200, 10
+ROUNDS, BATCHES_IN_ROUND = 1500, 5
+BATCHES_IN_TURN = BATCHES_IN_ROUND + 3  # the first ones warm the caches
+LIMIT = 1.2  # times what an empty callback adds
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
 
@@ -60,27 +62,45 @@ def batches_with(name, callback):
 
 
 class OneWeight(lightning.LightningModule):
+    """It trains for a round at each turn that it is given, so that fits share the same noise."""
+
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1, bias=False)
-        self.times = []
+        self.turns, self.times = SimpleQueue(), SimpleQueue()
+        self.marks = []
 
     def training_step(self, batch):
-        self.times.append(time.perf_counter_ns())
+        marks = self.marks
+        marks.append(time.perf_counter_ns())
+        if len(marks) == BATCHES_IN_TURN:
+            self.times.put((marks[-1] - marks[-1 - BATCHES_IN_ROUND]) / BATCHES_IN_ROUND)
+            marks.clear()
+            self.turns.get()
         return self.layer(batch).sum()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
+    def time_one(self):
+        self.turns.put(None)
+        return self.times.get(timeout=60)
 
-def time_fit(*kinds):
-    """The nanoseconds of a batch, in the best round of a `fit` with callbacks of these kinds."""
-    module, callbacks = OneWeight(), [kind() for kind in kinds]
+
+@contextlib.contextmanager
+def fit_in_turns(*callbacks):
+    """A timer that gives the nanoseconds of a batch, in the next round of a `fit`."""
+    module, rows = OneWeight(), [torch.ones(1)] * BATCHES_IN_TURN * (ROUNDS + 1)
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=1, callbacks=callbacks, enable_model_summary=False, **QUIET
+        accelerator="cpu", max_epochs=1, callbacks=[*callbacks], enable_model_summary=False, **QUIET
     )
-    trainer.fit(module, torch.utils.data.DataLoader([torch.ones(1)] * BATCHES_IN_FIT))
-    return np.diff(module.times[::BATCHES_IN_ROUND]).min() / BATCHES_IN_ROUND
+    loader = torch.utils.data.DataLoader(rows)
+    thread = threading.Thread(target=trainer.fit, args=(module, loader), daemon=True)
+    thread.start()
+    module.times.get(timeout=60)
+    yield module.time_one
+    module.turns.put(None)
+    thread.join()
 
 
 def assert_recorded(report, batches):
@@ -91,14 +111,24 @@ def assert_recorded(report, batches):
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_callback_through_the_trainer(recorder, journalled, clock_call, show):
-    timers = {
-        "no callback": time_fit,
-        "none again (the control)": time_fit,
-        "an empty callback": functools.partial(time_fit, lightning.Callback),
-        "StepringCallback": functools.partial(time_fit, StepringCallback),
-    }
-    show(*added_costs("A real batch of Lightning's Trainer", timers, clock_call, FITS))
-    assert_recorded(journalled(), FITS * BATCHES_IN_FIT)
+    with (
+        fit_in_turns() as bare,
+        fit_in_turns() as control,
+        fit_in_turns(lightning.Callback()) as empty,
+        fit_in_turns(StepringCallback()) as recorded,
+    ):
+        timers = {
+            "no callback": bare,
+            "none again (the control)": control,
+            "an empty callback": empty,
+            "StepringCallback": recorded,
+        }
+        read_ns, *best = best_costs(timers, clock_call, ROUNDS)
+    ratio = (best[3] - best[0]) / (best[2] - best[0])
+    show(*added_table("A real batch of Lightning's Trainer", timers, read_ns, *best))
+    show(f"StepringCallback adds {ratio:.2f} times what an empty callback does")
+    assert_recorded(journalled(), BATCHES_IN_TURN * (ROUNDS + 1))
+    assert ratio <= LIMIT
 
 
 def test_callback_with_the_work_taken_out(recorder, journalled, measure, sdk_span, clock_call):

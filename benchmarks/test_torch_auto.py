@@ -1,7 +1,7 @@
 """What auto-instrumentation adds to a batch of a plain PyTorch loop.
 
-A real batch varies by more than the whole gate. So the gate is on the hooks with the work taken
-out, and the real loop, where they cost more, gives a figure.
+A real batch's figure is the one to publish: its work empties the caches, so the same hooks cost
+more there. Both tests also show what PyTorch alone charges for calling a global hook.
 """
 
 import contextlib
@@ -11,16 +11,17 @@ import sys
 from pathlib import Path
 
 import stepring
-from benchmarks.gates import Gate, Work, added_costs
+from benchmarks.gates import Work, added_table, best_costs
 
-IDLE_BATCHES = 20_000
-REAL_BATCHES, REAL_ROUNDS = 50, 400
+IDLE_BATCHES, REAL_BATCHES, ROUNDS = 500, 10, 1000
+IDLE_LIMIT, REAL_LIMIT = 25, 100  # clock reads
+RUN = (sys.executable, "-m", "stepring", "run", "--")
 
 
 @contextlib.contextmanager
 def loop_process(name, kind, count, launcher=()):
     """A `Work` that a process of its own does."""
-    total = str(REAL_BATCHES * REAL_ROUNDS)
+    total = str(count * ROUNDS)
     command = [*launcher, sys.executable, "-m", "benchmarks.torch_loop", kind, total]
     environment = {"PYTHONPATH": str(Path(__file__).parents[1]), "STEPRING_ON_FULL": "wait"}
     with subprocess.Popen(
@@ -44,22 +45,27 @@ def assert_recorded(batches):
     assert report["events"]["dropped"] == 0
 
 
-def test_hooks_with_the_work_taken_out(measure, sdk_span, clock_call):
+def added_reads(title, kind, count, with_stepring, clock_call, show):
     with (
-        loop_process("PyTorch hooks, a batch with no work", "idle-hooked", IDLE_BATCHES) as work,
-        loop_process("no hooks", "idle", IDLE_BATCHES) as bare,
+        loop_process("python", kind, count) as bare,
+        loop_process("python again (the control)", kind, count) as control,
+        loop_process("an empty global hook of modules", f"{kind}-empty-hook", count) as empty,
+        with_stepring as hooked,
     ):
-        done = measure(work, Gate(sdk_span, 1 / 2), Gate(clock_call), over=bare)
-    assert_recorded(done)
+        timers = {work.name: work.time_one for work in (bare, control, empty, hooked)}
+        read_ns, *best = best_costs(timers, clock_call, ROUNDS)
+    show(*added_table(title, timers, read_ns, *best))
+    assert_recorded(count * ROUNDS)
+    return (best[-1] - best[0]) / read_ns
+
+
+def test_hooks_with_the_work_taken_out(clock_call, show):
+    title = "A batch of plain PyTorch with the work taken out"
+    hooked = loop_process("stepring's hooks", "idle-hooked", IDLE_BATCHES)
+    assert added_reads(title, "idle", IDLE_BATCHES, hooked, clock_call, show) <= IDLE_LIMIT
 
 
 def test_stepring_run_on_a_real_batch(clock_call, show):
-    launcher = (sys.executable, "-m", "stepring", "run", "--")
-    with (
-        loop_process("python", "real", REAL_BATCHES) as bare,
-        loop_process("python again (the control)", "real", REAL_BATCHES) as control,
-        loop_process("stepring run -- python", "real", REAL_BATCHES, launcher) as hooked,
-    ):
-        timers = {work.name: work.time_one for work in (bare, control, hooked)}
-        show(*added_costs("A real batch of plain PyTorch", timers, clock_call, REAL_ROUNDS))
-    assert_recorded(REAL_BATCHES * REAL_ROUNDS)
+    title = "A real batch of plain PyTorch"
+    hooked = loop_process("stepring run -- python", "real", REAL_BATCHES, RUN)
+    assert added_reads(title, "real", REAL_BATCHES, hooked, clock_call, show) <= REAL_LIMIT

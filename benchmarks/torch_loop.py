@@ -62,7 +62,9 @@ def idle(hooked):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     kind, count = sys.argv[1:]
-    if kind == "real":
+    if kind.endswith("-empty-hook"):
+        torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: None)
+    if kind.startswith("real"):
         real(int(count))
     else:
         idle(hooked=kind == "idle-hooked")
