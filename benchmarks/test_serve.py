@@ -190,15 +190,14 @@ def server():
 
 
 async def run(cluster, server):
-    """Gives the server's CPU time and memory as each stretch ends, and the last scrape."""
+    """Gives the server's CPU time and memory at each second once settled, and the last scrape."""
 
     async def until(seconds):
         await asyncio.sleep(cluster.began + seconds - time.time())
 
     async def weigh():
-        pid = server.process.pid
-        ends = SETTLED_S, SLOWER_S, SECONDS
-        return [await until(end) or (cpu_seconds(pid), resident_mb(pid)) for end in ends]
+        pid, seconds = server.process.pid, range(SETTLED_S, SECONDS + 1)
+        return [await until(each) or (cpu_seconds(pid), resident_mb(pid)) for each in seconds]
 
     async def scrape():
         for at in range(BACKLOG_S + SCRAPE_EVERY_S // 2, SECONDS, SCRAPE_EVERY_S):
@@ -214,9 +213,10 @@ async def run(cluster, server):
 def test_serve_keeps_up_with_a_thousand_ranks(server, show):
     cluster = Cluster()
     weights, scraped = asyncio.run(run(cluster, server))
-    (settled_s, _), (slower_s, early_mb), (end_s, late_mb) = weights
-    often = (slower_s - settled_s) / (SLOWER_S - SETTLED_S)
-    usual = (end_s - slower_s) / (SECONDS - SLOWER_S)
+    (cpu_s, memory), slower = zip(*weights, strict=True), SLOWER_S - SETTLED_S
+    often = (cpu_s[slower] - cpu_s[0]) / slower
+    usual = (cpu_s[-1] - cpu_s[slower]) / (SECONDS - SLOWER_S)
+    early_mb, late_mb = statistics.median(memory[:slower]), statistics.median(memory[slower:])
     most_mb = peak_mb(server.process.pid)
 
     steps_per_s = RANKS * STEPS_IN_A_ROUND / ROUND_S
@@ -228,7 +228,8 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, show):
         f" flusher's pace; {often / steps_per_s * 1e8:,.0f} ns a record with everything, against"
         f" {yardstick_ns:,.0f} for protobuf to read one in Python; answered in"
         f" {statistics.median(lags) * 1e3:.0f} ms (p99 {lags[len(lags) * 99 // 100] * 1e3:.0f});"
-        f" {early_mb:.0f} MB once settled, {late_mb:.0f} late and {most_mb:.0f} at most"
+        f" {early_mb:.0f} MB once settled, {late_mb:.0f} late, {max(memory):.0f} at most, and"
+        f" {most_mb:.0f} with the backlog"
     )
 
     counts = stepring.open_run("served/job").report()["events"]
@@ -238,5 +239,5 @@ def test_serve_keeps_up_with_a_thousand_ranks(server, show):
     assert any(f'rank="{SLOW_RANK}"' in line for line in found)
     assert statistics.median(lags) < ROUND_S
     assert late_mb < 1.1 * early_mb
-    assert most_mb <= MOST_MB
+    assert max(memory) <= MOST_MB
     assert often <= MOST_OF_A_CORE

@@ -5,7 +5,8 @@ import ctypes
 import gc
 from collections.abc import Iterator
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC_OPTIONS = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 256 << 10, _M_TRIM_THRESHOLD: 4 << 20}
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -20,7 +21,15 @@ def few_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def share_one_heap() -> None:
-    """Before threads start. glibc gives each its own, and what one frees is no use to another."""
+def keep_heap_small() -> None:
+    """Before threads start. Otherwise glibc gives each thread a heap that is no use to the others,
+    and puts a window's large arrays where small things then pin them."""
     with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def give_back_memory() -> None:
+    """Of itself, glibc returns only what is free at the top of its heap."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import selectors
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Annotated
 import typer
 
 from stepring.cli._arguments import RulesOption, WindowOption
+
+_TRIM_EVERY_S = 5
 
 
 def serve(
@@ -51,7 +54,7 @@ def serve(
     ] = None,
 ) -> None:
     """Receive OTLP into run directories, serve their metrics, and say why they are slow."""
-    from stepring.cli._memory import few_collections, share_one_heap
+    from stepring.cli._memory import few_collections, give_back_memory, keep_heap_small
     from stepring.config import resolve_settings
     from stepring.diagnosis import load_rules
     from stepring.serve import (
@@ -64,7 +67,7 @@ def serve(
         serving_zeromq,
     )
 
-    share_one_heap()
+    keep_heap_small()
     access = read_access(os.environ.get(TOKEN_VARIABLE), token_file, tls_cert, tls_key)
     options = resolve_settings({}, os.environ).options
     path = os.path.abspath(directory or options.dir)
@@ -91,4 +94,7 @@ def serve(
             print(f"Fact envelopes: {streams.push}")
         sys.stdout.flush()
         enter(watch.watching(FindingPrinter(sys.stdout.fileno()), forwarder))
-        os.read(woken, 1)
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(woken, selectors.EVENT_READ)
+            while not waiting.select(_TRIM_EVERY_S):
+                give_back_memory()
