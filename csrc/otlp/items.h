@@ -30,7 +30,9 @@ class Source {
     }
   }
 
-  char* put_place(char* out) const { return track_pairs_.put(step_pairs_.put(out)); }
+  [[gnu::always_inline]] char* put_place(char* out) const {
+    return track_pairs_.put(step_pairs_.put(out));
+  }
 
   const Names& names;
   bool synthetic = false;  // its records are no events of the job, as samples are not

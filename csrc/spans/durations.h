@@ -34,7 +34,7 @@ class Durations {
     ++counted_in(bucket_of(ns));
   }
 
-  void add_shares(uint64_t ns, uint64_t shares) {
+  [[gnu::always_inline]] void add_shares(uint64_t ns, uint64_t shares) {
     if (shares == 1) [[likely]] {
       return add(ns);
     }
