@@ -99,7 +99,7 @@ void check_exports(const std::string& run_path) {
 }
 
 void import_events(Choices& choose, const std::string& run_path) {
-  EventImport lines([] {}, kSortMemory);
+  EventImport lines(+[] {}, kSortMemory);
   uint64_t count = 0, misdated = 0;
   for (EventLine line; !choose.done();) {
     line.name = choose.text({"BATCH_START", "BATCH_END", "A_START", "A_END", "CHECKPOINT_START",
@@ -137,7 +137,7 @@ void import_events(Choices& choose, const std::string& run_path) {
 }
 
 void import_trace(Choices& choose, const std::string& run_path) {
-  TraceImport lines(std::make_shared<TraceWords>(), [] {}, kSortMemory);
+  TraceImport lines(std::make_shared<TraceWords>(), +[] {}, kSortMemory);
   const auto spans = std::make_shared<TraceSpans>();
   spans->exported = choose.below(2) == 1;
   for (const char* host : {"name:", "hash:1"}) lines.follow(host, 1, 0, spans);

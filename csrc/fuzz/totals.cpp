@@ -22,7 +22,7 @@ std::string golden_run(const std::string& name) { return STEPRING_GOLDEN "/" + n
 std::string golden_payload(const std::string& name) {
   const std::string path = journal::totals_path(journal::stream_path(golden_run(name), kStream));
   journal::Segment segment(File::open(path, O_RDONLY));
-  return std::string(segment.next().value().payload);
+  return std::string(segment.next()->payload);
 }
 
 spans::Totals golden_totals() {

@@ -28,7 +28,8 @@ inline std::optional<Origin> origin_of(const journal::Reader& reader) {
   const std::string run_path = path.substr(0, path.rfind("/samples/journal/"));
   const std::string prefix = path.substr(path.rfind('/') + 1, 8);
   std::vector<std::string> streams = journal::list_streams(run_path);
-  std::ranges::stable_partition(streams, [&](auto& name) { return name.starts_with(prefix); });
+  std::stable_partition(streams.begin(), streams.end(),
+                        [&](auto& name) { return name.starts_with(prefix); });
   for (const std::string& stream : streams) {
     Walk process(run_path, stream);
     process.update([](auto&&...) {});

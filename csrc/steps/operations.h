@@ -173,7 +173,9 @@ class OperationLog {
   }
 
   void copy_step(int64_t key, int32_t place, int32_t step, Operations& out) const {
-    const auto [first, last] = std::ranges::equal_range(entries_, key, {}, &Entry::key);
+    // Not equal_range, whose subrange Clang 14 cannot compile.
+    const auto first = std::ranges::lower_bound(entries_, key, {}, &Entry::key);
+    const auto last = std::ranges::upper_bound(first, entries_.end(), key, {}, &Entry::key);
     for (auto each = first; each != last; ++each) {
       if (each->completed) copy(each, place, step, out);
     }
