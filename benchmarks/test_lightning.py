@@ -5,14 +5,14 @@ other test makes the calls of one batch, in Lightning's order, on a Trainer whos
 """
 
 import contextlib
-import threading
+import multiprocessing
 import time
-from queue import SimpleQueue
 
 import lightning
 import pytest
 import torch
 
+import stepring
 from benchmarks.gates import Gate, Work, added_table, best_costs
 from stepring.adapters.lightning import StepringCallback
 
@@ -64,58 +64,71 @@ def batches_with(name, callback):
 class OneWeight(lightning.LightningModule):
     """It trains for a round at each turn that it is given, so that fits share the same noise."""
 
-    def __init__(self):
+    def __init__(self, turns):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1, bias=False)
-        self.turns, self.times = SimpleQueue(), SimpleQueue()
-        self.marks = []
+        self.turns, self.marks = turns, []
 
     def training_step(self, batch):
         marks = self.marks
         marks.append(time.perf_counter_ns())
         if len(marks) == BATCHES_IN_TURN:
-            self.times.put((marks[-1] - marks[-1 - BATCHES_IN_ROUND]) / BATCHES_IN_ROUND)
+            self.turns.send((marks[-1] - marks[-1 - BATCHES_IN_ROUND]) / BATCHES_IN_ROUND)
             marks.clear()
-            self.turns.get()
+            self.turns.recv()
         return self.layer(batch).sum()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
-    def time_one(self):
-        self.turns.put(None)
-        return self.times.get(timeout=60)
+
+def fit(turns, callbacks):
+    torch.set_num_threads(1)
+    rows = [torch.ones(1)] * BATCHES_IN_TURN * (ROUNDS + 1)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=callbacks, enable_model_summary=False, **QUIET
+    )
+    trainer.fit(OneWeight(turns), torch.utils.data.DataLoader(rows))
 
 
 @contextlib.contextmanager
 def fit_in_turns(*callbacks):
-    """A timer that gives the nanoseconds of a batch, in the next round of a `fit`."""
-    module, rows = OneWeight(), [torch.ones(1)] * BATCHES_IN_TURN * (ROUNDS + 1)
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=1, callbacks=[*callbacks], enable_model_summary=False, **QUIET
-    )
-    loader = torch.utils.data.DataLoader(rows)
-    thread = threading.Thread(target=trainer.fit, args=(module, loader), daemon=True)
-    thread.start()
-    module.times.get(timeout=60)
-    yield module.time_one
-    module.turns.put(None)
-    thread.join()
+    """A timer that gives the nanoseconds of a batch, in the next round of a `fit`.
+
+    Fits in one process would spoil each other's specialised bytecode.
+    """
+    ours, theirs = multiprocessing.Pipe()
+    fork = multiprocessing.get_context("fork")
+    process = fork.Process(target=fit, args=(theirs, [*callbacks]), daemon=True)
+    process.start()
+    theirs.close()
+
+    def time_one():
+        ours.send(None)
+        return ours.recv()
+
+    ours.recv()
+    yield time_one
+    ours.send(None)
+    process.join()
+    assert process.exitcode == 0
 
 
-def assert_recorded(report, batches):
+def assert_recorded(batches):
+    report = stepring.open_run().report()
+    assert report["events"]["dropped"] == 0
     counts = {row["name"]: row["count"] for row in report["spans"]}
     names = ("DATA", "BATCH", "FORWARD", "BACKWARD", "OPTIMIZER")
     assert {name: counts.get(name) for name in names} == dict.fromkeys(names, batches)
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-def test_callback_through_the_trainer(recorder, journalled, clock_call, show):
+def test_callback_through_the_trainer(clock_call, show):
     with (
         fit_in_turns() as bare,
         fit_in_turns() as control,
         fit_in_turns(lightning.Callback()) as empty,
-        fit_in_turns(StepringCallback()) as recorded,
+        fit_in_turns(StepringCallback(on_full="wait")) as recorded,
     ):
         timers = {
             "no callback": bare,
@@ -127,15 +140,16 @@ def test_callback_through_the_trainer(recorder, journalled, clock_call, show):
     ratio = (best[3] - best[0]) / (best[2] - best[0])
     show(*added_table("A real batch of Lightning's Trainer", timers, read_ns, *best))
     show(f"StepringCallback adds {ratio:.2f} times what an empty callback does")
-    assert_recorded(journalled(), BATCHES_IN_TURN * (ROUNDS + 1))
+    assert_recorded(BATCHES_IN_TURN * (ROUNDS + 1))
     assert ratio <= LIMIT
 
 
-def test_callback_with_the_work_taken_out(recorder, journalled, measure, sdk_span, clock_call):
+def test_callback_with_the_work_taken_out(recorder, measure, sdk_span, clock_call):
     empty, _ = batches_with("empty callback", lightning.Callback())
     work, tear_down = batches_with("Lightning callback, a batch with no work", StepringCallback())
     try:
         done = measure(work, Gate(sdk_span, 1 / 4), Gate(clock_call), over=empty)
     finally:
         tear_down()
-    assert_recorded(journalled(), done)
+    recorder.close()
+    assert_recorded(done)
