@@ -82,7 +82,8 @@ class OneWeight(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
 
-def fit(turns, callbacks):
+def fit(turns, parents_end, callbacks):
+    parents_end.close()  # so that the fit ends if the parent does
     torch.set_num_threads(1)
     rows = [torch.ones(1)] * BATCHES_IN_TURN * (ROUNDS + 1)
     trainer = lightning.Trainer(
@@ -99,7 +100,7 @@ def fit_in_turns(*callbacks):
     """
     ours, theirs = multiprocessing.Pipe()
     fork = multiprocessing.get_context("fork")
-    process = fork.Process(target=fit, args=(theirs, [*callbacks]), daemon=True)
+    process = fork.Process(target=fit, args=(theirs, ours, [*callbacks]), daemon=True)
     process.start()
     theirs.close()
 
