@@ -140,7 +140,7 @@ $(VENV)/.build-tools: pyproject.toml | $(VENV)/bin/uv
 	@touch $@
 
 $(VENV)/.stepring: $(VENV)/.build-tools $(NATIVE)
-	@echo "Building stepring. The first time takes a few minutes."
+	@echo "Building stepring. The first time takes a minute or two."
 	$(PIP) --no-build-isolation -Cbuild-dir=build/python \
 		-Ccmake.define.STEPRING_WERROR=$(WERROR) --editable .
 	@touch $@

@@ -16,7 +16,7 @@ RANKS = 8
 SPANS_A_STEP = 5
 WARM_UP_S = 6  # past the imports
 MEASURED_S = 20
-MOST_PRIVATE_MB = 80
+MOST_OF_A_CORE, MOST_PRIVATE_MB = 0.01, 80
 
 # Ranks keep time by one clock, as a collective would have them do.
 RANK = """
@@ -69,11 +69,8 @@ def cpu_s(process):
     return time.clock_gettime(~process.pid << 3 | 2)  # as clock_getcpuclockid(3) makes it
 
 
-# The target is 1% for both. The second only guards what was reached: see docs/performance.md.
-@pytest.mark.parametrize(
-    ("everything", "most_of_a_core"), [(False, 0.01), (True, 0.025)], ids=["defaults", "everything"]
-)
-def test_flusher_load(everything, most_of_a_core, tmp_path, show):
+@pytest.mark.parametrize("everything", [False, True], ids=["defaults", "everything"])
+def test_flusher_load(everything, tmp_path, show):
     run_path = tmp_path / "run"
     with CountingReceiver() as receiver:
         otlp = {"STEPRING_ENDPOINT": receiver.endpoint, "STEPRING_PROTOCOL": "grpc"}
@@ -97,5 +94,5 @@ def test_flusher_load(everything, most_of_a_core, tmp_path, show):
         assert received["metrics"]
     what = "OTLP logs, traces and metrics, and findings" if everything else "default settings"
     show(f"| Flusher for 8 ranks, {what} | {share:.2%} of a core | {private_mb:.0f} MB |")
-    assert share < most_of_a_core
+    assert share < MOST_OF_A_CORE
     assert private_mb < MOST_PRIVATE_MB

@@ -44,5 +44,4 @@ def test_journal_to_otlp(recorder, journalled, measure, sdk_encoder):
         feed = _core.OtlpFeed(recorder.path, stream, "traces", 0)
         assert sum(items for _, items, _ in iter(feed.next, None)) == count
 
-    # The target is 1/1000, and this only guards what was reached: see docs/performance.md.
-    measure(Work("journal to OTLP, a span", loop, SPANS), Gate(sdk_encoder, 1 / 650))
+    measure(Work("journal to OTLP, a span", loop, SPANS), Gate(sdk_encoder, 1 / 1000))

@@ -25,7 +25,8 @@ class SharedValues {
 
   template <typename Visit>
   void for_each(Visit&& visit) const {
-    for (const auto& [halves, wide] : blocks_) {
+    for (const auto& [shared, wide] : blocks_) {
+      const uint32_t* const halves = shared.get();
       if (wide) {
         for (size_t i = 0; i < kBlock; ++i) visit(uint64_t{halves[kBlock + i]} << 32 | halves[i]);
       } else {
