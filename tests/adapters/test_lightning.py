@@ -1,6 +1,7 @@
 """Real Lightning fits in this process."""
 
 import copy
+import inspect
 import os
 import pickle
 import signal
@@ -13,10 +14,11 @@ import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.trainer import call
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepring
-from stepring.adapters.lightning import StepringCallback
+from stepring.adapters.lightning import StepringCallback, _dispatchers, _trust_dispatcher
 from support.journal import events, spans
 from support.lightning_job import At, Model, Rows, loader, pl, trainer
 from support.processes import warnings_in
@@ -91,6 +93,39 @@ def test_hooks_that_lightning_need_not_call_are_still_methods_for_everyone_else(
     }
     assert "on_before_backward" in called
     assert not called & {"on_train_batch_start", "on_after_backward", "on_before_optimizer_step"}
+
+
+def test_a_patch_that_looks_hooks_up_before_lightning_does_doubles_no_batch(monkeypatch):
+    dispatch, trusted = call._call_callback_hooks, list(_dispatchers)
+
+    def patched(trainer, name, *args, **kwargs):
+        for each in trainer.callbacks:
+            assert callable(getattr(each, name))
+            inspect.getmembers(each)
+        dispatch(trainer, name, *args, **kwargs)
+
+    monkeypatch.setattr(call, "_call_callback_hooks", patched)
+    try:
+        _trust_dispatcher(call)  # as when the patch comes before our import
+        path = fit(loader(2))
+    finally:
+        _dispatchers[:] = trusted
+    assert ([steps(path, name) for name in PHASES], not_ok(path)) == ([[0, 1]] * len(PHASES), [])
+
+
+def test_a_subclass_keeps_the_hook_of_its_other_base():
+    seen = []
+
+    class Averaging(pl.Callback):
+        def on_before_zero_grad(self, trainer, pl_module, optimizer):
+            seen.append(optimizer)
+
+    class Both(StepringCallback, Averaging):
+        pass
+
+    fitted = trainer(Both())
+    fitted.fit(Model(), loader(2))
+    assert seen == fitted.optimizers * 2
 
 
 def test_accumulated_batches_are_distinct_steps():

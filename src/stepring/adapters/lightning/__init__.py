@@ -1,5 +1,6 @@
 """Records a Lightning fit. One callback serves both `lightning` and `pytorch_lightning`."""
 
+import dis
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,9 +15,7 @@ from stepring.recording import Attachment, Method, export_token, guarded, guarde
 __all__ = ["StepringCallback"]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_dispatchers: list[
-    CodeType
-] = []  # that look up each callback's hook, and skip what is not callable
+_dispatchers: list[CodeType] = []  # whose look-up of a hook is as good as a call
 
 if TYPE_CHECKING:
     _Callback = Any  # so that either package's Trainer takes it
@@ -42,6 +41,12 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         _adopt_bases(required=True)
         self._attachment = Attachment(options)
         self._fit = LightningFit()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # That hook only saves time, and would hide the one that another base of `cls` has.
+        if "on_before_zero_grad" in vars(StepringCallback):
+            del StepringCallback.on_before_zero_grad
 
     @property
     def path(self) -> str | None:
@@ -164,10 +169,17 @@ def _adopt_bases(*, required: bool) -> None:
         base = getattr(sys.modules.get(name), "Callback", None)
         if base is not None and base not in StepringCallback.__mro__:
             StepringCallback.__bases__ += (base,)
-            found = getattr(sys.modules.get(f"{name}.trainer.call"), "_call_callback_hooks", None)
-            code = getattr(found, "__code__", None)
-            if code is not None and {"getattr", "callable"} <= set(code.co_names):
-                _dispatchers.append(code)
+            _trust_dispatcher(sys.modules.get(f"{name}.trainer.call"))
+
+
+def _trust_dispatcher(module: object) -> None:
+    """Only Lightning's own, and only if it looks a hook up once and skips what is not callable."""
+    found: Any = getattr(module, "_call_callback_hooks", None)
+    if hasattr(found, "__globals__") and found.__globals__ is vars(module):
+        names = (each.argval for each in dis.get_instructions(found.__code__))
+        asked = [name for name in names if name in ("getattr", "hasattr", "callable")]
+        if asked == ["getattr", "callable"]:
+            _dispatchers.append(found.__code__)
 
 
 _adopt_bases(required=False)
