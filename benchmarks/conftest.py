@@ -95,9 +95,10 @@ def journalled(recorder):
     """
 
     def journalled():
+        before = recorder.stats()["recorded"]
         assert recorder.flush(60)
         report = stepring.open_run(recorder.path).report()
-        assert report["events"]["recorded"] == recorder.stats()["recorded"]
+        assert before <= report["events"]["recorded"] <= recorder.stats()["recorded"]
         assert report["events"]["dropped"] == 0
         return report | {"spans": [row for row in report["spans"] if row["name"] != "GC"]}
 

@@ -6,8 +6,6 @@ cdef extern from "Python.h":
         Py_ssize_t tp_vectorcall_offset
         unsigned long tp_flags
 
-    ctypedef struct PyFrameObject
-
     enum:
         Py_TPFLAGS_HAVE_VECTORCALL
         Py_TPFLAGS_METHOD_DESCRIPTOR
@@ -19,7 +17,6 @@ cdef extern from "Python.h":
     Py_ssize_t PyVectorcall_NARGS(size_t count)
     object PyObject_CallNoArgs(object function)
     object PyVectorcall_Call(object function, object args, object kwargs)
-    object PyFrame_GetCode "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     object PyMethod_New(object function, object instance)
     bint PyCFunction_Check(object value)
     int PyCFunction_GetFlags(object function)
@@ -70,8 +67,6 @@ cdef class Hook:
     cdef object function, absorb, original, default
     cdef bint takes_arguments, errors_only
     cdef int tries
-    cdef list callers
-    cdef tuple arguments
 
     def __cinit__(self, function, absorb, *, original=None, default=None, int tries=1,
                   bint takes_arguments=True, bint errors_only=False):
@@ -86,15 +81,7 @@ cdef class Hook:
         return PyVectorcall_Call(self, args, kwargs)
 
     def __get__(self, instance, owner):
-        if instance is None:
-            return self
-        if self.callers and current_code() in self.callers:
-            PyVectorcall_Call(self, (instance,) + self.arguments, {})
-            return None
-        return PyMethod_New(self, instance)
-
-    def run_at_look_up(self, list callers, tuple arguments not None, /):
-        self.callers, self.arguments = callers, arguments
+        return self if instance is None else PyMethod_New(self, instance)
 
     def __getattr__(self, name):
         return getattr(self.function if self.original is None else self.original, name)
@@ -105,10 +92,6 @@ cdef class Hook:
 
 cdef inline object current_frame():
     return <object>PyEval_GetFrame() if PyEval_GetFrame() != NULL else None
-
-
-cdef inline object current_code():
-    return None if (frame := current_frame()) is None else PyFrame_GetCode(<PyFrameObject*>frame)
 
 
 cdef int absorb(Hook hook, object error) except -1:

@@ -1,7 +1,6 @@
 """Real Lightning fits in this process."""
 
 import copy
-import inspect
 import os
 import pickle
 import signal
@@ -14,11 +13,10 @@ import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
-from lightning.pytorch.trainer import call
 from torch.utils.data import DataLoader, IterableDataset
 
 import stepring
-from stepring.adapters.lightning import StepringCallback, _dispatchers, _trust_dispatcher
+from stepring.adapters.lightning import StepringCallback
 from support.journal import events, spans
 from support.lightning_job import At, Model, Rows, loader, pl, trainer
 from support.processes import warnings_in
@@ -68,49 +66,6 @@ def test_a_fit_is_recorded_as_nested_spans(capsys):
     ]
     assert [event["attributes"]["epoch"] for event in named(path, "EPOCH_START")] == [0, 1]
     assert (not_ok(path), state(path), warnings_in(capsys.readouterr().err)) == ([], "finished", [])
-
-
-def test_hooks_that_lightning_need_not_call_are_still_methods_for_everyone_else():
-    losses = []
-
-    class Watching(StepringCallback):
-        def on_before_backward(self, trainer, pl_module, loss):
-            losses.append(loss.item())
-            super().on_before_backward(trainer, pl_module, loss)
-
-    def call_by_hand(trainer):
-        for each in trainer.callbacks:
-            each.on_before_zero_grad(trainer, trainer.lightning_module, None)
-            each.on_after_backward(trainer, trainer.lightning_module)
-
-    callback = Watching()
-    fitted = trainer(callback, At(0, call_by_hand), profiler="simple")
-    fitted.fit(Model(), loader(2))
-    assert len(losses) == 2
-    assert [steps(callback.path, name) for name in PHASES] == [[0, 1]] * len(PHASES)
-    called = {
-        name.rpartition(".")[2] for name in fitted.profiler.recorded_durations if "Watching" in name
-    }
-    assert "on_before_backward" in called
-    assert not called & {"on_train_batch_start", "on_after_backward", "on_before_optimizer_step"}
-
-
-def test_a_patch_that_looks_hooks_up_before_lightning_does_doubles_no_batch(monkeypatch):
-    dispatch, trusted = call._call_callback_hooks, list(_dispatchers)
-
-    def patched(trainer, name, *args, **kwargs):
-        for each in trainer.callbacks:
-            assert callable(getattr(each, name))
-            inspect.getmembers(each)
-        dispatch(trainer, name, *args, **kwargs)
-
-    monkeypatch.setattr(call, "_call_callback_hooks", patched)
-    try:
-        _trust_dispatcher(call)  # as when the patch comes before our import
-        path = fit(loader(2))
-    finally:
-        _dispatchers[:] = trusted
-    assert ([steps(path, name) for name in PHASES], not_ok(path)) == ([[0, 1]] * len(PHASES), [])
 
 
 def test_a_subclass_keeps_the_hook_of_its_other_base():

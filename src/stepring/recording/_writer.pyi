@@ -1,7 +1,7 @@
 """The per-event calls."""
 
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Generic, Self, SupportsIndex, TypedDict, TypeVar, final, type_check_only
 
 from stepring.recording._device_timer import DeviceTimer
@@ -330,8 +330,6 @@ class Hook:
         takes_arguments: bool = True,
         errors_only: bool = False,
     ) -> Self: ...
-    def run_at_look_up(self, callers: list[CodeType], arguments: tuple[object, ...], /) -> None:
-        """When one of `callers` looks for this method, run it at once, and give None."""
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
     def __getattr__(self, name: str) -> Any: ...
 

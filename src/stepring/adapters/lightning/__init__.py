@@ -1,21 +1,18 @@
 """Records a Lightning fit. One callback serves both `lightning` and `pytorch_lightning`."""
 
-import dis
 import sys
 from importlib import import_module
 from importlib.util import find_spec
-from types import CodeType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from stepring.adapters._fit import gpu_index
 from stepring.adapters.lightning._fit import LightningFit
 from stepring.config import GivenOptions
-from stepring.recording import Attachment, Method, export_token, guarded, guarded_and_retried
+from stepring.recording import Attachment, export_token, guarded, guarded_and_retried
 
 __all__ = ["StepringCallback"]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_dispatchers: list[CodeType] = []  # whose look-up of a hook is as good as a call
 
 if TYPE_CHECKING:
     _Callback = Any  # so that either package's Trainer takes it
@@ -23,13 +20,6 @@ else:
 
     class _Callback:
         """Holds the place of Lightning's class, which `_adopt_bases` adds."""
-
-
-def _at_look_up(method: Method) -> Method:
-    """For a hook of each batch that reads no argument. Lightning's call would cost more than it."""
-    hook: Any = guarded(method)
-    hook.run_at_look_up(_dispatchers, (None,) * (method.__code__.co_argcount - 1))
-    return hook  # type: ignore[no-any-return]
 
 
 class StepringCallback(_Callback):  # type: ignore[misc]
@@ -41,12 +31,6 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         _adopt_bases(required=True)
         self._attachment = Attachment(options)
         self._fit = LightningFit()
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # That hook only saves time, and would hide the one that another base of `cls` has.
-        if "on_before_zero_grad" in vars(StepringCallback):
-            del StepringCallback.on_before_zero_grad
 
     @property
     def path(self) -> str | None:
@@ -125,7 +109,7 @@ class StepringCallback(_Callback):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end("VALIDATION")
 
-    @_at_look_up
+    @guarded
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -139,19 +123,15 @@ class StepringCallback(_Callback):  # type: ignore[misc]
         if self._fit.feed is not None:
             self._fit.feed.after_batch()
 
-    @_at_look_up
-    def on_before_zero_grad(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        """Lightning would otherwise call its own empty one."""
-
-    @_at_look_up
+    @guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._fit.begin_backward()
 
-    @_at_look_up
+    @guarded
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._fit.end_backward()
 
-    @_at_look_up
+    @guarded
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._fit.begin_step()
 
@@ -169,17 +149,6 @@ def _adopt_bases(*, required: bool) -> None:
         base = getattr(sys.modules.get(name), "Callback", None)
         if base is not None and base not in StepringCallback.__mro__:
             StepringCallback.__bases__ += (base,)
-            _trust_dispatcher(sys.modules.get(f"{name}.trainer.call"))
-
-
-def _trust_dispatcher(module: object) -> None:
-    """Only Lightning's own, and only if it looks a hook up once and skips what is not callable."""
-    found: Any = getattr(module, "_call_callback_hooks", None)
-    if hasattr(found, "__globals__") and found.__globals__ is vars(module):
-        names = (each.argval for each in dis.get_instructions(found.__code__))
-        asked = [name for name in names if name in ("getattr", "hasattr", "callable")]
-        if asked == ["getattr", "callable"]:
-            _dispatchers.append(found.__code__)
 
 
 _adopt_bases(required=False)
