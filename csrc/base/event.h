@@ -148,7 +148,8 @@ inline bool ends_process(const Event& event) {
 
 // It is recorded about a thread, and not by it, so it shows no progress and takes no time.
 inline bool is_stack(const Event& event) {
-  return event.name == name::kPythonStack && event.kind == Kind::kInstant;
+  // The hint keeps GCC from loading both at once, which stalls on the stores that just wrote them.
+  return __builtin_expect(event.name == name::kPythonStack, 0) && event.kind == Kind::kInstant;
 }
 
 // The exporters add attributes with such keys, and no key may come twice.

@@ -118,15 +118,13 @@ void StepTimer::on_chunk() {
 }
 
 // A span may be recorded in hindsight, so a sample's phase is known only once a later event is.
-[[gnu::noinline]] bool StepTimer::held_as_sample(Event event) {
-  if (!is_stack(event)) return false;
+[[gnu::noinline]] void StepTimer::hold_sample(Event event) {
   if (operations_.role(event.name) == Vocabulary::kIgnored || samples_.size() == kMostSamplesHeld ||
       static_cast<uint32_t>(event.track) != thread_ ||
       find_attribute(event.attributes, name::kStillNs)) {
-    return true;
+    return;
   }
   samples_.push_back({event.time_ns, std::string(event.attributes)});
-  return true;
 }
 
 void StepTimer::place_samples(int64_t until_ns) {
@@ -256,10 +254,7 @@ inline void StepTimer::enter(Phase phase) {
 }
 
 [[gnu::always_inline]] inline void StepTimer::on_event(const Event& event, const Span* span) {
-  // Not is_stack(), whose one load of name and kind stalls on the two stores that just wrote them.
-  if (event.name == name::kPythonStack) [[unlikely]] {
-    if (held_as_sample(event)) return;
-  }
+  if (is_stack(event)) return hold_sample(event);
   const auto thread = static_cast<uint32_t>(event.track);
   if (!thread_) thread_ = thread;
   if (event.kind == Kind::kEnd) return;

@@ -95,7 +95,7 @@ class StepTimer {
   };
 
   void advance(int64_t time_ns);
-  bool held_as_sample(Event event);
+  void hold_sample(Event event);
   void place_samples(int64_t until_ns);
   void note_failure(int64_t time_ns);
   void enter(Phase phase);
