@@ -18,7 +18,9 @@ STEPS = 320
 STEPS_IN_EPOCH = 80
 SLOW_FROM, SLOW_UNTIL = 80, 140
 KILL_AT = 215
-BATCH, INPUTS, HIDDEN = 256, 32, 192
+BATCH, INPUTS, HIDDEN = 128, 32, 128
+# Stands for a device's work. Beside it, a host whose speed wanders does not slow the steps much.
+DEVICE_S = 0.01
 
 
 def make_batch(*seed: int) -> tuple[Array, Array]:
@@ -65,6 +67,7 @@ def train(recorder: stepring.Recorder, rank: int, peer: Connection, checkpoint: 
                 with recorder.span("BATCH"):
                     with recorder.span("FORWARD"):
                         hidden, error = forward(weights, inputs, targets)
+                        time.sleep(DEVICE_S)
                         if rank == 1 and recorder.step == KILL_AT + 1 and not resumed:
                             os.kill(os.getpid(), signal.SIGKILL)
                     with recorder.span("BACKWARD"):
