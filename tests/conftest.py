@@ -76,6 +76,8 @@ def shm_dir(tmp_path, monkeypatch):
     os.environ.update(STEPRING_SHM_DIR=str(directory), GLOO_SOCKET_IFNAME="lo")
     os.environ["STEPRING_PAUSES"] = "false"  # a collection can come at any time; see `pauses`
     os.environ["STEPRING_STACKS"] = "false"  # and so can a stall; see `stacks`
+    # To fake stat, libfaketime takes a lock among processes, which one that exits can leave held.
+    os.environ["NO_FAKE_STAT"] = "1"
     monkeypatch.chdir(tmp_path)
     _warn._given.clear()
 

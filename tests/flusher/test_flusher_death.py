@@ -99,6 +99,8 @@ def test_a_killed_flusher_is_replaced_with_nothing_lost_or_doubled(tmp_path, rec
 
 def test_flushers_that_die_at_work_are_not_taken_for_ones_that_cannot_start(tmp_path, capfd):
     with stepring.start(run="job") as recorder:
+        recorder.emit("BEGUN")
+        assert recorder.flush(20)  # or the first might be killed while it starts
         for step in range(8):
             kill(only_helper(tmp_path))
             recorder.emit("E", step)
