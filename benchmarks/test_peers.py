@@ -112,6 +112,7 @@ def test_the_whole_cost_of_a_step(own_steps, show):
         f" {own_steps['background']:.2%} in the background.",
     )
     assert own_steps["background"] > 0, "the flusher's time was not counted"
+    assert whole_cost(own_steps) <= 0.01
 
 
 def test_beside_the_peers(width, own_steps, tmp_path, show):
