@@ -7,7 +7,8 @@ set(sources
   ring/session.cpp ring/stack_watch.cpp ring/writer.cpp
   journal/appender.cpp journal/chunk.cpp journal/reader.cpp journal/segment.cpp journal/writer.cpp
   flusher/drain.cpp flusher/flusher.cpp flusher/sweep.cpp flusher/unsaved.cpp
-  spans/folder.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp spans/totals_v1.cpp
+  spans/folder.cpp spans/pairer.cpp spans/summary.cpp spans/timeline.cpp spans/totals.cpp
+  spans/totals_v1.cpp
   steps/replay.cpp steps/step_timer.cpp
   samples/fold.cpp samples/stream.cpp
   lines/feed.cpp

@@ -49,7 +49,7 @@ class Archive {
       requires(T& value, Archive& archive) { value.transfer(archive); };
 
   template <typename T>
-  void store(uint32_t number, T& value) {
+  [[gnu::cold]] void store(uint32_t number, T& value) {
     if constexpr (kIsNumber<T>) {
       protobuf::append_number(out_, number, zigzag(static_cast<int64_t>(value)));
     } else if constexpr (std::is_same_v<T, std::string>) {
@@ -77,7 +77,7 @@ class Archive {
   }
 
   template <typename T>
-  void load(uint32_t number, T& value) {
+  [[gnu::cold]] void load(uint32_t number, T& value) {
     if constexpr (kIsNumber<T> || std::is_same_v<T, std::string> || kIsMessage<T>) {
       const protobuf::Field* const field = find(number);
       decode(field ? *field : protobuf::Field{}, value);
@@ -116,7 +116,7 @@ class Archive {
   }
 
   template <typename T>
-  void decode(const protobuf::Field& field, T& value) {
+  [[gnu::cold]] void decode(const protobuf::Field& field, T& value) {
     require(field.tag == 0 ||
             (field.tag & 7) == (kIsNumber<T> ? protobuf::kVarint : protobuf::kSized));
     if constexpr (kIsNumber<T>) {

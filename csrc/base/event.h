@@ -142,9 +142,14 @@ struct Event {
   std::string_view attributes;  // see attributes.h
 };
 
-inline bool ends_process(const Event& event) {
-  return event.name == name::kProcessEnd || event.name == name::kProcessLost;
+// For a call that is seldom made. Field by field, so that the original can stay in registers.
+[[gnu::always_inline]] inline Event copy_of(const Event& e) {
+  const std::string_view attributes(e.attributes.data(), e.attributes.size());
+  return {e.time_ns, e.step, e.track, e.sequence, e.span_id, e.name, e.kind, e.status, attributes};
 }
+
+inline bool ends_process(NameId id) { return id == name::kProcessEnd || id == name::kProcessLost; }
+inline bool ends_process(const Event& event) { return ends_process(event.name); }
 
 // It is recorded about a thread, and not by it, so it shows no progress and takes no time.
 inline bool is_stack(const Event& event) {

@@ -116,9 +116,8 @@ constexpr char fixed32_field(int field) { return short_tag(field, kFixed32); }
   *out++ = sized_field(field);
   *out++ = static_cast<char>(size);
   const size_t middle = size / 8 * 4 - size / 16 * 4;
-  for (const size_t at : {size_t{0}, middle, size - 4 - middle, size - 4}) {
-    std::memcpy(out + at, name.data() + at, 4);
-  }
+  const auto copy = [&](size_t at) { std::memcpy(out + at, name.data() + at, 4); };
+  copy(0), copy(middle), copy(size - 4 - middle), copy(size - 4);
   return out + size;
 }
 

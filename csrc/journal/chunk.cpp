@@ -93,4 +93,24 @@ ChunkDecoder::ChunkDecoder(std::string_view payload_untrusted) : in_(payload_unt
   if (first_ >= uint64_t{1} << 62 || count_ > payload_untrusted.size()) in_.fail();
 }
 
+bool ChunkDecoder::decode_record(Place& at, Names& names, Event& event) const {
+  ByteReader in({at.record, in_.rest().data() + in_.rest().size()});
+  const auto head = in.fixed<uint8_t>();
+  const uint64_t number = in.varint();  // of a track, or else of a name
+  if (head == kSetTrack) {
+    at.track = number;
+  } else if (head == kDefineName) {
+    if (!names.define(number, in.sized())) return false;
+  } else {
+    if (!move_on(at, head, in) || !names.knows(number)) return false;
+    event = event_at(at, head, static_cast<Kind>(head & 3), static_cast<NameId>(number));
+    if ((head & kHasSpanId) != 0) event.span_id = in.fixed<uint64_t>();
+    if ((head & kHasAttributes) != 0) event.attributes = in.sized();
+    if (!event.attributes.empty() && !valid_attributes(event.attributes, names)) return false;
+    ++at.sequence;
+  }
+  at.record = in.rest().data();
+  return in.ok();
+}
+
 }  // namespace stepring::journal

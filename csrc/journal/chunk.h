@@ -82,12 +82,43 @@ class ChunkDecoder {
 
   // Calls `visit` with each event up to the first malformed one, and returns how many there were.
   template <typename Visit>
-  uint64_t decode(Names& names, Visit&& visit) {
-    if (count_ < kFewEvents) return decode_few(names, visit);
-    Place at = beginning();
-    do {
-      at = decode_plain(at, names, visit);
-    } while (decode_any(at, names, visit));
+  uint64_t decode(Names& names, Visit&& visit) const {
+    return decode(names, visit, visit);
+  }
+
+  // The same, but `visit_plain` gets the events that are as nearly all are: a START or an END with
+  // no attributes or id. Inlining is forced link by link, down to the sink, which is so compiled
+  // knowing that: gnu::flatten takes in the standard library too, and GCC 14 then needs minutes.
+  template <typename Visit, typename VisitPlain>
+  [[gnu::noinline]] uint64_t decode(Names& names, const Visit visit,
+                                    const VisitPlain visit_plain) const {
+    const char* const end = in_.rest().data() + in_.rest().size();
+    const uint64_t stop = first_ + count_;
+    Place at{in_.rest().data(), state_.written_ns, 0, 0, first_};
+    while (at.sequence < stop && end - at.record >= 2) {
+      const auto head = static_cast<uint8_t>(at.record[0]);
+      const auto name = static_cast<uint8_t>(at.record[1]);
+      const auto kind = static_cast<Kind>(head & 3);
+      const bool known = name < name::kBuiltInCount || (name < 0x80 && names.knows(name));
+      if (head < kHasAttributes && (kind == Kind::kStart || kind == Kind::kEnd) && known &&
+          !ends_process(name)) [[likely]] {
+        ByteReader in({at.record + 2, end});
+        if (!move_on(at, head, in)) break;
+        at.record = in.rest().data();
+        if (kind == Kind::kStart) {
+          visit_plain(event_at(at, head, Kind::kStart, name));
+        } else {
+          visit_plain(event_at(at, head, Kind::kEnd, name));
+        }
+        ++at.sequence;
+      } else {
+        Place next{at.record, at.time_ns, at.step, at.track, at.sequence};  // as in copy_of()
+        Event event;
+        if (!decode_record(next, names, event)) break;
+        if (next.sequence != at.sequence) visit(event);
+        at = {next.record, next.time_ns, next.step, next.track, next.sequence};
+      }
+    }
     return at.sequence - first_;
   }
 
@@ -101,96 +132,31 @@ class ChunkDecoder {
     uint64_t sequence;
   };
 
-  static constexpr uint64_t kFewEvents = 32;
+  // Any record. If it is an event, this fills that in and counts it. False if it is malformed.
+  bool decode_record(Place& at, Names& names, Event& event) const;
 
-  Place beginning() const { return {in_.rest().data(), state_.written_ns, 0, 0, first_}; }
-
-  // A slow job's chunks hold a few events each, which passing a Place about would outweigh.
-  template <typename Visit>
-  [[gnu::noinline]] uint64_t decode_few(Names& names, const Visit visit) const {
-    Place at = beginning();
-    while (decode_record(at, names, visit)) {
+  // Reads an event's time and step. False if they are malformed.
+  [[gnu::always_inline]] static bool move_on(Place& at, uint8_t head, ByteReader& in) {
+    at.time_ns = wrapping_add(at.time_ns, unzigzag(in.varint()));
+    if (const auto code = static_cast<StepCode>(head >> 4 & 3); code >= StepCode::kNext) {
+      at.step = wrapping_add(at.step, code == StepCode::kNext ? 1 : unzigzag(in.varint()));
+      if (at.step < 0 || at.step > kMaxStep) return false;
     }
-    return at.sequence - first_;
+    return in.ok();
   }
 
-  const char* end() const { return in_.rest().data() + in_.rest().size(); }
-
-  // Goes on while the events are as nearly all are: with no attributes or id, a name of one byte,
-  // and the same step or the next. The visitor is compiled a second time, knowing that.
-  template <typename Visit>
-  [[gnu::noinline]] Place decode_plain(Place at, const Names& names, const Visit visit) const {
-    constexpr uint64_t kLongest = 2 + kMaxVarint;
-    // So many can neither run off the payload nor pass the last step.
-    const auto safe = [&] {
-      return std::min({static_cast<uint64_t>(end() - at.record) / kLongest,
-                       static_cast<uint64_t>(kMaxStep - at.step), first_ + count_ - at.sequence});
-    };
-    while (const uint64_t count = safe()) {
-      for (const uint64_t stop = at.sequence + count; at.sequence < stop; ++at.sequence) {
-        const auto head = static_cast<uint8_t>(at.record[0]);
-        const auto name = static_cast<uint8_t>(at.record[1]);
-        const auto kind = static_cast<Kind>(head & 3);
-        const auto code = static_cast<StepCode>(head >> 4);  // with the two flags above it
-        if (code >= StepCode::kOther || kind == Kind::kSample) return at;
-        if (name >= name::kBuiltInCount && (name >= 0x80 || !names.knows(name))) return at;
-        ByteReader in({at.record + 2, kMaxVarint});
-        const uint64_t elapsed = in.varint();
-        if (!in.ok()) return at;
-        at.record = in.rest().data();
-        at.time_ns = wrapping_add(at.time_ns, unzigzag(elapsed));
-        at.step += code == StepCode::kNext;
-        visit(event_at(at, head, name, 0, {}));
-      }
-    }
-    return at;
-  }
-
-  template <typename Visit>
-  [[gnu::noinline]] bool decode_any(Place& at, Names& names, Visit& visit) const {
-    return decode_record(at, names, visit);
-  }
-
-  // False if there is none, or it is malformed. Inlining is forced link by link, down to the
-  // visitor: gnu::flatten takes in the standard library too, and GCC 14 then needs many minutes.
-  template <typename Visit>
-  [[gnu::always_inline]] bool decode_record(Place& at, Names& names, Visit& visit) const {
-    ByteReader in({at.record, end()});
-    if (in.done() || at.sequence == first_ + count_) return false;
-    const auto head = in.fixed<uint8_t>();
-    const uint64_t number = in.varint();  // of a track, or else of a name
-    if (head == kSetTrack) {
-      at.track = number;
-    } else if (head == kDefineName) {
-      if (!names.define(number, in.sized())) return false;
-    } else {
-      at.time_ns = wrapping_add(at.time_ns, unzigzag(in.varint()));
-      const auto code = static_cast<StepCode>(head >> 4 & 3);
-      at.step += code == StepCode::kNext;
-      if (code == StepCode::kOther) at.step = wrapping_add(at.step, unzigzag(in.varint()));
-      const uint64_t span_id = head & kHasSpanId ? in.fixed<uint64_t>() : 0;
-      const std::string_view attributes = head & kHasAttributes ? in.sized() : std::string_view();
-      if (!in.ok() || !names.knows(number) || at.step < 0 || at.step > kMaxStep) return false;
-      if (!attributes.empty() && !valid_attributes(attributes, names)) return false;
-      visit(event_at(at, head, static_cast<NameId>(number), span_id, attributes));
-      ++at.sequence;
-    }
-    at.record = in.rest().data();
-    return true;
-  }
-
-  [[gnu::always_inline]] static Event event_at(const Place& at, uint8_t head, NameId name,
-                                               uint64_t span_id, std::string_view attributes) {
+  [[gnu::always_inline]] static Event event_at(const Place& at, uint8_t head, Kind kind,
+                                               NameId name) {
     const bool has_step = static_cast<StepCode>(head >> 4 & 3) != StepCode::kNone;
     return {.time_ns = at.time_ns,
             .step = has_step ? at.step : kNoStep,
             .track = at.track,
             .sequence = at.sequence,
-            .span_id = span_id,
+            .span_id = 0,
             .name = name,
-            .kind = static_cast<Kind>(head & 3),
+            .kind = kind,
             .status = static_cast<Status>(head >> 2 & 3),
-            .attributes = attributes};
+            .attributes = {}};
   }
 
   ByteReader in_;

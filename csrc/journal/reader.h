@@ -26,6 +26,7 @@ class Reader {
   //   on_chunk()        state() is now that of the events that follow
   //   on_gap()          events are missing here, up to cursor()
   //   on_event(event)
+  // It may have on_plain_event(event), which then gets those that ChunkDecoder calls plain.
   // Throws std::system_error and NewerFormat.
   template <typename Visitor>
   bool read(Visitor& visitor) {
@@ -38,8 +39,15 @@ class Reader {
     }
     state_ = chunk_->state();
     visitor.on_chunk();
-    const auto visit = [&](const Event& e) __attribute__((always_inline)) { visitor.on_event(e); };
-    const uint64_t decoded = chunk_->decode(names_, visit);
+    const auto visit = [&](const Event& event) { visitor.on_event(event); };
+    const auto visit_plain = [&](const Event& event) __attribute__((always_inline)) {
+      if constexpr (requires { visitor.on_plain_event(event); }) {
+        visitor.on_plain_event(event);
+      } else {
+        visitor.on_event(event);
+      }
+    };
+    const uint64_t decoded = chunk_->decode(names_, visit, visit_plain);
     events_ += decoded;
     next_ = chunk_->first() + chunk_->count();
     if (decoded < chunk_->count()) visitor.on_gap();

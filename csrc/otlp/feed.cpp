@@ -26,6 +26,13 @@ void Recycle::operator()(char* buffer) const {
   delete[] buffer;
 }
 
+Feed::Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor)
+    : pass_(run_path, stream, *this),
+      source_(pass_.names()),
+      signal_(signal),
+      first_(cursor),
+      covered_(cursor) {}
+
 std::optional<Request> Feed::next() {
   at_end_ = false;
   if (ready_.empty()) {
@@ -70,12 +77,12 @@ void Feed::on_chunk() {
 
 [[gnu::always_inline]] inline void Feed::on_event(const Event& event, const spans::Span* span) {
   accounted_ += event.sequence >= first_;
-  if (signal_ == Signal::kLogs) add_log_record(event, span);
+  if (signal_ == Signal::kLogs) add_log_record(copy_of(event), span);
 }
 
 void Feed::on_sample(const Event& event) { on_event(event, nullptr); }
 
-[[gnu::noinline]] void Feed::add_log_record(Event event, const spans::Span* span) {
+[[gnu::noinline]] void Feed::add_log_record(const Event& event, const spans::Span* span) {
   if (hyperpod_) return add_hyperpod_record(event, span);
   const journal::State* const new_state = state_changes_.take();
   if (event.sequence < first_) return;
@@ -96,7 +103,7 @@ void Feed::on_sample(const Event& event) { on_event(event, nullptr); }
   if (pass_.position() >= first_span_) out_ = put_span(room(), source_, span, ending);
 }
 
-inline char* Feed::room() {
+[[gnu::always_inline]] inline char* Feed::room() {
   if (out_ >= limit_) [[unlikely]] {
     begin_request();
   }

@@ -30,12 +30,7 @@ class Feed {
 
   // The events before `cursor` are read for their open spans, but not sent again. The spans that a
   // gap aborts are sent unless `cursor` is past its end: the gap may be newer than the cursor.
-  Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor)
-      : pass_(run_path, stream, *this),
-        source_(pass_.names()),
-        signal_(signal),
-        first_(cursor),
-        covered_(cursor) {}
+  Feed(const std::string& run_path, const std::string& stream, Signal signal, uint64_t cursor);
 
   // Nothing if there is nothing new.
   std::optional<Request> next();
@@ -52,7 +47,7 @@ class Feed {
   void on_span(const spans::Span& span, const spans::Ending& ending);
 
  private:
-  void add_log_record(Event event, const spans::Span* span);
+  void add_log_record(const Event& event, const spans::Span* span);
   void add_hyperpod_record(const Event& event, const spans::Span* span);
   char* room();
   void begin_request();

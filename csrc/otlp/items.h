@@ -18,7 +18,7 @@ class Source {
   // `field` is that of an item's attributes.
   void begin(int field, std::string_view run);
 
-  spans::TraceId trace_id(int64_t step, uint64_t span) const {
+  [[gnu::always_inline]] spans::TraceId trace_id(int64_t step, uint64_t span) const {
     return step == step_ && step != kNoStep ? trace_ : spans::trace_id(run_hash_, step, span);
   }
 

@@ -30,8 +30,8 @@ class Pass {
 
   const journal::Reader& reader() const { return reader_; }
   const Names& names() const { return reader_.names(); }
-  Pairer<Sink>& pairer() { return pairer_; }
-  const Pairer<Sink>& pairer() const { return pairer_; }
+  Pairer& pairer() { return pairer_; }
+  const Pairer& pairer() const { return pairer_; }
   // Whether the end of the process has been read.
   bool ended() const { return ended_; }
   bool had_gap() const { return had_gap_; }
@@ -53,7 +53,12 @@ class Pass {
     pairer_.abort_all();
   }
 
-  [[gnu::always_inline]] void on_event(const Event& event) {
+  [[gnu::always_inline]] void on_plain_event(const Event& event) {
+    position_ = event.sequence;
+    pairer_.add_boundary(event, sink_);
+  }
+
+  void on_event(const Event& event) {
     if (ends_process(event)) ended_ = true;
     position_ = event.sequence;
     if constexpr (requires { sink_.on_sample(event); }) {
@@ -64,7 +69,7 @@ class Pass {
 
   Sink& sink_;
   journal::Reader reader_;
-  Pairer<Sink> pairer_;
+  Pairer pairer_;
   uint64_t position_ = 0;
   bool begun_ = false;
   bool ended_ = false;

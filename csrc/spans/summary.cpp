@@ -20,6 +20,9 @@ bool continues(std::string_view attributes) {
 
 }  // namespace
 
+Summary::Summary(const std::string& run_path, const std::string& stream)
+    : pass_(run_path, stream, *this) {}
+
 bool Summary::update(uint64_t enough_bytes) {
   const journal::Reader& reader = pass_.reader();
   const std::optional<uint64_t> segment = reader.segment();
@@ -67,8 +70,10 @@ void Summary::transfer(Archive& archive) {
   archive.require(totals_.size() <= names.end());
 }
 
-inline NameTotals& Summary::totals_of(NameId name) {
-  if (name >= totals_.size()) totals_.resize(name + 1);
+[[gnu::always_inline]] inline NameTotals& Summary::totals_of(NameId name) {
+  if (name >= totals_.size()) [[unlikely]] {
+    totals_.resize(name + 1);
+  }
   return totals_[name];
 }
 
@@ -90,7 +95,7 @@ void Summary::note_global_step(std::string_view attributes) {
 
 [[gnu::always_inline]] inline void Summary::on_event(const Event& event, const Span* span) {
   if (is_stack(event) && first_ns_) [[unlikely]] {
-    return keep_stack(Event(event));
+    return keep_stack(event);
   }
   if (!first_ns_ || event.time_ns < *first_ns_) first_ns_ = event.time_ns;
   last_ns_ = std::max(last_ns_, event.time_ns);

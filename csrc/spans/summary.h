@@ -43,8 +43,7 @@ class Summary {
   static constexpr size_t kMaxExceptions = 16;  // the latest are kept
   static constexpr size_t kMaxStacks = 32;
 
-  Summary(const std::string& run_path, const std::string& stream)
-      : pass_(run_path, stream, *this) {}
+  Summary(const std::string& run_path, const std::string& stream);
 
   // Takes in what has been written since the last call, stopping once it has read `enough_bytes`.
   // False if nothing has changed.

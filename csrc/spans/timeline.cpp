@@ -77,6 +77,10 @@ void StepSet::transfer(Archive& archive) {
   }
 }
 
+Timeline::Timeline(const std::string& run_path, const std::string& stream, int64_t until_ns,
+                   int64_t done_before)
+    : pass_(run_path, stream, *this), until_ns_(until_ns), redo_{done_before} {}
+
 void Timeline::update(uint64_t cursor) {
   while (pass_.reader().cursor() < cursor &&
          advance_over_folds(pass_, [&](const Totals& totals) { take_up(totals); })) {
@@ -146,7 +150,7 @@ void Timeline::on_chunk() {
   incomplete_ = pass_.had_gap() || losses[kDropped] > 0 || losses[kDamaged] > 0;
 }
 
-Timeline::Cover Timeline::cover_of(const Span& span) const {
+[[gnu::always_inline]] inline Timeline::Cover Timeline::cover_of(const Span& span) const {
   switch (span.name) {
     case name::kTraining:
     case name::kEpoch:
@@ -169,7 +173,7 @@ inline bool Timeline::is_wait_for_ranks(const Span& span) const {
   return !span.attributes.empty() && pass_.names()[span.name] == "COMM";
 }
 
-inline Timeline::Depths& Timeline::depths_of(const Span& span) {
+[[gnu::always_inline]] inline Timeline::Depths& Timeline::depths_of(const Span& span) {
   const auto thread = static_cast<uint32_t>(span.track);
   return thread == thread_ ? depths_ : other_threads_[thread];
 }

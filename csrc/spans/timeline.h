@@ -46,8 +46,7 @@ class Timeline {
  public:
   // Time after `until_ns` is in no tally. Earlier attempts completed steps up to `done_before`.
   Timeline(const std::string& run_path, const std::string& stream, int64_t until_ns,
-           int64_t done_before)
-      : pass_(run_path, stream, *this), until_ns_(until_ns), redo_{done_before} {}
+           int64_t done_before);
 
   // Reads on until it has the events before `cursor`.
   void update(uint64_t cursor);

@@ -39,6 +39,10 @@ void for_each_idle_phase(const Phases& phases, Visit&& visit) {
 
 }  // namespace
 
+StepTimer::StepTimer(const std::string& run_path, const std::string& stream, Phases& phases,
+                     Vocabulary& vocabulary)
+    : pass_(run_path, stream, *this), phases_(phases), operations_(vocabulary, pass_.names()) {}
+
 void StepTimer::read(size_t count, int64_t key) {
   while (wants(count, key) && pass_.advance()) {
   }
@@ -246,7 +250,7 @@ void StepTimer::note_failure(int64_t time_ns) {
   if (!failed_at_) failed_at_.emplace(now_).until_ns = time_ns;
 }
 
-inline void StepTimer::enter(Phase phase) {
+[[gnu::always_inline]] inline void StepTimer::enter(Phase phase) {
   if (phase == now_.phase) return;
   now_.entered_ns = now_.moved_ns;
   now_.phase = phase;
@@ -260,7 +264,7 @@ inline void StepTimer::enter(Phase phase) {
   if (event.kind == Kind::kEnd) return;
   const bool pause = is_pause(event.name, event.attributes, pass_.names());
   if (const auto role = operations_.role(event.name); role != Vocabulary::kIgnored) [[unlikely]] {
-    operations_.begin(event, event.kind == Kind::kStart ? span : nullptr,
+    operations_.begin(copy_of(event), event.kind == Kind::kStart ? span : nullptr,
                       static_cast<int8_t>(now_.phase));
     if (!pause && Vocabulary::overlays(role, event.attributes)) {
       if (role == Vocabulary::kOverlayIfDescribed && !batch_) {
@@ -305,11 +309,12 @@ inline void StepTimer::enter(Phase phase) {
   const Phase phase = phase_of(span);
   if (phase == now_.phase) return;
   if (phase == kInData && !batch_ && span.step != kNoStep) now_.step = span.step;
-  open_.push_back({span.id, phase});
+  const Open opened{span.id, phase};
+  open_.push_back(opened);  // for an lvalue, GCC inlines the usual case
   enter(now_.reached = phase);
 }
 
-inline Phase StepTimer::phase_of(const Span& span) {
+[[gnu::always_inline]] inline Phase StepTimer::phase_of(const Span& span) {
   const Phase outer = now_.phase;
   if (span.name == name::kCheckpoint) return kInCheckpoint;
   if (outer == kInCheckpoint) return outer;
@@ -329,7 +334,7 @@ inline Phase StepTimer::phase_of(const Span& span) {
   return phases_.of(pass_.names()[span.name], outer);
 }
 
-inline void StepTimer::begin_batch(const Span& span) {
+[[gnu::always_inline]] inline void StepTimer::begin_batch(const Span& span) {
   // What is still open is around the whole loop, or has lost its END.
   open_.clear();
   batch_ = span.id;
@@ -357,11 +362,11 @@ inline void StepTimer::begin_batch(const Span& span) {
     return;
   }
   now_.at_edge |= span.name == name::kData && ending.status == Status::kSkipped;
-  const auto found =
-      std::find_if(open_.rbegin(), open_.rend(), [&](Open each) { return each.id == span.id; });
-  if (found == open_.rend()) return;
-  const Phase phase = found->phase;
-  open_.erase(std::prev(found.base()));
+  auto after = open_.end();
+  while (after != open_.begin() && after[-1].id != span.id) --after;
+  if (after == open_.begin()) return;
+  const Phase phase = after[-1].phase;
+  after == open_.end() ? open_.pop_back() : void(open_.erase(after - 1));
   if (batch_ ? phase >= kInForward && phase <= kInOptimizer : phase == kInData) {
     gap_ = static_cast<Phase>(phase + 1);
   }

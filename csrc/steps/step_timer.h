@@ -53,8 +53,7 @@ struct Position {
 class StepTimer {
  public:
   StepTimer(const std::string& run_path, const std::string& stream, Phases& phases,
-            Vocabulary& vocabulary)
-      : pass_(run_path, stream, *this), phases_(phases), operations_(vocabulary, pass_.names()) {}
+            Vocabulary& vocabulary);
 
   // Reads on until it has a row with `key` or more, or `count` rows, or there is no more.
   void read(size_t count, int64_t key);

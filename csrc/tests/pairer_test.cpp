@@ -47,7 +47,7 @@ struct Script {
     text += out.str();
   }
 
-  spans::Pairer<Script> pairer{*this};
+  spans::Pairer pairer{*this};
   int64_t now = 0;
   Track track = 1;
   uint64_t span_id = 0;
@@ -202,7 +202,7 @@ TEST(global_step_is_that_of_the_latest_batch_else_the_step) {
 }
 
 TEST(spans_that_never_end_take_bounded_memory) {
-  using Pairer = spans::Pairer<Script>;
+  using spans::Pairer;
   const auto open_in = [](const Script& s) {
     size_t open = 0;
     s.pairer.for_each_open([&](const spans::Span&) { ++open; });
