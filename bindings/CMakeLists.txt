@@ -3,7 +3,7 @@ if(Python_SOABI MATCHES "^cpython-[0-9]+t")
   message(FATAL_ERROR "stepring does not support free-threaded Python: a recorder's calls rely on "
                       "the GIL to exclude each other. Use the usual build of the same version.")
 endif()
-find_package(pybind11 CONFIG REQUIRED)
+find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE cython_parts CONFIGURE_DEPENDS *.pxd *.pxi)
 add_custom_command(
@@ -17,10 +17,14 @@ target_include_directories(_writer PRIVATE .)
 target_link_libraries(_writer PRIVATE stepring)
 install(TARGETS _writer DESTINATION stepring/recording)
 
-pybind11_add_module(_core NO_EXTRAS appender.cpp core.cpp flusher.cpp readers.cpp
-                    receiver.cpp samples.cpp steps.cpp
+# With a domain of its own, it shares no tables with JAX and others that use nanobind.
+nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN stepring
+                    appender.cpp core.cpp flusher.cpp readers.cpp receiver.cpp samples.cpp steps.cpp
                     files/event_lines.cpp files/exports.cpp files/traces.cpp)
 target_compile_options(_core PRIVATE ${STEPRING_WARNINGS})
 target_link_libraries(_core PRIVATE stepring)
-set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)  # pybind11 once
+get_target_property(linked _core LINK_LIBRARIES)
+list(FILTER linked INCLUDE REGEX "^nanobind")
+target_compile_options(${linked} PRIVATE -O1)
+set_target_properties(_core ${linked} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS _core DESTINATION stepring)

@@ -9,16 +9,16 @@ namespace {
 using journal::Appender;
 
 // A lone surrogate becomes its escape, in `spare`.
-std::string_view utf8_of(py::handle text, std::string& spare) {
+std::string_view utf8_of(nb::handle text, std::string& spare) {
   Py_ssize_t size = 0;
   if (const char* start = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
     return {start, static_cast<size_t>(size)};
   }
   PyErr_Clear();
-  return spare = py::bytes(text.attr("encode")("utf-8", "backslashreplace"));
+  return spare = view_of(text.attr("encode")("utf-8", "backslashreplace"));
 }
 
-bool add_value(AttributeBuilder& builder, NameId key, py::handle value) {
+bool add_value(AttributeBuilder& builder, NameId key, nb::handle value) {
   std::string spare;
   if (PyBool_Check(value.ptr())) return builder.add_bool(key, value.ptr() == Py_True);
   if (PyFloat_Check(value.ptr())) return builder.add_float(key, PyFloat_AS_DOUBLE(value.ptr()));
@@ -27,13 +27,13 @@ bool add_value(AttributeBuilder& builder, NameId key, py::handle value) {
   int overflow = 0;
   const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
   return overflow == 0 ? builder.add_integer(key, number)
-                       : builder.add_text(key, std::string(py::str(value)));
+                       : builder.add_text(key, nb::str(value).c_str());
 }
 
-void add(Appender& self, int64_t time_ns, const py::str& name, std::optional<int64_t> step,
-         const py::dict& attributes, Track track, uint64_t span_id, unsigned status, bool sample) {
-  if (step && (*step < 0 || *step > kMaxStep)) throw py::value_error("the step is out of range");
-  if (status >= kStatusNames.size()) throw py::value_error("no such status");
+void add(Appender& self, int64_t time_ns, const nb::str& name, std::optional<int64_t> step,
+         const nb::dict& attributes, Track track, uint64_t span_id, unsigned status, bool sample) {
+  if (step && (*step < 0 || *step > kMaxStep)) throw nb::value_error("the step is out of range");
+  if (status >= kStatusNames.size()) throw nb::value_error("no such status");
   AttributeBuilder builder;
   std::string spare;
   for (const auto [text, value] : attributes) {
@@ -60,31 +60,31 @@ void describe(Appender& self, std::optional<uint32_t> rank, std::optional<bool> 
 
 }  // namespace
 
-void bind_appender(py::module_& module) {
-  using namespace py::literals;
-  py::class_<Appender>(module, "Appender", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& run_path, const std::string& stream, const About& about,
+void bind_appender(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Appender>(module, "Appender", nb::is_final())
+      .def(nb::new_([](const nb::str& run_path, const std::string& stream, const About& about,
                        uint64_t max_bytes) {
         if (encode_about(about).size() > kMaxAboutBytes) {
-          throw py::value_error("the resource attributes exceed 24 KiB");
+          throw nb::value_error("the resource attributes exceed 24 KiB");
         }
         return without_gil([&, path = path_of(run_path)] {
           return std::make_unique<Appender>(path, stream, about, max_bytes,
                                             spans::folder(path, stream));
         });
       }))
-      .def("add", add, "time_ns"_a, "name"_a, "step"_a, "attributes"_a, "track"_a = 0,
+      .def("add", add, "time_ns"_a, "name"_a, "step"_a.none(), "attributes"_a, "track"_a = 0,
            "span_id"_a = 0, "status"_a = 0, "sample"_a = false)
-      .def("describe", describe, py::kw_only(), "rank"_a = py::none(), "child"_a = py::none(),
-           "steps_given"_a = py::none(), "losses"_a = py::dict())
+      .def("describe", describe, nb::kw_only(), "rank"_a = nb::none(), "child"_a = nb::none(),
+           "steps_given"_a = nb::none(), "losses"_a = nb::dict())
       .def("skip_to", &Appender::skip_to)
       .def(
           "commit",
           [](Appender& self, int64_t alive_ns) { without_gil([&] { self.commit(alive_ns); }); },
-          py::kw_only(), "alive_ns"_a = 0)
-      .def_property_readonly("cursor", &Appender::cursor)
-      .def_property_readonly("latest_ns", &Appender::latest_ns)
-      .def_property_readonly("ended", &Appender::ended);
+          nb::kw_only(), "alive_ns"_a = 0)
+      .def_prop_ro("cursor", &Appender::cursor)
+      .def_prop_ro("latest_ns", &Appender::latest_ns)
+      .def_prop_ro("ended", &Appender::ended);
 }
 
 }  // namespace stepring::bindings

@@ -3,13 +3,13 @@
 
 #include "journal/reader.h"
 
-PYBIND11_MODULE(_core, module) {
+NB_MODULE(_core, module) {
   using namespace stepring::bindings;
-  py::register_local_exception<stepring::journal::NewerFormat>(module, "NewerFormatError",
-                                                               PyExc_ValueError);
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
+  nb::set_leak_warnings(false);  // a daemon thread may hold objects until the very end
+  nb::exception<stepring::journal::NewerFormat>(module, "NewerFormatError", PyExc_ValueError);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
-      if (thrown) std::rethrow_exception(thrown);
+      std::rethrow_exception(thrown);
     } catch (const std::system_error& error) {
       set_os_error(error);
     }

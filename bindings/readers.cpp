@@ -9,24 +9,26 @@
 namespace stepring::bindings {
 namespace {
 
-using namespace py::literals;
+using namespace nb::literals;
 
-py::object step_or_none(int64_t step) { return step == kNoStep ? py::none() : py::cast(step); }
+nb::object step_or_none(int64_t step) {
+  return step == kNoStep ? nb::object(nb::none()) : nb::cast(step);
+}
 
-py::dict to_dict(std::string_view attributes, const Names& names) {
-  py::dict result;
+nb::dict to_dict(std::string_view attributes, const Names& names) {
+  nb::dict result;
   for_each_attribute(attributes, [&](const Attribute& attribute) {
-    result[py::str(names[attribute.key])] =
-        attribute.type == Type::kText      ? py::cast(attribute.text)
-        : attribute.type == Type::kInteger ? py::cast(attribute.integer)
-        : attribute.type == Type::kFloat   ? py::cast(attribute.real)
-                                           : py::cast(attribute.type == Type::kTrue);
+    result[to_str(names[attribute.key])] =
+        attribute.type == Type::kText      ? nb::cast(attribute.text)
+        : attribute.type == Type::kInteger ? nb::cast(attribute.integer)
+        : attribute.type == Type::kFloat   ? nb::cast(attribute.real)
+                                           : nb::cast(attribute.type == Type::kTrue);
   });
   return result;
 }
 
-py::dict to_dict(const spans::Moment& moment, const Names& names) {
-  py::list open_spans;
+nb::dict to_dict(const spans::Moment& moment, const Names& names) {
+  nb::list open_spans;
   for (const NameId name : moment.open_spans) open_spans.append(names[name]);
   return record({"time_ns"_key = moment.time_ns, "step"_key = step_or_none(moment.step),
                  "name"_key = names[moment.name],
@@ -34,27 +36,25 @@ py::dict to_dict(const spans::Moment& moment, const Names& names) {
                  "open_spans"_key = open_spans});
 }
 
-py::dict to_dict(const spans::Metrics& metrics, const Names& names) {
-  py::list series;
+nb::dict to_dict(const spans::Metrics& metrics, const Names& names) {
+  nb::list series;
   for (const spans::Series& each : metrics.series) {
-    const py::bytes stretches(reinterpret_cast<const char*>(each.stretches.data()),
-                              each.stretches.size() * sizeof(spans::Stretch));
     spans::Stretch whole = each.stretches.front();
     for (const spans::Stretch& later : std::span(each.stretches).subspan(1)) whole.extend(later);
-    const py::bytes packed_whole(reinterpret_cast<const char*>(&whole), sizeof whole);
-    series.append(py::make_tuple(names[each.key], each.inferred, stretches, packed_whole,
-                                 each.first, each.last, each.first_nonfinite_step, each.streak,
-                                 each.streak_step, each.streak_ns));
+    series.append(nb::make_tuple(names[each.key], each.inferred, to_bytes(each.stretches),
+                                 nb::bytes(&whole, sizeof whole), each.first, each.last,
+                                 each.first_nonfinite_step, each.streak, each.streak_step,
+                                 each.streak_ns));
   }
   return record({"series"_key = series, "omitted"_key = metrics.omitted,
                  "layout"_key = to_dict(metrics.layout, names),
                  "training_ns"_key = metrics.training_ns});
 }
 
-py::dict losses_of(const spans::Summary& summary) {
+nb::dict losses_of(const spans::Summary& summary) {
   const spans::Pass<spans::Summary>& pass = summary.pass();
   const journal::Reader& reader = pass.reader();
-  py::dict losses =
+  nb::dict losses =
       record({"missing"_key = reader.missing_events(), "trimmed"_key = reader.trimmed_events(),
               "skipped_bytes"_key = summary.skipped_bytes(),
               "unpaired"_key = pass.pairer().unpaired_ends(),
@@ -64,36 +64,36 @@ py::dict losses_of(const spans::Summary& summary) {
   return losses;
 }
 
-py::dict snapshot(const spans::Summary& summary) {
+nb::dict snapshot(const spans::Summary& summary) {
   const journal::Reader& reader = summary.pass().reader();
   const Names& names = reader.names();
-  py::dict totals;
-  py::dict single_events;
-  py::dict not_ok;
+  nb::dict totals;
+  nb::dict single_events;
+  nb::dict not_ok;
   for (NameId name = 0; name < summary.totals().size(); ++name) {
     const auto& [ok, by_status, singles, not_ok_ns] = summary.totals()[name];
-    if (not_ok_ns > 0) not_ok[py::str(names[name])] = not_ok_ns;
+    if (not_ok_ns > 0) not_ok[to_str(names[name])] = not_ok_ns;
     if (singles > 0) single_events[shared_text(names[name])] = singles;
     if (by_status == decltype(by_status){}) continue;
-    totals[shared_text(names[name])] = py::make_tuple(by_status, spans::Durations(ok));
+    totals[shared_text(names[name])] = nb::make_tuple(by_status, spans::Durations(ok));
   }
-  py::list exceptions;
+  nb::list exceptions;
   for (const spans::Moment& moment : summary.exceptions())
     exceptions.append(to_dict(moment, names));
-  py::list stacks;
+  nb::list stacks;
   for (const spans::Moment& moment : summary.stacks()) stacks.append(to_dict(moment, names));
-  py::object folded = py::none();
+  nb::object folded = nb::none();
   if (const auto& extent = summary.folded()) {
     folded = record({"events"_key = extent->end - extent->first, "from_ns"_key = extent->from_ns,
                      "until_ns"_key = extent->until_ns,
                      "from_step"_key = step_or_none(extent->from_step),
                      "until_step"_key = step_or_none(extent->until_step)});
   }
-  py::dict device_time;
+  nb::dict device_time;
   for (size_t i = 0; summary.device_steps() > 0 && i < spans::kDevicePhases.size(); ++i) {
-    device_time[py::str(spans::kDevicePhases[i].key)] = summary.device_time()[i];
+    device_time[to_str(spans::kDevicePhases[i].key)] = summary.device_time()[i];
   }
-  py::dict about;
+  nb::dict about;
   for (const auto& [key, text] : reader.about()) about[shared_text(key)] = text;
   const journal::State& state = reader.state();
   return record({"folded"_key = folded,
@@ -143,41 +143,39 @@ std::pair<std::vector<bool>, size_t> update_summaries(const std::vector<spans::S
   });
 }
 
-py::tuple sum_up_durations(const std::vector<const spans::Durations*>& parts) {
+nb::tuple sum_up_durations(const std::vector<const spans::Durations*>& parts) {
   spans::Durations all;
   for (const spans::Durations* const each : parts) all.merge(*each);
-  if (all.count() == 0) return py::make_tuple(0, 0, py::none(), py::none());
+  if (all.count() == 0) return nb::make_tuple(0, 0, nb::none(), nb::none());
   const auto [p50, p99] = all.quantiles<2>({0.5, 0.99});
-  return py::make_tuple(all.count(), all.total(), p50, p99);
+  return nb::make_tuple(all.count(), all.total(), p50, p99);
 }
 
-py::tuple read_table(const py::str& run_path, const std::string& stream) {
+nb::tuple read_table(const nb::str& run_path, const std::string& stream) {
   const std::string path = path_of(run_path);
   const auto table = without_gil([&] { return std::make_unique<spans::Table>(path, stream); });
-  py::list names;
+  nb::list names;
   for (NameId id = 0; id < table->pass().names().end(); ++id)
     names.append(table->pass().names()[id]);
-  const auto& rows = table->rows();
-  return py::make_tuple(
-      py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(rows[0])), names);
+  return nb::make_tuple(to_bytes(table->rows()), names);
 }
 
-void bind_timeline(py::module_& module) {
+void bind_timeline(nb::module_& module) {
   using spans::Tally;
   using spans::Timeline;
-  py::class_<Tally>(module, "Tally", py::module_local(), py::is_final())
-      .def_readonly("time_ns", &Tally::time_ns)
-      .def_readonly("checkpoint", &Tally::checkpoint)
-      .def_readonly("validation", &Tally::validation)
-      .def_readonly("input", &Tally::input)
-      .def_readonly("productive", &Tally::productive);
-  py::class_<Timeline::FirstBatch>(module, "FirstBatch", py::module_local(), py::is_final())
-      .def_readonly("start_ns", &Timeline::FirstBatch::start_ns)
-      .def_readonly("extra_batches", &Timeline::FirstBatch::extra_batches)
-      .def_readonly("duration", &Timeline::FirstBatch::duration)
-      .def_readonly("productive", &Timeline::FirstBatch::productive);
-  py::class_<Timeline>(module, "Timeline", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& run_path, const std::string& stream, int64_t until_ns,
+  nb::class_<Tally>(module, "Tally", nb::is_final())
+      .def_ro("time_ns", &Tally::time_ns)
+      .def_ro("checkpoint", &Tally::checkpoint)
+      .def_ro("validation", &Tally::validation)
+      .def_ro("input", &Tally::input)
+      .def_ro("productive", &Tally::productive);
+  nb::class_<Timeline::FirstBatch>(module, "FirstBatch", nb::is_final())
+      .def_ro("start_ns", &Timeline::FirstBatch::start_ns)
+      .def_ro("extra_batches", &Timeline::FirstBatch::extra_batches)
+      .def_ro("duration", &Timeline::FirstBatch::duration)
+      .def_ro("productive", &Timeline::FirstBatch::productive);
+  nb::class_<Timeline>(module, "Timeline", nb::is_final())
+      .def(nb::new_([](const nb::str& run_path, const std::string& stream, int64_t until_ns,
                        int64_t done_before) {
         return std::make_unique<Timeline>(path_of(run_path), stream, until_ns, done_before);
       }))
@@ -185,29 +183,28 @@ void bind_timeline(py::module_& module) {
            [](Timeline& self, uint64_t cursor) { without_gil([&] { self.update(cursor); }); })
       .def("count_steps_from",
            [](const Timeline& self, int64_t step) { return self.steps().count_from(step); })
-      .def_property_readonly("highest_step",
-                             [](const Timeline& self) { return self.steps().highest(); })
-      .def_property_readonly("cursor", &Timeline::cursor)
-      .def_property_readonly("exact", &Timeline::exact)
-      .def_property_readonly("first_batch", &Timeline::first_batch)
-      .def_property_readonly("redone", &Timeline::redone)
-      .def_property_readonly("completed", &Timeline::completed)
-      .def_property_readonly("latest", &Timeline::latest)
-      .def_property_readonly("batches", &Timeline::batches);
+      .def_prop_ro("highest_step", [](const Timeline& self) { return self.steps().highest(); })
+      .def_prop_ro("cursor", &Timeline::cursor)
+      .def_prop_ro("exact", &Timeline::exact)
+      .def_prop_ro("first_batch", &Timeline::first_batch)
+      .def_prop_ro("redone", &Timeline::redone)
+      .def_prop_ro("completed", &Timeline::completed)
+      .def_prop_ro("latest", &Timeline::latest)
+      .def_prop_ro("batches", &Timeline::batches);
 }
 
 }  // namespace
 
-void bind_readers(py::module_& module) {
+void bind_readers(nb::module_& module) {
   bind_timeline(module);
-  module.def("list_streams", [](const py::str& run_path) {
+  module.def("list_streams", [](const nb::str& run_path) {
     return without_gil([path = path_of(run_path)] { return journal::list_streams(path); });
   });
   module.def("read_table", read_table);
 
   using spans::Durations;
-  py::class_<Durations>(module, "Durations", py::module_local(), py::is_final())
-      .def(py::init())
+  nb::class_<Durations>(module, "Durations", nb::is_final())
+      .def(nb::init<>())
       .def("merge", &Durations::merge)
       .def("counts_up_to",
            [](const Durations& self, std::vector<uint64_t> bounds) {
@@ -218,12 +215,12 @@ void bind_readers(py::module_& module) {
            [](const Durations& self, double q) {
              return self.count() == 0 ? std::nullopt : std::optional(self.quantile(q));
            })
-      .def_property_readonly("count", &Durations::count)
-      .def_property_readonly("total", &Durations::total);
+      .def_prop_ro("count", &Durations::count)
+      .def_prop_ro("total", &Durations::total);
   module.def("sum_up_durations", sum_up_durations);
 
-  py::class_<spans::Summary>(module, "Summary", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& run_path, const std::string& stream) {
+  nb::class_<spans::Summary>(module, "Summary", nb::is_final())
+      .def(nb::new_([](const nb::str& run_path, const std::string& stream) {
         return std::make_unique<spans::Summary>(path_of(run_path), stream);
       }))
       .def(
@@ -232,42 +229,41 @@ void bind_readers(py::module_& module) {
             return without_gil([&] { return self.update(enough_bytes); });
           },
           "enough_bytes"_a = UINT64_MAX)
-      .def_property_readonly(
-          "bytes_read",
-          [](const spans::Summary& self) { return self.pass().reader().bytes_read(); })
+      .def_prop_ro("bytes_read",
+                   [](const spans::Summary& self) { return self.pass().reader().bytes_read(); })
       .def("snapshot", snapshot);
   module.def("update_summaries", update_summaries);
 
-  py::class_<otlp::Feed>(module, "OtlpFeed", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& run_path, const std::string& stream,
+  nb::class_<otlp::Feed>(module, "OtlpFeed", nb::is_final())
+      .def(nb::new_([](const nb::str& run_path, const std::string& stream,
                        const std::string& signal, uint64_t cursor) {
-        if (signal != "logs" && signal != "traces") throw py::value_error("no such signal");
+        if (signal != "logs" && signal != "traces") throw nb::value_error("no such signal");
         return std::make_unique<otlp::Feed>(
             path_of(run_path), stream,
             signal == "logs" ? otlp::Signal::kLogs : otlp::Signal::kTraces, cursor);
       }))
       .def("next",
-           [](otlp::Feed& self) -> py::object {
+           [](otlp::Feed& self) -> nb::object {
              const auto request = without_gil([&] { return self.next(); });
-             if (!request) return py::none();
-             return py::make_tuple(py::bytes(request->bytes), request->items, request->cursor);
+             if (!request) return nb::none();
+             return nb::make_tuple(to_bytes(request->bytes), request->items, request->cursor);
            })
       .def("take_skipped", &otlp::Feed::take_skipped)
-      .def_property_readonly("caught_up", &otlp::Feed::caught_up)
-      .def_property_readonly("ended", &otlp::Feed::ended);
+      .def_prop_ro("caught_up", &otlp::Feed::caught_up)
+      .def_prop_ro("ended", &otlp::Feed::ended);
 
-  py::class_<lines::Feed>(module, "LineFeed", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& run_path, const std::string& stream) {
+  nb::class_<lines::Feed>(module, "LineFeed", nb::is_final())
+      .def(nb::new_([](const nb::str& run_path, const std::string& stream) {
         return std::make_unique<lines::Feed>(path_of(run_path), stream);
       }))
       .def("next",
-           [](lines::Feed& self) -> py::object {
+           [](lines::Feed& self) -> nb::object {
              const std::string_view lines = without_gil([&] { return self.next(); });
-             if (lines.empty()) return py::none();
-             return py::bytes(lines.data(), lines.size());
+             if (lines.empty()) return nb::none();
+             return to_bytes(lines);
            })
-      .def_property_readonly("cursor", &lines::Feed::cursor)
-      .def_property_readonly("ended", &lines::Feed::ended);
+      .def_prop_ro("cursor", &lines::Feed::cursor)
+      .def_prop_ro("ended", &lines::Feed::ended);
 }
 
 }  // namespace stepring::bindings

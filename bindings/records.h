@@ -1,5 +1,5 @@
 // Makes dicts with fixed keys, as in record({"rank"_key = 3}). A large run needs millions of
-// entries, and py::dict would make and hash each key anew.
+// entries, and nb::dict would make and hash each key anew.
 #pragma once
 
 #include <algorithm>
@@ -15,40 +15,40 @@ struct KeyText {
 };
 
 struct Entry {
-  py::handle key;
-  py::object value;
+  nb::handle key;
+  nb::object value;
 };
 
 struct Key {
   template <typename T>
   Entry operator=(T&& value) const {
-    if constexpr (std::is_base_of_v<py::handle, std::remove_cvref_t<T>>) {
-      return {text, std::forward<T>(value)};
+    if constexpr (std::is_base_of_v<nb::handle, std::remove_cvref_t<T>>) {
+      return {text, nb::borrow(value)};
     } else {
-      return {text, py::cast(std::forward<T>(value))};
+      return {text, nb::cast(std::forward<T>(value))};
     }
   }
 
-  py::handle text;
+  nb::handle text;
 };
 
 // The one object for a text that many dicts have.
-inline py::str shared_text(std::string_view text) {
-  PyObject* made = py::str(text).release().ptr();
+inline nb::str shared_text(std::string_view text) {
+  PyObject* made = to_str(text).release().ptr();
   PyUnicode_InternInPlace(&made);
-  return py::reinterpret_steal<py::str>(made);
+  return nb::steal<nb::str>(made);
 }
 
 template <KeyText kText>
 Key operator""_key() {
-  static const py::handle text = shared_text(kText.text).release();
+  static const nb::handle text = shared_text(kText.text).release();
   return {text};
 }
 
-inline py::dict record(std::initializer_list<Entry> entries) {
-  py::dict result;
+inline nb::dict record(std::initializer_list<Entry> entries) {
+  nb::dict result;
   for (const auto& [key, value] : entries) {
-    if (PyDict_SetItem(result.ptr(), key.ptr(), value.ptr()) != 0) throw py::error_already_set();
+    if (PyDict_SetItem(result.ptr(), key.ptr(), value.ptr()) != 0) throw nb::python_error();
   }
   return result;
 }

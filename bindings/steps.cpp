@@ -7,83 +7,88 @@
 namespace stepring::bindings {
 namespace {
 
-using namespace py::literals;
+using namespace nb::literals;
 using spans::StepReader;
 
+// The memory of a contiguous array of `Row`, held for as long as this is.
 template <typename Row>
-py::bytes to_bytes(const std::vector<Row>& rows) {
-  return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
-}
+class Array {
+ public:
+  explicit Array(nb::handle given, int dimensions = 1) {
+    const int flags = PyBUF_C_CONTIGUOUS | (std::is_const_v<Row> ? 0 : PyBUF_WRITABLE);
+    if (PyObject_GetBuffer(given.ptr(), &view_, flags | PyBUF_FORMAT) != 0)
+      throw nb::python_error();
+    if (view_.ndim != dimensions || view_.itemsize != sizeof(Row)) {
+      PyBuffer_Release(&view_);
+      throw nb::value_error("an array has the wrong type");
+    }
+  }
+  Array(const Array&) = delete;
+  ~Array() { PyBuffer_Release(&view_); }
 
-py::bytes marks(const StepReader& self, size_t place, size_t count) {
+  size_t length(int axis) const { return static_cast<size_t>(view_.shape[axis]); }
+  std::span<Row> rows() const {
+    return {static_cast<Row*>(view_.buf), static_cast<size_t>(view_.len) / sizeof(Row)};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+nb::bytes marks(const StepReader& self, size_t place, size_t count) {
   const auto& rows = self.timers().at(place)->rows();
   std::vector<spans::StepMark> found(std::min(count, rows.size()));
   for (size_t i = 0; i < found.size(); ++i) found[i] = rows[i].mark;
   return to_bytes(found);
 }
 
-py::tuple gather(StepReader& self, const std::vector<int64_t>& keys, bool consume,
-                 const py::buffer& out) {
-  const py::buffer_info buffer = out.request(/*writable=*/true);
-  const auto places = static_cast<py::ssize_t>(self.timers().size());
-  const auto steps = static_cast<py::ssize_t>(keys.size());
-  if (!buffer.item_type_is_equivalent_to<float>() || buffer.ndim != 3 ||
-      buffer.shape[0] > spans::kPhaseLimit || buffer.shape[1] != places ||
-      buffer.shape[2] != steps || !PyBuffer_IsContiguous(buffer.view(), 'C')) {
-    throw py::value_error("out must be float32 [phase, place, key]");
+nb::tuple gather(StepReader& self, const std::vector<int64_t>& keys, bool consume, nb::handle out) {
+  const Array<float> seconds(out, 3);
+  if (seconds.length(0) > spans::kPhaseLimit || seconds.length(1) != self.timers().size() ||
+      seconds.length(2) != keys.size()) {
+    throw nb::value_error("out must be float32 [phase, place, key]");
   }
-  const spans::Operations operations = without_gil([&] {
-    return self.gather(keys, consume, static_cast<size_t>(buffer.shape[0]),
-                       static_cast<float*>(buffer.ptr));
-  });
-  return py::make_tuple(to_bytes(operations.rows), to_bytes(operations.attributes),
+  const spans::Operations operations = without_gil(
+      [&] { return self.gather(keys, consume, seconds.length(0), seconds.rows().data()); });
+  return nb::make_tuple(to_bytes(operations.rows), to_bytes(operations.attributes),
                         to_bytes(operations.sizes));
 }
 
-template <typename Row>
-std::span<const Row> rows_of(const py::buffer_info& buffer) {
-  if (buffer.ndim != 1 || buffer.itemsize != sizeof(Row) ||
-      !PyBuffer_IsContiguous(buffer.view(), 'C')) {
-    throw py::value_error("an array has the wrong type");
-  }
-  return {static_cast<const Row*>(buffer.ptr), static_cast<size_t>(buffer.size)};
-}
-
-void bind_replay(py::module_& module) {
+void bind_replay(nb::module_& module) {
   using spans::Replay;
-  py::class_<Replay>(module, "Replay", py::module_local(), py::is_final())
-      .def(py::init([](const py::buffer& operations, const py::buffer& calls, size_t places,
-                       size_t steps) {
-        const py::buffer_info first = operations.request(), second = calls.request();
-        const auto rows = rows_of<spans::Operation>(first);
-        const auto roles = rows_of<spans::Call>(second);
+  nb::class_<Replay>(module, "Replay", nb::is_final())
+      .def(nb::new_([](nb::handle operations, nb::handle calls, size_t places, size_t steps) {
+        const Array<const spans::Operation> first(operations);
+        const Array<const spans::Call> second(calls);
+        const auto rows = first.rows();
+        const auto roles = second.rows();
         const auto outside = [&](const spans::Operation& each) {
           return static_cast<size_t>(each.place) >= places ||
                  static_cast<size_t>(each.step) >= steps;
         };
         if (rows.size() != roles.size() || std::ranges::any_of(rows, outside)) {
-          throw py::value_error("the operations are not of this window");
+          throw nb::value_error("the operations are not of this window");
         }
         return without_gil([&] { return std::make_unique<Replay>(rows, roles, places, steps); });
       }))
       .def("pieces", [](const Replay& self) { return to_bytes(self.pieces()); })
       .def("transfers", [](const Replay& self) { return to_bytes(self.transfers()); })
       .def("played", [](const Replay& self) { return to_bytes(self.played()); })
-      .def_property_readonly("cyclic", &Replay::cyclic)
-      .def("run", [](const Replay& self, const py::buffer& work, const py::buffer& transfers) {
-        const py::buffer_info first = work.request(), second = transfers.request();
-        const auto pieces = rows_of<double>(first), calls = rows_of<double>(second);
+      .def_prop_ro("cyclic", &Replay::cyclic)
+      .def("run", [](const Replay& self, nb::handle work, nb::handle transfers) {
+        const Array<const double> first(work), second(transfers);
+        const auto pieces = first.rows(), calls = second.rows();
         if (pieces.size() != self.pieces().size() || calls.size() != self.transfers().size()) {
-          throw py::value_error("give the seconds of each piece and of each transfer");
+          throw nb::value_error("give the seconds of each piece and of each transfer");
         }
         return to_bytes(without_gil([&] { return self.run(pieces, calls); }));
       });
 }
 
-void bind_file_calls(py::module_& module) {
+void bind_file_calls(nb::module_& module) {
   using spans::FileCalls;
-  py::class_<FileCalls>(module, "FileCalls", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& path, const std::string& stream,
+  nb::class_<FileCalls>(module, "FileCalls", nb::is_final())
+      .def(nb::new_([](const nb::str& path, const std::string& stream,
                        std::map<std::string, uint16_t, std::less<>> kinds) {
         return std::make_unique<FileCalls>(path_of(path), stream, std::move(kinds));
       }))
@@ -92,8 +97,8 @@ void bind_file_calls(py::module_& module) {
       });
 }
 
-py::list positions(const StepReader& self, bool in_pause) {
-  py::list result;
+nb::list positions(const StepReader& self, bool in_pause) {
+  nb::list result;
   for (const auto& timer : self.timers()) {
     const spans::Position& at = in_pause ? timer->position_in_pause() : timer->position();
     result.append(record(
@@ -110,11 +115,11 @@ py::list positions(const StepReader& self, bool in_pause) {
 
 }  // namespace
 
-void bind_steps(py::module_& module) {
+void bind_steps(nb::module_& module) {
   bind_replay(module);
   bind_file_calls(module);
-  py::class_<StepReader>(module, "StepReader", py::module_local(), py::is_final())
-      .def(py::init([](const py::str& path, std::map<std::string, int> kept, size_t threads) {
+  nb::class_<StepReader>(module, "StepReader", nb::is_final())
+      .def(nb::new_([](const nb::str& path, std::map<std::string, int> kept, size_t threads) {
         return std::make_unique<StepReader>(path_of(path), std::move(kept), threads);
       }))
       .def("add", &StepReader::add)
@@ -132,14 +137,19 @@ void bind_steps(py::module_& module) {
       .def("align",
            [](StepReader& self, int64_t until, const std::vector<int64_t>& shifts_ns) {
              if (shifts_ns.size() != self.timers().size())
-               throw py::value_error("give each a shift");
+               throw nb::value_error("give each a shift");
              return without_gil([&] { return self.align(until, shifts_ns); });
            })
       .def("marks", marks)
-      .def("texts", [](const StepReader& self) { return self.vocabulary().texts(); })
+      .def("texts",
+           [](const StepReader& self) {
+             nb::list texts;
+             for (const std::string& each : self.vocabulary().texts()) texts.append(each);
+             return texts;
+           })
       .def("layouts",
            [](const StepReader& self) {
-             py::list result;
+             nb::list result;
              for (const auto& timer : self.timers()) result.append(timer->operations().layout());
              return result;
            })
@@ -147,12 +157,12 @@ void bind_steps(py::module_& module) {
       .def("latest",
            [](const StepReader& self) {
              const spans::Operations found = without_gil([&] { return self.latest(); });
-             return py::make_tuple(to_bytes(found.rows), to_bytes(found.attributes));
+             return nb::make_tuple(to_bytes(found.rows), to_bytes(found.attributes));
            })
       .def("positions", positions, "in_pause"_a = false)
       .def("silences",
            [](const StepReader& self, size_t phase) {
-             if (phase >= spans::kPhaseLimit) throw py::index_error();
+             if (phase >= spans::kPhaseLimit) throw nb::index_error();
              std::array<int64_t, 2> most{};
              for (const auto& timer : self.timers()) {
                const auto& own = timer->silences(static_cast<spans::Phase>(phase));
@@ -161,9 +171,9 @@ void bind_steps(py::module_& module) {
              return most;
            })
       .def("phases", [](const StepReader& self) {
-        py::list result;
+        nb::list result;
         for (const auto& [name, after, collective] : self.phases().columns()) {
-          result.append(py::make_tuple(name, int{after}, collective));
+          result.append(nb::make_tuple(name, int{after}, collective));
         }
         return result;
       });

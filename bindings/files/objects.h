@@ -12,19 +12,14 @@ namespace stepring::bindings {
 // Lets other threads run, and signals take effect.
 inline void tick() {
   without_gil([] {});
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-inline py::object checked(PyObject* result) {
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 // What it gives points into the objects, or into itself until reset().
 class Converter {
  public:
   // A list or an object becomes a value of type `nested`, whose text is what `describe` returns.
-  Converter(py::object describe, files::Value::Type nested)
+  Converter(nb::object describe, files::Value::Type nested)
       : describe_(std::move(describe)), nested_(nested) {}
 
   void reset() {
@@ -33,18 +28,17 @@ class Converter {
   }
 
   // `errors` is for a lone surrogate.
-  std::string_view text(py::handle given, const char* errors = "backslashreplace") {
+  std::string_view text(nb::handle given, const char* errors = "backslashreplace") {
     if (!PyUnicode_Check(given.ptr())) given = keep(PyObject_Str(given.ptr()));
     if (PyUnicode_IS_COMPACT_ASCII(given.ptr())) [[likely]] {
       return {static_cast<const char*>(PyUnicode_DATA(given.ptr())),
               static_cast<size_t>(PyUnicode_GET_LENGTH(given.ptr()))};
     }
-    PyObject* const bytes = keep(PyUnicode_AsEncodedString(given.ptr(), "utf-8", errors)).ptr();
-    return {PyBytes_AS_STRING(bytes), static_cast<size_t>(PyBytes_GET_SIZE(bytes))};
+    return view_of(keep(PyUnicode_AsEncodedString(given.ptr(), "utf-8", errors)));
   }
 
   // Bytes that tell it from any other value.
-  std::string_view identity(py::handle given) {
+  std::string_view identity(nb::handle given) {
     if (given.is_none()) return {};
     int overflow = 1;
     if (PyLong_CheckExact(given.ptr())) {
@@ -54,7 +48,7 @@ class Converter {
     return text(keep(PyObject_Repr(given.ptr())));
   }
 
-  files::Value value(py::handle given) {
+  files::Value value(nb::handle given) {
     using files::Value;
     PyObject* const object = given.ptr();
     if (PyBool_Check(object)) return {.type = object == Py_True ? Value::kTrue : Value::kFalse};
@@ -71,7 +65,7 @@ class Converter {
   }
 
   // `given` is a dict or None.
-  void fill(files::Fields& fields, py::handle given) {
+  void fill(files::Fields& fields, nb::handle given) {
     fields.clear();
     if (given.is_none()) return;
     PyObject *key = nullptr, *item = nullptr;
@@ -81,10 +75,10 @@ class Converter {
   }
 
  private:
-  py::handle keep(PyObject* made) { return kept_.emplace_back(checked(made)); }
+  nb::handle keep(PyObject* made) { return kept_.emplace_back(checked(made)); }
 
   // DFTracer's hashes have 64 bits, and str() would cost as much as the rest of their line.
-  std::string_view digits(py::handle integer) {
+  std::string_view digits(nb::handle integer) {
     const unsigned long number = PyLong_AsUnsignedLong(integer.ptr());
     if (number == ULONG_MAX && PyErr_Occurred()) {
       PyErr_Clear();
@@ -97,9 +91,9 @@ class Converter {
     return {start, end};
   }
 
-  py::object describe_;
+  nb::object describe_;
   files::Value::Type nested_;
-  std::vector<py::object> kept_;
+  std::vector<nb::object> kept_;
   char digits_[256];
   size_t digits_end_ = 0;
   char identity_[1 + sizeof(long long)] = {};  // no repr() begins with a zero byte
@@ -108,57 +102,57 @@ class Converter {
 // Reads one field of a class with __slots__, without looking up its name each time.
 class Slot {
  public:
-  Slot(const py::type& owner, const char* name) {
-    const py::object descriptor = owner.attr(name);
-    if (!Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type)) throw py::type_error(name);
+  Slot(const nb::type_object& owner, const char* name) {
+    const nb::object descriptor = owner.attr(name);
+    if (!Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type)) throw nb::type_error(name);
     const PyMemberDef& member = *reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member;
-    if (member.type != T_OBJECT_EX) throw py::type_error(name);
+    if (member.type != T_OBJECT_EX) throw nb::type_error(name);
     offset_ = member.offset;
   }
 
   // `object` has passed require_instance(). The result lives as long as it is unchanged.
-  py::handle of(py::handle object) const {
+  nb::handle of(nb::handle object) const {
     PyObject* const value = load<PyObject*>(reinterpret_cast<const char*>(object.ptr()) + offset_);
-    return value != nullptr ? value : Py_None;
+    return nb::handle(value != nullptr ? value : Py_None);
   }
 
  private:
   Py_ssize_t offset_;
 };
 
-inline void require_instance(py::handle object, const py::type& owner) {
+inline void require_instance(nb::handle object, const nb::type_object& owner) {
   if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(owner.ptr()))) {
-    throw py::type_error("a line is not of the class that was named");
+    throw nb::type_error("a line is not of the class that was named");
   }
 }
 
 // Of an int whose range has been checked.
-inline int64_t integer_or(py::handle given, int64_t otherwise) {
+inline int64_t integer_or(nb::handle given, int64_t otherwise) {
   if (given.is_none()) return otherwise;
   const int64_t number = PyLong_AsLong(given.ptr());
-  if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+  if (number == -1 && PyErr_Occurred()) throw nb::python_error();
   return number;
 }
 
 // Of a thread or a task. `fit` makes one of anything else.
-inline uint32_t id32(py::handle given, const py::object& fit) {
+inline uint32_t id32(nb::handle given, const nb::object& fit) {
   if (PyLong_CheckExact(given.ptr())) {
     int overflow = 0;
     const int64_t number = PyLong_AsLongLongAndOverflow(given.ptr(), &overflow);
     if (number >= 0 && number <= UINT32_MAX) return static_cast<uint32_t>(number);
   }
-  return fit(given).cast<uint32_t>();
+  return nb::cast<uint32_t>(fit(given));
 }
 
 // Goes through the lines of `block` from the offset `at`, where line `number` has just ended. It
 // stops before the first that `decode` refuses, or whose result `take(object, number)` does, and
 // returns the offset and the number that it came to.
 template <typename Take>
-std::pair<size_t, int64_t> take_lines(const py::bytes& block, size_t at, int64_t number,
-                                      const py::object& decode, Take&& take) {
+std::pair<size_t, int64_t> take_lines(const nb::bytes& block, size_t at, int64_t number,
+                                      const nb::object& decode, Take&& take) {
   constexpr size_t kLongest = (1 << 20) - 1;
   constexpr int64_t kLinesInTick = 128;  // the thread that reads ahead waits for one
-  const auto lines = std::string_view(block);
+  const auto lines = view_of(block);
   for (size_t end; (end = lines.find('\n', at)) != lines.npos; at = end + 1, ++number) {
     if (number % kLinesInTick == 0) tick();
     std::string_view line = lines.substr(at, end - at);
@@ -167,17 +161,15 @@ std::pair<size_t, int64_t> take_lines(const py::bytes& block, size_t at, int64_t
     if (line.empty()) continue;
     if (line.ends_with(',')) line.remove_suffix(1);
     if (!line.ends_with('}')) break;
-    const py::bytes text(line.data(), line.size());
-    const auto object =
-        py::reinterpret_steal<py::object>(PyObject_CallOneArg(decode.ptr(), text.ptr()));
-    if (!object) {
-      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+    const auto object = nb::steal(PyObject_CallOneArg(decode.ptr(), to_bytes(line).ptr()));
+    if (!object.is_valid()) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
       PyErr_Clear();
       break;
     }
     try {
       if (!take(object, number + 1)) break;
-    } catch (const py::error_already_set& error) {
+    } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_RecursionError)) throw;
       break;
     }

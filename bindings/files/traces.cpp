@@ -11,47 +11,47 @@ using files::TraceSpans;
 using files::TraceWords;
 
 Converter args_converter() {
-  return {py::module_::import("json").attr("dumps"), files::Value::kText};
+  return {nb::module_::import_("json").attr("dumps"), files::Value::kText};
 }
 
-OwnedSlice make_slice(int64_t start_ns, int64_t end_ns, const py::str& name, Track track,
+OwnedSlice make_slice(int64_t start_ns, int64_t end_ns, const nb::str& name, Track track,
                       std::optional<int64_t> step, const std::optional<std::string>& status,
-                      const py::dict& attributes) {
+                      const nb::dict& attributes) {
   const auto outcome = status ? files::outcome_named(*status) : files::Outcome::kSingle;
-  if (!outcome) throw py::value_error("no such status");
+  if (!outcome) throw nb::value_error("no such status");
   Converter convert = args_converter();
   files::Slice slice{start_ns, end_ns, step.value_or(kNoStep), track, *outcome, convert.text(name)};
   convert.fill(slice.attributes, attributes);
   return OwnedSlice(slice);
 }
 
-py::dict attributes_of(const OwnedSlice& slice) {
+nb::dict attributes_of(const OwnedSlice& slice) {
   using files::Value;
-  py::dict result;
+  nb::dict result;
   const files::Slice view = slice.view();
   for (const auto& [key, value] : view.attributes) {
-    result[py::str(key)] = value.type >= Value::kText      ? py::cast(value.text)
-                           : value.type == Value::kInteger ? py::cast(value.integer)
-                           : value.type == Value::kFloat   ? py::cast(value.real)
-                                                           : py::cast(value.type == Value::kTrue);
+    result[to_str(key)] = value.type >= Value::kText      ? nb::cast(value.text)
+                          : value.type == Value::kInteger ? nb::cast(value.integer)
+                          : value.type == Value::kFloat   ? nb::cast(value.real)
+                                                          : nb::cast(value.type == Value::kTrue);
   }
   return result;
 }
 
 class TraceLines {
  public:
-  TraceLines(std::shared_ptr<TraceWords> words, const py::type& shape, py::object fit_id)
+  TraceLines(std::shared_ptr<TraceWords> words, const nb::type_object& shape, nb::object fit_id)
       : import(std::move(words), tick), shape_(shape), fit_id_(std::move(fit_id)) {}
 
   files::TraceImport import;
 
-  void add(uint32_t process, const OwnedSlice& slice, py::handle id) {
+  void add(uint32_t process, const OwnedSlice& slice, nb::handle id) {
     convert_.reset();
     files::Slice view = slice.view();
     import.add(process, view, convert_.identity(id));
   }
 
-  bool take(py::handle given) {
+  bool take(nb::handle given) {
     require_instance(given, shape_);
     convert_.reset();
     files::Slice& slice = line_.slice;
@@ -59,7 +59,7 @@ class TraceLines {
     line_.is_metadata = phase == "M";
     if (!line_.is_metadata) {
       const bool is_span = phase == "X";
-      const py::handle start = ts_.of(given), length = dur_.of(given);
+      const nb::handle start = ts_.of(given), length = dur_.of(given);
       if (start.is_none() || (is_span && length.is_none())) return false;
       slice.start_ns = as_ns(start);
       slice.end_ns = slice.start_ns + (is_span ? as_ns(length) : 0);
@@ -76,42 +76,39 @@ class TraceLines {
   }
 
  private:
-  static int64_t as_ns(py::handle microseconds) {
+  static int64_t as_ns(nb::handle microseconds) {
     if (!PyFloat_Check(microseconds.ptr())) return integer_or(microseconds, 0) * 1000;
     return std::llrint(PyFloat_AS_DOUBLE(microseconds.ptr()) * 1000);
   }
 
-  py::type shape_;
+  nb::type_object shape_;
   Slot id_{shape_, "id"}, name_{shape_, "name"}, category_{shape_, "cat"}, pid_{shape_, "pid"};
   Slot tid_{shape_, "tid"}, ts_{shape_, "ts"}, dur_{shape_, "dur"}, phase_{shape_, "ph"};
   Slot args_{shape_, "args"};
-  py::object fit_id_;
+  nb::object fit_id_;
   Converter convert_ = args_converter();
   files::TraceLine line_;
 };
 
-void bind_slice(py::module_& module) {
-  py::class_<OwnedSlice>(module, "Slice", py::module_local(), py::is_final())
-      .def(py::init(&make_slice))
-      .def_readonly("start_ns", &OwnedSlice::start_ns)
-      .def_readonly("end_ns", &OwnedSlice::end_ns)
-      .def_property_readonly("name", [](const OwnedSlice& self) { return self.view().name; })
-      .def_property_readonly("meaning",
-                             [](const OwnedSlice& self) { return files::meaning_of(self.view()); })
-      .def_property_readonly("is_span",
-                             [](const OwnedSlice& self) { return self.view().is_span(); })
-      .def_property_readonly("attributes", attributes_of);
+void bind_slice(nb::module_& module) {
+  nb::class_<OwnedSlice>(module, "Slice", nb::is_final())
+      .def(nb::new_(&make_slice))
+      .def_ro("start_ns", &OwnedSlice::start_ns)
+      .def_ro("end_ns", &OwnedSlice::end_ns)
+      .def_prop_ro("name", [](const OwnedSlice& self) { return self.view().name; })
+      .def_prop_ro("meaning", [](const OwnedSlice& self) { return files::meaning_of(self.view()); })
+      .def_prop_ro("is_span", [](const OwnedSlice& self) { return self.view().is_span(); })
+      .def_prop_ro("attributes", attributes_of);
 }
 
 }  // namespace
 
-void bind_traces(py::module_& module) {
+void bind_traces(nb::module_& module) {
   using journal::Appender;
   bind_slice(module);
 
-  py::class_<TraceWords, std::shared_ptr<TraceWords>>(module, "TraceWords", py::module_local(),
-                                                      py::is_final())
-      .def(py::init())
+  nb::class_<TraceWords>(module, "TraceWords", nb::is_final())
+      .def(nb::init<>())
       .def("name_file", &TraceWords::name_file)
       .def("translate", [](TraceWords& self, const OwnedSlice& slice, std::string_view category) {
         files::Slice view = slice.view();
@@ -119,13 +116,12 @@ void bind_traces(py::module_& module) {
         return OwnedSlice(view);
       });
 
-  py::class_<TraceSpans, std::shared_ptr<TraceSpans>>(module, "TraceSpans", py::module_local(),
-                                                      py::is_final())
-      .def(py::init())
-      .def_readwrite("trains", &TraceSpans::trains)
-      .def_readwrite("exported", &TraceSpans::exported)
-      .def_readwrite("end_ns", &TraceSpans::end_ns)
-      .def_property_readonly("first_ns", &TraceSpans::first_ns)
+  nb::class_<TraceSpans>(module, "TraceSpans", nb::is_final())
+      .def(nb::init<>())
+      .def_rw("trains", &TraceSpans::trains)
+      .def_rw("exported", &TraceSpans::exported)
+      .def_rw("end_ns", &TraceSpans::end_ns)
+      .def_prop_ro("first_ns", &TraceSpans::first_ns)
       .def("has", &TraceSpans::has)
       .def("note", [](TraceSpans& self, const OwnedSlice& slice) { self.note(slice.view()); })
       .def("write",
@@ -135,9 +131,9 @@ void bind_traces(py::module_& module) {
            })
       .def("write_ends", &TraceSpans::write_ends);
 
-  py::class_<TraceLines>(module, "TraceLines", py::module_local(), py::is_final())
-      .def(py::init<std::shared_ptr<TraceWords>, const py::type&, py::object>())
-      .def("add", &TraceLines::add)
+  nb::class_<TraceLines>(module, "TraceLines", nb::is_final())
+      .def(nb::init<std::shared_ptr<TraceWords>, const nb::type_object&, nb::object>())
+      .def("add", &TraceLines::add, nb::arg(), nb::arg(), nb::arg().none())
       .def("follow",
            [](TraceLines& self, std::string_view host, uint64_t pid, uint32_t process,
               std::shared_ptr<TraceSpans> spans) {
@@ -145,17 +141,17 @@ void bind_traces(py::module_& module) {
            })
       .def("follow_none", [](TraceLines& self) { self.import.follow_none(); })
       .def("take",
-           [](TraceLines& self, const py::bytes& block, size_t at, int64_t number,
-              const py::object& decode) {
+           [](TraceLines& self, const nb::bytes& block, size_t at, int64_t number,
+              const nb::object& decode) {
              return take_lines(block, at, number, decode,
-                               [&](py::handle line, int64_t) { return self.take(line); });
+                               [&](nb::handle line, int64_t) { return self.take(line); });
            })
       .def("middle_ns",
            [](TraceLines& self, const std::vector<int64_t>& marks) {
              return self.import.middle_ns(marks);
            })
       .def("write", [](TraceLines& self, uint32_t process, TraceSpans& spans, int64_t middle_ns,
-                       Appender& appender, const py::object& begin, const py::object& tell) {
+                       Appender& appender, const nb::object& begin, const nb::object& tell) {
         const files::TraceImport::Output output{
             appender, [&](int64_t first_ns) { begin(first_ns); },
             [&](const files::Slice& slice) { tell(OwnedSlice(slice)); }};
