@@ -3,6 +3,12 @@
 #include "journal/reader.h"
 
 namespace stepring::journal {
+namespace {
+
+// An encoder is large, and a server would make one for each stream of each request.
+thread_local std::unique_ptr<ChunkEncoder> spare_encoder;
+
+}  // namespace
 
 Appender::Appender(const std::string& run_path, const std::string& stream, const About& about,
                    uint64_t max_bytes, Writer::BeforeTrim before_trim) {
@@ -85,7 +91,7 @@ void Appender::skip_to(uint64_t sequence) {
 
 ChunkEncoder& Appender::encoder() {
   if (!encoder_) {
-    encoder_ = std::make_unique<ChunkEncoder>();
+    encoder_ = spare_encoder ? std::move(spare_encoder) : std::make_unique<ChunkEncoder>();
     encoder_->begin(latest_ns_);
   }
   return *encoder_;
@@ -95,16 +101,18 @@ void Appender::commit(int64_t alive_ns) {
   // A chunk's own time is the base of its events' times, so a later one takes a chunk of its own.
   const uint64_t count = encoder().count();
   if (count == 0) encoder_->begin(std::max(alive_ns, latest_ns_));
-  const std::string_view chunk = encoder_->finish(first_, state_);
-  const Position end = writer_->prepare(end_, chunk.size());
-  writer_->append(chunk);
+  std::string_view chunks = encoder_->finish(first_, state_);
+  std::string both;
+  if (count > 0 && alive_ns > 0) {
+    both = chunks;
+    encoder_->begin(std::max(alive_ns, latest_ns_));
+    chunks = both += encoder_->finish(first_ + count, state_);
+  }
+  const Position end = writer_->prepare(end_, chunks.size());
+  writer_->append(chunks);
   end_ = end;
   first_ += count;
-  if (count > 0 && alive_ns > 0) {
-    encoder_->begin(latest_ns_);
-    return commit(alive_ns);
-  }
-  encoder_.reset();
+  spare_encoder = std::move(encoder_);
 }
 
 }  // namespace stepring::journal

@@ -65,8 +65,8 @@ class Appender {
   bool ended_ = false;
   std::optional<Writer> writer_;
   Position end_;
-  std::unique_ptr<ChunkEncoder>
-      encoder_;  // only between add() and commit(): there may be thousands
+  // Only between add() and commit(): there may be thousands of appenders.
+  std::unique_ptr<ChunkEncoder> encoder_;
 };
 
 }  // namespace stepring::journal
