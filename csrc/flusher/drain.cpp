@@ -18,6 +18,7 @@ constexpr int64_t kHeartbeatNs = 5 * kSecond;
 // memory has been freed, which can take seconds.
 constexpr int64_t kLastBreathNs = 500 * kMillisecond;
 constexpr int64_t kMissedBeatNs = ring::kBeatNs + 50 * kMillisecond;
+constexpr int64_t kWatchNs = 5 * kSecond;  // a death wakes the watcher, so this is only a backstop
 
 }  // namespace
 
@@ -56,10 +57,14 @@ Drain::Drain(std::string path, const std::string& stream, bool shares_clock, Fil
   journal_.work_in_background();
 }
 
-Drain::~Drain() {
+Drain::~Drain() { end_watch(); }
+
+void Drain::end_watch() {
   if (!watcher_.joinable()) return;
   detaching_ = true;
-  futex_wake(header().life);
+  do {  // it may be just about to wait
+    futex_wake(header().life);
+  } while (!watch_over_.wait(kMillisecond));
   watcher_.join();
 }
 
@@ -68,24 +73,35 @@ void Drain::watch_for_death(std::function<void()> wake) {
     noticed_at_ = monotonic_ns();
     return;
   }
+  seen_alive_at_ = monotonic_ns();
   watcher_ = start_thread("stepring-watch", [this, wake = std::move(wake)] {
-    for (int64_t looked_at = monotonic_ns(); !detaching_;) {
-      const uint32_t life = header().life;
-      const int64_t now = monotonic_ns();
-      if ((life & FUTEX_OWNER_DIED) != 0) {
-        // If this process was held up, `now` would put the death after all that it caused.
-        const int64_t alive_at = std::clamp<int64_t>(header().alive_at, looked_at, now);
-        header().died_at = std::min(now, alive_at + kMissedBeatNs);
-        noticed_at_ = now;
-        return wake();
-      }
-      looked_at = now;
-      futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : ring::kBeatNs);
-    }
+    if (await_death()) wake();
+    watch_over_.open();
   });
 }
 
+bool Drain::await_death() {
+  for (uint32_t life; ((life = look_at_life()) & FUTEX_OWNER_DIED) == 0;) {
+    if (detaching_) return false;
+    futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : kWatchNs);
+  }
+  // If this process was held up, `now` would put the death after all that it caused.
+  const int64_t seen_at = seen_alive_at_, now = monotonic_ns();
+  const int64_t alive_at = std::clamp<int64_t>(header().alive_at, seen_at, now);
+  header().died_at = std::min(now, alive_at + kMissedBeatNs);
+  noticed_at_ = now;
+  return true;
+}
+
+uint32_t Drain::look_at_life() {
+  const int64_t now = monotonic_ns();
+  const uint32_t life = header().life;
+  if ((life & FUTEX_OWNER_DIED) == 0) seen_alive_at_ = now;
+  return life;
+}
+
 Drain::Outcome Drain::pass(journal::ChunkEncoder& encoder, bool last) {
+  look_at_life();
   try {
     const Outcome outcome = drain(encoder, last);
     header().journal_error = 0;
@@ -245,7 +261,7 @@ void Drain::settle() {
 
 void Drain::add_loss_of_process(journal::ChunkEncoder& encoder) {
   // The watcher may be a moment behind the lock.
-  if (watcher_.joinable() && (header().life & FUTEX_OWNER_DIED) != 0) watcher_.join();
+  if ((header().life & FUTEX_OWNER_DIED) != 0) end_watch();
   const int64_t died_at = header().died_at;
   AttributeBuilder attributes;
   attributes.add_bool(name::kSeen, died_at != 0 || aborting_);

@@ -54,6 +54,9 @@ class Drain {
  private:
   Drain(std::string path, const std::string& stream, bool shares_clock, File file, Mapping mapping);
 
+  bool await_death();  // false if the watch is ended first
+  uint32_t look_at_life();
+  void end_watch();
   Outcome drain(journal::ChunkEncoder& encoder, bool last);
   Outcome hold(bool last);
   void check_journal();
@@ -87,7 +90,9 @@ class Drain {
   uint32_t flush_requests_ = 0;
   bool flushed_ = false;
   std::atomic<int64_t> noticed_at_{0};  // when the writer was found dead
+  std::atomic<int64_t> seen_alive_at_{0};
   std::atomic<bool> detaching_{false};
+  Latch watch_over_;
   std::atomic<int64_t> caught_up_at_{0};
   std::atomic<bool> aborting_{false};
   std::atomic<bool> abort_recorded_{false};

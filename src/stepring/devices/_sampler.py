@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from stepring import _core
@@ -22,6 +22,7 @@ _LONGEST_BACK_OFF_S = 30.0
 _NEW_PROCESS_S = 30.0  # a process is looked at each time for this long: it may yet learn its rank
 _RECOUNT_S = 10.0
 _LAST_READING_S = 0.2
+_LONGEST_TURN_S = 0.02
 
 
 class Sampler:
@@ -38,7 +39,7 @@ class Sampler:
         self._writers: dict[str, _core.Walk] = {}
         self._ranks: list[Rank] = []
         self._joined, self._counted = time.monotonic(), 0.0
-        self._counting = threading.Lock()
+        self._counting, self._turn = threading.Lock(), threading.Lock()
         self._namespace = namespace("pid")
         self._last_readings: list[Callable[[], None]] = []
         _start_thread("sampler", self._begin)
@@ -107,7 +108,8 @@ class Sampler:
                         return
                     if source.outlives_ranks:
                         self._last_readings.append(take_last)
-                take(source)
+                with self._in_turn():
+                    take(source)
                 rest = min(source.sooner or interval, interval)
                 # A slow source rests too, or it would be asked without a break.
                 pause, due = interval, max(due + rest, time.monotonic() + rest / 2)
@@ -120,6 +122,16 @@ class Sampler:
         if source is not None:
             with contextlib.suppress(Exception), reading:
                 source.close()
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Sources that read at once would pass the GIL back and forth at each system call."""
+        held = self._turn.acquire(timeout=_LONGEST_TURN_S)
+        try:
+            yield
+        finally:
+            if held:
+                self._turn.release()
 
     def _find_ranks(self) -> "list[Rank]":
         """For any source's thread. Only those whose pid means the same here."""
