@@ -13,6 +13,9 @@ add_custom_command(
   DEPENDS writer.pyx ${cython_parts}
   VERBATIM)
 Python_add_library(_writer MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/writer.cpp interpreter.cpp)
+# As a step of _writer's own, Cython would wait for the library, and leave a core idle afterwards.
+add_custom_target(writer_source DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/writer.cpp)
+add_dependencies(_writer writer_source)
 target_include_directories(_writer PRIVATE .)
 target_link_libraries(_writer PRIVATE stepring)
 install(TARGETS _writer DESTINATION stepring/recording)
