@@ -53,6 +53,7 @@ lint: $(VENV)/.dev $(VENV)/.stepring
 	"$(BIN)/ruff" format --check
 	nice "$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+	"$(BIN)/pytest" benchmarks --collect-only -qq
 	@"$(BIN)/clang-format" --dry-run -Werror $(CXX_SOURCES)
 
 test-native: test-thread test-address
@@ -89,8 +90,8 @@ test-newest: $(VENV)/.stepring
 		build/newest/bin/pytest -q -p no:cacheprovider $(CORE_TESTS); \
 	else echo "There is no newer Python than $(VENV)'s."; fi
 
-stress: $(VENV)/.dev $(VENV)/.stepring
-	"$(BIN)/pytest" -m stress --timeout 3600
+stress: $(VENV)/.dev $(VENV)/.stepring $(VENV)/.stress
+	PATH="$$PATH:$(CURDIR)/build/dfanalyzer/bin" "$(BIN)/pytest" -m stress --timeout 3600 $(PYTEST_ARGS)
 	$(MAKE) fuzz
 
 # Needs clang with libFuzzer. The targets run side by side.
@@ -153,6 +154,13 @@ $(VENV)/.dev: requirements-dev.txt | $(VENV)/.build-tools
 
 $(VENV)/.peers: benchmarks/peers/requirements.txt | $(VENV)/.stepring
 	$(UV) -r $<
+	@touch $@
+
+# Other projects' readers of what we write. DFAnalyzer's pins need an environment of their own.
+$(VENV)/.stress: | $(VENV)/.dev $(VENV)/.stepring
+	$(UV) kubernetes-validate viztracer
+	$(PYTHON) -m venv --without-pip build/dfanalyzer
+	$(UV) --python build/dfanalyzer/bin/python dftracer-analyzer==0.0.9 dftracer-utils==0.0.12
 	@touch $@
 
 $(VENV)/.atheris: | $(VENV)/.dev $(VENV)/.stepring

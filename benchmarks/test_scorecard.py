@@ -27,6 +27,7 @@ FOUND = {
 }
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("kind", "make", "least"),
     [
