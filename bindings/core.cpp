@@ -23,4 +23,10 @@ NB_MODULE(_core, module) {
   bind_readers(module);
   bind_receiver(module);
   bind_samples(module);
+  // Last, so that it is asked first. What is no C++ exception is Python ending a daemon thread
+  // inside a callback: see WithoutGil.
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    while (!thrown) pause();
+    std::rethrow_exception(thrown);
+  });
 }

@@ -49,6 +49,20 @@ auto without_gil(Call&& call) {
   return call();
 }
 
+// While many objects are made. Python 3.11 collects at any allocation, and so runs finalizers, in
+// which it may end a daemon thread: see WithoutGil.
+class WithoutCollections {
+ public:
+  WithoutCollections() : was_on_(PyGC_Disable() != 0) {}
+  WithoutCollections(const WithoutCollections&) = delete;
+  ~WithoutCollections() {
+    if (was_on_) PyGC_Enable();
+  }
+
+ private:
+  bool was_on_;
+};
+
 void bind_appender(nb::module_& module);
 void bind_event_lines(nb::module_& module);
 void bind_traces(nb::module_& module);

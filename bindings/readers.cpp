@@ -65,6 +65,7 @@ nb::dict losses_of(const spans::Summary& summary) {
 }
 
 nb::dict snapshot(const spans::Summary& summary) {
+  const WithoutCollections paused;
   const journal::Reader& reader = summary.pass().reader();
   const Names& names = reader.names();
   nb::dict totals;

@@ -10,6 +10,7 @@ nb::list fold_samples(const std::vector<std::pair<samples::Stream*, int64_t>>& s
   for (const auto& [stream, shift_ns] : streams) placed.push_back({stream, shift_ns});
   auto devices =
       without_gil([&] { return samples::fold(placed, edges, {only.begin(), only.end()}); });
+  const WithoutCollections paused;
   nb::list result;
   for (samples::Device& device : devices) {
     nb::dict tallies;

@@ -98,6 +98,7 @@ void bind_file_calls(nb::module_& module) {
 }
 
 nb::list positions(const StepReader& self, bool in_pause) {
+  const WithoutCollections paused;
   nb::list result;
   for (const auto& timer : self.timers()) {
     const spans::Position& at = in_pause ? timer->position_in_pause() : timer->position();

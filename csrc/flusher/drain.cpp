@@ -82,7 +82,7 @@ void Drain::watch_for_death(std::function<void()> wake) {
 
 bool Drain::await_death() {
   for (uint32_t life; ((life = look_at_life()) & FUTEX_OWNER_DIED) == 0;) {
-    if (detaching_) return false;
+    if (detaching_ && (header().life & FUTEX_OWNER_DIED) == 0) return false;
     futex_wait(header().life, life, life == 0 ? 10 * kMillisecond : kWatchNs);
   }
   // If this process was held up, `now` would put the death after all that it caused.

@@ -1,5 +1,7 @@
 #include "journal/appender.h"
 
+#include <system_error>
+
 #include "journal/reader.h"
 
 namespace stepring::journal {
@@ -90,6 +92,7 @@ void Appender::skip_to(uint64_t sequence) {
 }
 
 ChunkEncoder& Appender::encoder() {
+  if (failed_) throw std::system_error(EIO, std::generic_category(), "an earlier write failed");
   if (!encoder_) {
     encoder_ = spare_encoder ? std::move(spare_encoder) : std::make_unique<ChunkEncoder>();
     encoder_->begin(latest_ns_);
@@ -100,6 +103,7 @@ ChunkEncoder& Appender::encoder() {
 void Appender::commit(int64_t alive_ns) {
   // A chunk's own time is the base of its events' times, so a later one takes a chunk of its own.
   const uint64_t count = encoder().count();
+  failed_ = true;  // if what follows throws
   if (count == 0) encoder_->begin(std::max(alive_ns, latest_ns_));
   std::string_view chunks = encoder_->finish(first_, state_);
   std::string both;
@@ -112,6 +116,7 @@ void Appender::commit(int64_t alive_ns) {
   writer_->append(chunks);
   end_ = end;
   first_ += count;
+  failed_ = false;
   spare_encoder = std::move(encoder_);
 }
 

@@ -9,8 +9,8 @@
 
 namespace stepring::journal {
 
-// The caller sees to it that a stream has one at a time. After a std::system_error it is of no more
-// use: a new one takes up the stream after what was stored.
+// The caller sees to it that a stream has one at a time. After a std::system_error it refuses
+// to go on: a new one takes up the stream after what was stored.
 class Appender {
  public:
   // `about` is used if the stream is new.
@@ -63,6 +63,7 @@ class Appender {
   uint64_t first_ = 0;
   int64_t latest_ns_ = 0;
   bool ended_ = false;
+  bool failed_ = false;
   std::optional<Writer> writer_;
   Position end_;
   // Only between add() and commit(): there may be thousands of appenders.
