@@ -195,6 +195,7 @@ def serving(line):
     assert server.returncode == 0
 
 
+@pytest.mark.usefixtures("pauses", "stacks")
 @pytest.mark.parametrize("block", blocks_of("sh"))
 def test_a_shell_example_succeeds_with_no_warning(block, monkeypatch):
     run_command(["bash", "-n", "-c", block.code])
@@ -281,6 +282,7 @@ model, args, data = made.model, made.args, made.train_dataset
 }
 
 
+@pytest.mark.usefixtures("pauses", "stacks")
 @pytest.mark.parametrize("block", blocks_of("python"))
 def test_a_python_example_runs_with_no_warning(block):
     compile(block.code, block.page, "exec")

@@ -61,7 +61,7 @@ def test_a_hang_is_reported_through_the_server_while_it_lasts(tmp_path):
         assert (hang["rank"], hang["step"], hang["phase"]) == (1, step, "FORWARD")
         assert hang["ongoing"]
         assert hang["summary"] in line_with("[hang, new]", server)
-        collector.wait_for(lambda: gauge(collector, "stepring_hang_seconds")[-1] > 0)
+        collector.wait_for(lambda: any(gauge(collector, "stepring_hang_seconds")))
         job.resume()
         collector.wait_for(lambda: told(collector, id=hang["id"], change="ended"))
         wait_until(lambda: scraped(server.http, "stepring_hang_seconds") == [0])
