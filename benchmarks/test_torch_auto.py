@@ -1,7 +1,7 @@
 """What auto-instrumentation adds to a batch of a plain PyTorch loop.
 
 A real batch's figure is the one to publish: its work empties the caches, so the same hooks cost
-more there. Both tests also show what PyTorch alone charges for calling a global hook.
+more there. Both tests also show what hooks that do nothing cost.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ def added_reads(title, kind, count, with_stepring, clock_call, show):
     with (
         loop_process("python", kind, count) as bare,
         loop_process("python again (the control)", kind, count) as control,
-        loop_process("an empty global hook of modules", f"{kind}-empty-hook", count) as empty,
+        loop_process("empty hooks in the same places", f"{kind}-empty", count) as empty,
         with_stepring as hooked,
     ):
         timers = {work.name: work.time_one for work in (bare, control, empty, hooked)}

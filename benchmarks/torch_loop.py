@@ -25,8 +25,24 @@ def turns():
         print(flush=True)
 
 
-def real(batches):
+def add_empty_hooks():
+    """In Python, at the five places where stepring has its own."""
+
+    def wrapped(function):
+        return lambda *args, **kwargs: function(*args, **kwargs)
+
+    iterators = torch.utils.data.dataloader._BaseDataLoaderIter
+    iterators.__next__ = wrapped(iterators.__next__)
+    torch.autograd.backward = wrapped(torch.autograd.backward)
+    torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: None)
+    optimizers = sys.modules["torch.optim.optimizer"]
+    optimizers.register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: None)
+    optimizers.register_optimizer_step_post_hook(lambda optimizer, args, kwargs: None)
+
+
+def real(batches, hook):
     """One weight, so that a batch is as short and as steady as a real one can be."""
+    hook()
     model = torch.nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     loader = torch.utils.data.DataLoader([torch.ones(1)] * batches)
@@ -36,12 +52,11 @@ def real(batches):
         optimizer.step()
 
 
-def idle(hooked):
+def idle(hook):
     """A batch's calls, with the work of the loader, autograd and the optimizer taken out."""
     iterators = torch.utils.data.dataloader._BaseDataLoaderIter
     iterators.__next__ = torch.autograd.backward = lambda *_: None
-    if hooked:
-        stepring.start(auto_instrument=True)
+    hook()
     model = IdleModel(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
     iterator = iter(torch.utils.data.DataLoader([0]))
@@ -62,9 +77,10 @@ def idle(hooked):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     kind, count = sys.argv[1:]
-    if kind.endswith("-empty-hook"):
-        torch.nn.modules.module.register_module_forward_pre_hook(lambda module, args: None)
-    if kind.startswith("real"):
-        real(int(count))
-    else:
-        idle(hooked=kind == "idle-hooked")
+    work, _, hooks = kind.partition("-")
+    hook = {
+        "": lambda: None,
+        "empty": add_empty_hooks,
+        "hooked": lambda: stepring.start(auto_instrument=True),
+    }[hooks]
+    real(int(count), hook) if work == "real" else idle(hook)
