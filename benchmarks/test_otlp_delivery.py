@@ -54,6 +54,7 @@ def sdk_delivery(receiver):
 def test_spans_delivered(receiver, sdk_delivery, measure, monkeypatch):
     monkeypatch.setenv("OTEL_LOGS_EXPORTER", "none")  # spans alone, on both sides
     monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    monkeypatch.setenv("STEPRING_PAUSES", "false")  # a long collection would be one more
     with stepring.start(endpoint=receiver.endpoint, protocol="grpc", on_full="wait") as recorder:
 
         def record(steps):

@@ -31,6 +31,7 @@ class Peer(NamedTuple):
 
 
 STEPRING = Peer("stepring, everything on", "stepring_with_everything", 400_000, True, True)
+PEERS_MAY_LOSE = 10  # spans: TraceML now and then loses one
 PEERS = [
     Peer("OpenTelemetry SDK, OTLP", "opentelemetry", 40_000, sends=True),
     Peer("DFTracer", "dftracer", 80_000, keeps=True),
@@ -72,7 +73,9 @@ def run(peer, measure, size, parent):
         assert process.returncode == 0, process.stdout + process.stderr
         result = json.loads((directory / "result.json").read_text())
         assert received["FORWARD"] == (result["made"] if peer.sends else 0), peer.label
-        assert result["kept"] == (result["made"] if peer.keeps else None), peer.label
+        slack = 0 if peer is STEPRING else PEERS_MAY_LOSE
+        kept = pytest.approx(result["made"], abs=slack) if peer.keeps else None
+        assert result["kept"] == kept, peer.label
         assert peer is not STEPRING or (received["logs"] and received["metrics"])
     return result
 

@@ -69,17 +69,40 @@ struct Export {
   std::optional<std::pair<uint64_t, uint64_t>> first;  // those two after the first request
 };
 
+// Counts spans as they are, and as a summary does.
+struct SpanCounts {
+  explicit SpanCounts(const std::string& run_path) : pass(run_path, kStream, *this) {}
+
+  void on_chunk() {}
+  void on_event(const Event&, const spans::Span*) {}
+  void on_span(const spans::Span& span, const spans::Ending& ending) {
+    const bool ok = ending.status == Status::kOk;
+    ++all;
+    shares += ok && span.name == name::kBatch ? static_cast<uint64_t>(spans::batches_in(span)) : 1;
+    may_join += ok && span.name == name::kCheckpoint &&
+                find_attribute(span.attributes, name::kContinues).has_value();
+  }
+
+  spans::Pass<SpanCounts> pass;
+  uint64_t all = 0;
+  uint64_t shares = 0;    // one BATCH can stand for several
+  uint64_t may_join = 0;  // saves that continue the one before
+};
+
 class Readers {
  public:
   explicit Readers(const std::string& run_path)
       : run_path_(run_path),
         summary_(run_path, kStream),
+        counts_(run_path),
         lines_(run_path, kStream),
         logs_(run_path, otlp::Signal::kLogs, 0),
         traces_(run_path, otlp::Signal::kTraces, 0) {}
 
   void follow() {
     summary_.update();
+    while (counts_.pass.advance()) {
+    }
     logs_.follow();
     traces_.follow();
     for (std::string_view text; !(text = lines_.next()).empty();) count_lines(text);
@@ -97,13 +120,14 @@ class Readers {
       for (const uint64_t count : totals.by_status) spans += count;
       if (totals.ok.count() > 0) REQUIRE(totals.ok.quantile(0.5) <= totals.ok.quantile(0.99));
     }
-    REQUIRE(spans == traces_.items);
+    REQUIRE(counts_.all == traces_.items);
+    REQUIRE(spans <= counts_.shares && spans + counts_.may_join >= counts_.shares);
 
     if (!traces_.first) return;
     const auto [cursor, sent] = *traces_.first;
     Export resumed(run_path_, otlp::Signal::kTraces, cursor);
     resumed.follow();
-    REQUIRE(sent + resumed.items >= spans);
+    REQUIRE(sent + resumed.items >= counts_.all);
   }
 
  private:
@@ -120,6 +144,7 @@ class Readers {
 
   std::string run_path_;
   spans::Summary summary_;
+  SpanCounts counts_;
   lines::Feed lines_;
   Export logs_;
   Export traces_;
