@@ -77,7 +77,7 @@ TEST(a_failed_write_or_sync_is_an_error_and_the_resend_is_stored_once) {
     {
       std::optional<WriteFault> fault;
       if (in_sync) before_sync = [](int) { return false; };
-      if (!in_sync) fault.emplace(Fault::kDiskFullHalfway, 2);
+      if (!in_sync) fault.emplace(Fault::kDiskFullHalfway, 1);  // the second stream's
       CHECK(throws<std::system_error>([&] { send({&a, &b}, {1, 2}); }));
       before_sync = {};
     }
