@@ -94,7 +94,7 @@ def _stretch(growth_s: Seconds) -> Mask:
     """The steps in a row that hold the growth, since it need not begin or end with the window."""
     level_s = float(growth_s.mean())
     for _ in range(2):  # the second time by the growth of the first stretch, which is truer
-        sums = np.append(0, np.cumsum(growth_s - level_s / 2))
+        sums = np.concatenate(([0], np.cumsum(growth_s - level_s / 2)), dtype=float)
         end = int((sums - np.minimum.accumulate(sums)).argmax()) or len(growth_s)
         start = int(sums[:end].argmin())
         level_s = float(growth_s[start:end].mean())
