@@ -26,6 +26,7 @@ class Array {
   Array(const Array&) = delete;
   ~Array() { PyBuffer_Release(&view_); }
 
+  std::string_view format() const { return view_.format; }
   size_t length(int axis) const { return static_cast<size_t>(view_.shape[axis]); }
   std::span<Row> rows() const {
     return {static_cast<Row*>(view_.buf), static_cast<size_t>(view_.len) / sizeof(Row)};
@@ -44,8 +45,8 @@ nb::bytes marks(const StepReader& self, size_t place, size_t count) {
 
 nb::tuple gather(StepReader& self, const std::vector<int64_t>& keys, bool consume, nb::handle out) {
   const Array<float> seconds(out, 3);
-  if (seconds.length(0) > spans::kPhaseLimit || seconds.length(1) != self.timers().size() ||
-      seconds.length(2) != keys.size()) {
+  if (seconds.format() != "f" || seconds.length(0) > spans::kPhaseLimit ||
+      seconds.length(1) != self.timers().size() || seconds.length(2) != keys.size()) {
     throw nb::value_error("out must be float32 [phase, place, key]");
   }
   const spans::Operations operations = without_gil(
