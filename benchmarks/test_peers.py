@@ -24,6 +24,7 @@ class Peer(NamedTuple):
     calls: int  # enough for eight threads to interrupt each other
     sends: bool = False
     keeps: bool = False
+    may_lose: int = 0  # of the spans that it keeps
 
     @property
     def records(self):
@@ -31,11 +32,10 @@ class Peer(NamedTuple):
 
 
 STEPRING = Peer("stepring, everything on", "stepring_with_everything", 400_000, True, True)
-PEERS_MAY_LOSE = 10  # spans: TraceML now and then loses one
 PEERS = [
     Peer("OpenTelemetry SDK, OTLP", "opentelemetry", 40_000, sends=True),
     Peer("DFTracer", "dftracer", 80_000, keeps=True),
-    Peer("TraceML", "traceml", 80_000, keeps=True),
+    Peer("TraceML", "traceml", 80_000, keeps=True, may_lose=10),
     Peer("record_function, profiled", "record_function_profiled", 80_000, keeps=True),
     Peer("record_function, no profiler", "record_function", 80_000),
     Peer("NVTX, no profiler", "nvtx", 400_000),
@@ -73,8 +73,7 @@ def run(peer, measure, size, parent):
         assert process.returncode == 0, process.stdout + process.stderr
         result = json.loads((directory / "result.json").read_text())
         assert received["FORWARD"] == (result["made"] if peer.sends else 0), peer.label
-        slack = 0 if peer is STEPRING else PEERS_MAY_LOSE
-        kept = pytest.approx(result["made"], abs=slack) if peer.keeps else None
+        kept = pytest.approx(result["made"], abs=peer.may_lose) if peer.keeps else None
         assert result["kept"] == kept, peer.label
         assert peer is not STEPRING or (received["logs"] and received["metrics"])
     return result
